@@ -1,0 +1,1 @@
+"""A task farm that needs only a shared folder."""

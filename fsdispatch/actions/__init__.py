@@ -1,0 +1,1 @@
+"""Turning a script, a line or a template into a program and its arguments."""

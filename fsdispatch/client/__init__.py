@@ -1,0 +1,1 @@
+"""Submitting work to a farm and reading its state."""

@@ -1,0 +1,1 @@
+"""Reading what users give as inputs: folders, lists, tables and sweeps."""

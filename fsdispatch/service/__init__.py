@@ -1,0 +1,1 @@
+"""Masters, slaves and clients as running threads of one process."""

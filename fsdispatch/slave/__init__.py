@@ -1,0 +1,1 @@
+"""Claiming tickets, keeping slots busy and storing what they return."""

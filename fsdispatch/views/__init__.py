@@ -1,0 +1,1 @@
+"""A farm's state, shown to people and to scripts."""
