@@ -1,0 +1,128 @@
+"""Which files are scripts, and which interpreter runs each."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+from codecs import BOM_UTF8
+from functools import cache
+
+from fsdispatch.errors import FarmError
+
+WINDOWS = os.name == "nt"
+POSIX_SHELLS = frozenset({"sh", "bash", "dash", "ash", "ksh", "mksh", "zsh"})
+
+_INTERPRETERS = {
+    ".py": [sys.executable],
+    ".sh": ["bash"],
+    ".bash": ["bash"],
+    ".zsh": ["zsh"],
+    ".r": ["Rscript"],
+    ".jl": ["julia"],
+    ".pl": ["perl"],
+    ".rb": ["ruby"],
+    ".js": ["node"],
+    ".lua": ["lua"],
+    ".php": ["php"],
+    ".tcl": ["tclsh"],
+    ".bat": ["cmd.exe", "/d", "/c"],
+    ".cmd": ["cmd.exe", "/d", "/c"],
+    ".ps1": ["powershell" if WINDOWS else "pwsh", "-NoProfile", "-NonInteractive", "-File"],
+}
+SCRIPT_EXTENSIONS = tuple(_INTERPRETERS)
+
+_READS_WINDOWS_TEXT = ("python", "pypy", "uv", "perl", "ruby", "node", "julia", "pwsh", "powersh")
+_OWN_BASH_SOURCE = rb"\$BASH_SOURCE\b|\$\{BASH_SOURCE(?:\[0\])?(?=[}%#:])"
+
+
+@cache
+def on_path(program: str) -> str | None:
+    return shutil.which(program)
+
+
+def is_script(name: str, head: bytes) -> bool:
+    return name.lower().endswith(SCRIPT_EXTENSIONS) or head.startswith((b"#!", BOM_UTF8 + b"#!"))
+
+
+def script_command(name: str, content: bytes, interpreter: str | None) -> list[str]:
+    """The arguments that go before the script's path."""
+    if interpreter is not None:
+        words = _split(interpreter, "--interpreter")
+        if not words:
+            raise FarmError("--interpreter is empty. Name a program, as in --interpreter octave.")
+        return words
+    if words := _shebang_command(name, content):
+        return words
+    extension = "." + name.rpartition(".")[2].lower()
+    if extension not in _INTERPRETERS:
+        raise FarmError(
+            f"{name} names no interpreter and has no known extension. "
+            "Give it a first line such as #!/bin/sh, or use --interpreter."
+        )
+    if extension == ".sh" and not on_path("bash"):
+        return ["sh"]
+    return list(_INTERPRETERS[extension])
+
+
+def cleaned(name: str, content: bytes, command: list[str]) -> bytes | None:
+    """The content without the BOM and CRLF that would trip the interpreter, or None if none do."""
+    if not (content.startswith(BOM_UTF8) or b"\r\n" in content):
+        return None
+    program = _program_name(command[0])
+    # Data given to an --interpreter, and an archive appended to a script, must keep every byte.
+    is_code = program in POSIX_SHELLS or is_script(name, content)
+    if not is_code or b"\0" in content or program.startswith(_READS_WINDOWS_TEXT):
+        return None
+    text = content.removeprefix(BOM_UTF8)
+    if program != "cmd":
+        text = text.replace(b"\r\n", b"\n")
+    if program in POSIX_SHELLS:
+        # Only $0 can be made to name the original, and scripts compare the two to start `main`.
+        text = re.sub(_OWN_BASH_SOURCE, lambda use: b"${0" if b"{" in use[0] else b"${0}", text)
+    return None if text == content else text
+
+
+def cleaned_invocation(command: list[str], original_path: str, copy_path: str) -> list[str]:
+    """The arguments that run a cleaned copy. In a shell, `$0` still names the original."""
+    if _program_name(command[0]) not in POSIX_SHELLS:
+        return [*command, copy_path]
+    # With `.` in place of eval, a script that checks whether it is being sourced would do nothing.
+    loader = f'_fsdispatch=$(cat {shlex.quote(copy_path)}) || exit; eval "$_fsdispatch"'
+    return [*(word for word in command if word not in ("-", "--")), "-c", loader, original_path]
+
+
+def _shebang_command(name: str, content: bytes) -> list[str]:
+    head = content[:4096].removeprefix(BOM_UTF8)
+    if not head.startswith(b"#!"):
+        return []
+    line = os.fsdecode(head.splitlines()[0][2:])
+    words = line.split()
+    if words and _program_name(words[0]) == "env":
+        words = _without_env(_split(line, f"The #! line of {name}"))
+    if not words:
+        return []
+    if WINDOWS and words[0].startswith("/"):
+        words[0] = words[0].rpartition("/")[2]
+    if words[0] in ("python", "python3") and not on_path(words[0]):
+        words[0] = sys.executable
+    return words
+
+
+def _without_env(words: list[str]) -> list[str]:
+    rest = words[1:]
+    if rest and rest[0].startswith("-S"):
+        rest = [word for word in (rest[0][2:], *rest[1:]) if word]
+    sets_variables = rest and (rest[0].startswith("-") or "=" in rest[0])
+    return words if sets_variables else rest
+
+
+def _split(text: str, source: str) -> list[str]:
+    try:
+        return shlex.split(text.replace("\\", "\\\\") if WINDOWS else text)
+    except ValueError:
+        raise FarmError(f"{source} has a quote that is never closed: {text}. Close it.") from None
+
+
+def _program_name(path: str) -> str:
+    return os.path.basename(path).lower().removesuffix(".exe")
