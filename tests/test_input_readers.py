@@ -74,6 +74,7 @@ def test_tables_as_people_save_them(tmp_path, text):
 
 def test_one_column_and_unnamed_index(tmp_path):
     assert table_of(tmp_path, 'name\n"a, b"\n\udce9\n') == [["name"], ["a, b"], ["\udce9"]]
+    assert table_of(tmp_path, "# exported today\nname\n# 1\n") == [["name"], ["# 1"]]
     assert table_of(tmp_path, ",x\n0,5\n") == [["", "x"], ["0", "5"]]
 
 
@@ -96,6 +97,7 @@ def test_what_csv_writes_is_read_back(tmp_path_factory, rows, separator):
         ("a,b\n", "no rows"),
         ("a,b\n1,2\n3\n", "line 3 has 1 cell,"),
         ("a,b\n" + "1,2\n" * 500 + "1,2,3\n", "line 502 has 3 cells"),
+        ("who,,what\nid,name,rate\n1,a,2\n", "two rows"),
         ("a,b;c\n1,2;3\n", "commas or semicolons"),
         ("rate\n0,1\n0,2\n", "title or the header"),
         ("name\nSmith, Jo\nDoe, Al\n", "title or the header"),

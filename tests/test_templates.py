@@ -153,6 +153,8 @@ def test_a_nested_shell_that_lost_its_variables_fails():
         ("env -i sh -c 'echo {}'", "as an argument"),
         ("csh -c 'echo {}'", "as an argument"),
         ("ssh -p 22 {1} gzip {2}", r"\{2\} in a command that ssh"),
+        ("prog > {}.out", "singly"),
+        ("v={}; prog", "singly"),
         ("echo '{}", "never closed"),
         ("echo $(cat {}", "never closed"),
         ("echo done;", "where the value belongs"),

@@ -230,6 +230,11 @@ def _refuse_if_unsafe(braces: _Braces, place: "_Place") -> None:
             f"--command has {braces.text} {where}, where a value cannot be kept literal. "
             + remedy.replace("{}", braces.text)
         )
+    if place.takes_one_word and len(braces.fields) > 1:
+        raise FarmError(
+            f"--command has {braces.text} in a redirection or assignment, which takes one word, "
+            f"but each input has {len(braces.fields)} values. Name them singly, as in {{1}}-{{2}}."
+        )
 
 
 # Places that no quoting makes safe, each with its remedy.
@@ -286,6 +291,7 @@ class _Place:
         self.in_other_language = False
         self.is_command = False
         self.is_nested = False
+        self.takes_one_word = False
 
     def embed(self, words: str) -> str:
         for layer in self.layers:
@@ -334,6 +340,10 @@ class _Scanner:
         for mark in _MARK.findall(text):
             self._places.setdefault(mark, _Place()).hazard = hazard
 
+    def _limit_to_one_word(self, word: _Word) -> None:
+        for place in self._places_in(word.text):
+            place.takes_one_word = True
+
     def _commands(self, closer: str) -> None:
         words: list[_Word] = []
         here_document_ends: list[str] = []
@@ -350,6 +360,7 @@ class _Scanner:
                 while self._take(" "):
                     pass
                 target = self._word()
+                self._limit_to_one_word(target)
                 if redirection[0] in ("<<", "<<-"):
                     self._endanger(target.source, _HERE_DOCUMENT)
                     here_document_ends.append(target.text)
@@ -463,6 +474,7 @@ class _Scanner:
         """Note what one simple command does with the marks in its words."""
         while words and (words[0].source in KEYWORDS or _ASSIGNMENT.match(words[0].source)):
             assignment = _ASSIGNMENT.match(words[0].source)
+            self._limit_to_one_word(words[0])
             self._endanger((assignment and assignment[1]) or "", _ARITHMETIC)
             words = words[1:]
         while len(words) > 1 and words[0].text in ("command", "builtin"):

@@ -5,7 +5,7 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import dropwhile, islice
 from typing import NamedTuple, TextIO
 
 from fsdispatch.client.inputs.lines import MAX_LINE_BYTES
@@ -86,6 +86,11 @@ def _several_columns(path: str, separator: str, sample: list[_Row]) -> _Layout |
                 f"since line {row.line} has {len(header)} cells. Delete the title, "
                 f"or put quotes around cells that hold {_SEPARATORS.get(separator, separator)}."
             )
+        if not all(header[1:]) and _continues_header(sample[at + 1 : at + 3]):
+            raise FarmError(
+                f"{path}: the header seems to take two rows, from line {row.line}. "
+                "Keep one header row, with a name for every column."
+            )
         spaced = all(cell.startswith(" ") for cell in row.cells[1 : len(header)])
         return _Layout(separator, header, row.line, spaced)
     return None
@@ -94,6 +99,11 @@ def _several_columns(path: str, separator: str, sample: list[_Row]) -> _Layout |
 def _is_comment(row: _Row, below: _Row) -> bool:
     """A `#` also starts some headers, but those are as wide as the rows below."""
     return row.cells[0].startswith("#") and len(row.cells) != len(below.cells)
+
+
+def _continues_header(rows: list[_Row]) -> bool:
+    """Whether a row of words comes before a row with numbers."""
+    return [any(map(_NUMERIC.fullmatch, row.cells)) for row in rows] == [False, True]
 
 
 def _follows_title(title: _Row, header: _Row, body: list[_Row]) -> bool:
@@ -105,7 +115,8 @@ def _follows_title(title: _Row, header: _Row, body: list[_Row]) -> bool:
 
 
 def _one_column(path: str, separator: str) -> _Layout:
-    rows = list(islice(_rows(path, separator), 3))
+    below_comments = dropwhile(lambda row: row.cells[0].startswith("# "), _rows(path, separator))
+    rows = list(islice(below_comments, 3))
     if not rows:
         raise FarmError(f"{path} is empty. Give it a header line, then a row for each task.")
     header = _names(rows[0])
