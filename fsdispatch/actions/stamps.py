@@ -1,7 +1,12 @@
 """Short texts that change when a file does, so that an old answer never passes for a new one."""
 
 import os
+import stat
+from collections.abc import Iterable
+from contextlib import suppress
 from hashlib import blake2b
+
+NO_FILES = "-"
 
 
 def content_stamp(content: bytes) -> str:
@@ -11,3 +16,14 @@ def content_stamp(content: bytes) -> str:
 def stat_stamp(status: os.stat_result) -> str:
     # Whole microseconds, because SMB and NFS clients disagree about the digits below.
     return f"{status.st_size}:{status.st_mtime_ns // 1000}"
+
+
+def files_stamp(paths: Iterable[str]) -> str:
+    """For the input files that a task names. Values that name no file count for nothing."""
+    stamps = []
+    for path in paths:
+        with suppress(OSError, ValueError):
+            status = os.stat(path)
+            if stat.S_ISREG(status.st_mode):
+                stamps.append(stat_stamp(status))
+    return " ".join(stamps) or NO_FILES

@@ -1,0 +1,3 @@
+from fsdispatch.cli import main
+
+main()

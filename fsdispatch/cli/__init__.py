@@ -1,0 +1,40 @@
+"""The command line. Each command imports what it needs only when it runs, to start quickly."""
+
+import os
+import sys
+from typing import NoReturn
+
+from fsdispatch.errors import FarmError
+
+SOME_FAILED, BAD_USAGE, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
+
+
+def main() -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    sys.exit(_run())
+
+
+def _run() -> int:
+    import click
+
+    from fsdispatch.cli.commands import cli
+
+    try:
+        status = cli.main(prog_name="fsdispatch", standalone_mode=False) or 0
+        sys.stdout.flush()
+        return int(status)
+    except click.ClickException as error:
+        error.show()
+        return BAD_USAGE
+    except (click.Abort, KeyboardInterrupt):
+        return INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return PIPE_CLOSED
+    except (FarmError, OSError) as error:
+        from fsdispatch.share.opening import explained
+        from fsdispatch.views.text import say
+
+        say(f"fsdispatch: {explained(error, 'the farm') if isinstance(error, OSError) else error}")
+        return BAD_USAGE

@@ -1,0 +1,155 @@
+"""`retry`, `cancel`, `pause`, `resume` and `quit`."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal
+
+from fsdispatch.cli import SOME_FAILED
+from fsdispatch.cli.supervision import Supervisor, route_messages
+from fsdispatch.client import naming, presence
+from fsdispatch.client.follower import Follower
+from fsdispatch.core import ranges
+from fsdispatch.core.job import Job
+from fsdispatch.core.messages import Control, Request, StopMaster
+from fsdispatch.core.ranges import Ranges
+from fsdispatch.core.tasks import CANCELLED, DONE, FAILED, UNFINISHED
+from fsdispatch.errors import FarmError
+from fsdispatch.master.election import MasterSettings
+from fsdispatch.service.delivery import deliver
+from fsdispatch.service.session import Session
+from fsdispatch.share import masters, opening, slaves
+from fsdispatch.share.farm import Farm
+from fsdispatch.share.packs import Store
+from fsdispatch.system.host import Host
+from fsdispatch.views.text import plural, say
+
+
+def retry(given: dict[str, Any]) -> int:
+    farm = opening.open_farm(given["flags"], given["key_file"])
+    controls, count = [], 0
+    for job, tasks in _targets(farm, given["names"]).items():
+        # A job that was cancelled as a whole is retried as a whole.
+        states = (FAILED, CANCELLED, DONE) if tasks else (FAILED, CANCELLED)[: 1 + job.cancelled]
+        found = job.tasks.find(*states, within=tasks)
+        count += ranges.count(found)
+        controls += [Control("retry", job.number, found)] if found else []
+    if not controls:
+        say("Nothing to retry: no such task has failed.")
+        return 0
+    say(f"Retrying {plural(count, 'task')}.")
+    has_master = presence.live_master(farm, Host()) is not None
+    if has_master and not given["wait"]:
+        return _send(farm, controls)
+    return _retry_here(farm, controls, given, with_slave=not has_master)
+
+
+def _retry_here(
+    farm: Farm, controls: list[Control], given: dict[str, Any], *, with_slave: bool
+) -> int:
+    from fsdispatch.cli.attending import Attendance
+    from fsdispatch.cli.slaving import settings_from
+
+    opening.check_trust(farm, pointed_at=opening.is_named(given["flags"]))
+    session, supervisor = Session(farm), Supervisor()
+
+    def work() -> int:
+        attendance = Attendance(session, supervisor, given["flags"])
+        session.start()
+        session.send(*controls, *(Control("attach", each.job) for each in controls))
+        attendance.start_master(MasterSettings("guest", standby=True))
+        if with_slave:
+            attendance.start_slave(settings_from(given))
+        while not (supervisor.interrupted or session.await_answer(session.feed.serial, 0.1)):
+            attendance.check()
+        attendance.numbers.update((each.job or 0, None) for each in controls)
+        return attendance.see_own_jobs_through(dismiss_slaves=False)
+
+    return supervisor.run(work)
+
+
+def cancel(flags: str | None, key_file: str | None, names: Sequence[str]) -> int:
+    farm = opening.open_farm(flags, key_file)
+    targets = _targets(farm, names)
+    count = sum(ranges.count(j.tasks.find(*UNFINISHED, within=t)) for j, t in targets.items())
+    _send(farm, [Control("cancel", job.number, tasks) for job, tasks in targets.items()])
+    say(f"Cancelled {plural(count, 'task')}." if count else "Nothing was left to cancel.")
+    return 0
+
+
+def pause_or_resume(
+    verb: Literal["pause", "resume"], flags: str | None, key_file: str | None, names: Sequence[str]
+) -> int:
+    farm = opening.open_farm(flags, key_file)
+    state = Follower(farm).catch_up()
+    jobs = [naming.find_job(state, name) for name in names] or [
+        job for job in state.active.values() if bool(job.paused) == (verb == "resume")
+    ]
+    if not jobs:
+        say(f"There is no job to {verb}.")
+        return 0
+    _send(farm, [Control(verb, job.number) for job in jobs])
+    which = f"job{'s' * (len(jobs) > 1)} {', '.join(str(job.number) for job in jobs)}"
+    if verb == "pause":
+        say(f"Paused {which}. Running tasks will finish.")
+    else:
+        idle = "" if presence.live_master(farm, Host()) else " Start a master to go on."
+        say(f"Resumed {which}.{idle}")
+    return 0
+
+
+def quit_slaves(flags: str | None, key_file: str | None, ids: Sequence[str]) -> int:
+    farm, host = opening.open_farm(flags, key_file), Host()
+    newest = slaves.newest_incarnations(farm)
+    if unknown := [name for name in ids if name.lower() not in newest]:
+        raise FarmError(f"This farm has no slave {unknown[0]}. `fsdispatch status` lists them.")
+    beats = presence.slave_beats(farm, Follower(farm).catch_up())
+    targets = [newest[name.lower()] for name in ids] or [
+        who
+        for who in newest.values()
+        if (beat := beats.get(who.key))
+        and not beat.gone
+        and not host.is_proven_dead(beat.profile.process)
+    ]
+    silent = presence.tell_to_quit(farm, host, targets)
+    say(f"Told {plural(len(targets) - len(silent), 'slave')} to finish and leave.")
+    for who in silent:
+        say(f"Slave {who.id} has not answered. Its flag says quit, for when it comes back.")
+    master = None if ids else presence.live_master(farm, host)
+    if master and master.role == "master":
+        with _session(farm) as session:
+            session.await_answer(session.send(StopMaster(masters.look_for_master(farm)[0])), 5)
+        say("Told the master to stop.")
+    return SOME_FAILED if silent else 0
+
+
+def _targets(farm: Farm, names: Sequence[str]) -> dict[Job, Ranges | None]:
+    """The named tasks of each job, or None for the whole job."""
+    state, store = Follower(farm).catch_up(), Store(farm)
+    found = [naming.find_target(state, store, name) for name in names]
+    chosen: dict[Job, set[int | None]] = {}
+    for job, task in found or [(naming.find_job(state, None), None)]:
+        chosen.setdefault(job, set()).add(task)
+    return {
+        job: None if None in tasks else ranges.of(sorted(t for t in tasks if t is not None))
+        for job, tasks in chosen.items()
+    }
+
+
+@contextmanager
+def _session(farm: Farm) -> Iterator[Session]:
+    route_messages(say)
+    session = Session(farm)
+    session.start()
+    try:
+        yield session
+    finally:
+        session.close()
+
+
+def _send(farm: Farm, requests: Sequence[Request]) -> int:
+    with _session(farm) as session:
+        serial = session.send(*requests)
+        session.say_goodbye()
+        if not deliver(session, serial):
+            say("No master has answered. The request is stored, for the next one.")
+    return 0

@@ -1,0 +1,94 @@
+"""`status`, `results`, `show` and `log`, which write nothing to the farm."""
+
+import sys
+
+from fsdispatch.cli import SOME_FAILED
+from fsdispatch.client import naming
+from fsdispatch.client.follower import Follower
+from fsdispatch.core.lookup import job_named
+from fsdispatch.core.records import Record
+from fsdispatch.core.tasks import FAILED
+from fsdispatch.errors import FarmError
+from fsdispatch.share.codec import encode_text
+from fsdispatch.share.opening import open_farm
+from fsdispatch.share.packs import Store
+from fsdispatch.views import overview
+from fsdispatch.views.text import DataStream, inert, say, timestamp
+
+
+def status(flags: str | None, key_file: str | None, as_json: bool) -> int:
+    from fsdispatch.views.status import describe, read_status
+
+    found = read_status(open_farm(flags, key_file))
+    if as_json:
+        DataStream().write(encode_text(found) + b"\n")
+    else:
+        print(describe(found))
+    return 0
+
+
+def results(
+    flags: str | None, key_file: str | None, job: str | None, form: str, failed: bool
+) -> int:
+    from fsdispatch.client.results import rows
+    from fsdispatch.views.results import ResultsView
+
+    follower, store = _read(flags, key_file)
+    found = naming.find_job(follower.state, job)
+    form = "failures" if failed and form == "text" else form
+    out = DataStream()
+    view = ResultsView(follower.state, store, found)
+    for data in view.render(form, rows(store, found, FAILED if failed else None)):
+        out.write(data)
+    out.flush()
+    if not found.succeeded and not failed:
+        say(f"Job {found.number}: {overview.count_tasks([found])}.")
+    return 0
+
+
+def show(flags: str | None, key_file: str | None, task: str, follow: bool) -> int:
+    from fsdispatch.views.task import describe_task, follow_task
+
+    follower, store = _read(flags, key_file)
+    state = follower.state
+    try:
+        job, index = naming.find_task(state, store, task)
+    except FarmError:
+        whole = job_named(state, task)
+        if whole is None:
+            raise
+        row = overview.job_row(state, whole)
+        print(inert(f"Job {row.id} ({row.name}) is {row.state}: {row.tasks}. {row.note}".strip()))
+        return 0
+    if follow:
+        return 0 if follow_task(follower, store, job.number, index) else SOME_FAILED
+    for line in describe_task(state, store, job, index):
+        print(line)
+    return 0
+
+
+def log(flags: str | None, key_file: str | None, form: str) -> int:
+    from fsdispatch.views.history import Narrator
+
+    farm = open_farm(flags, key_file)
+    follower, out = Follower(farm), DataStream()
+    narrator = Narrator(follower.state, Store(farm))
+
+    def tell(record: Record) -> None:
+        if form == "jsonl":
+            out.write(encode_text(record) + b"\n")
+            return
+        for line in narrator.tell(record):
+            sys.stdout.write(f"{timestamp(record.time)}  {inert(line, 1000)}\n")
+
+    follower.catch_up(tell)
+    for damage in follower.damage:
+        say(damage)
+    return 0
+
+
+def _read(flags: str | None, key_file: str | None) -> tuple[Follower, Store]:
+    farm = open_farm(flags, key_file)
+    follower = Follower(farm)
+    follower.catch_up()
+    return follower, Store(farm)

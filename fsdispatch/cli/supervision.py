@@ -1,0 +1,75 @@
+"""Keeping the main thread free for signals, since a call on a hung share cannot be interrupted."""
+
+import logging
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from fsdispatch.cli import INTERRUPTED
+from fsdispatch.service.threads import Service
+
+ABORT_SECONDS = 4.0  # For handing tasks back. They are killed at once in any case.
+
+
+class _Work(Service):
+    def __init__(self, work: Callable[[], int]) -> None:
+        super().__init__("work")
+        self._work = work
+        self.status = 0
+
+    def serve(self) -> None:
+        self.status = self._work()
+
+
+class Supervisor:
+    """A first Ctrl-C asks for an orderly end. A second, or SIGTERM, demands one at once."""
+
+    def __init__(self) -> None:
+        self.interrupted = False
+        self.aborted = False
+        self.on_signal: Callable[[], None] = lambda: None  # It must not block.
+        self.on_forced_exit: Callable[[], None] = lambda: None
+        self._deadline = float("inf")
+
+    def run(self, work: Callable[[], int]) -> int:
+        for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK", "SIGUSR1", "SIGUSR2"):
+            number = getattr(signal, name, None)
+            if number and (name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN):
+                signal.signal(number, self._handle)
+        thread = _Work(work)
+        thread.start()
+        while thread.is_alive():
+            thread.join(0.5)
+            if time.monotonic() > self._deadline:
+                with suppress(Exception):
+                    self.on_forced_exit()
+                os._exit(INTERRUPTED)
+        thread.check()
+        return INTERRUPTED if self.interrupted else thread.status
+
+    def _handle(self, number: int, _: object) -> None:
+        self.aborted = self.interrupted or number != signal.SIGINT
+        self.interrupted = True
+        if self.aborted:
+            self._deadline = min(self._deadline, time.monotonic() + ABORT_SECONDS)
+        self.on_signal()
+
+
+def route_messages(say: Callable[[str], None], level: int = logging.WARNING) -> None:
+    """Send what the loops have to say to the user."""
+
+    class Relay(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            with suppress(OSError):
+                say(record.getMessage())
+
+    logger = logging.getLogger("fsdispatch")
+    logger.handlers[:] = [Relay()]
+    logger.setLevel(level)
+
+
+def is_terminal(stream_name: str = "stderr") -> bool:
+    return bool(getattr(sys, stream_name).isatty()) and os.environ.get("TERM") != "dumb"

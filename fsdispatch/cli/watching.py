@@ -1,0 +1,48 @@
+"""`top`."""
+
+import time
+
+from fsdispatch.cli import reading
+from fsdispatch.cli.supervision import Supervisor, is_terminal, route_messages
+from fsdispatch.client import presence
+from fsdispatch.core.job import Job
+from fsdispatch.service.session import Session
+from fsdispatch.share.opening import open_farm
+
+MASTER_CHECK_SECONDS = 5.0
+
+
+def top(flags: str | None, key_file: str | None) -> int:
+    if not is_terminal("stdout"):
+        return reading.status(flags, key_file, as_json=False)
+    from fsdispatch.views.console import FRAME_SECONDS, LiveConsole
+
+    session, supervisor = Session(open_farm(flags, key_file), read_only=True), Supervisor()
+    seen: set[int] = set()
+
+    def jobs() -> list[Job]:
+        state = session.state
+        seen.update(state.active)
+        watched = [state.jobs[number] for number in sorted(seen) if number in state.jobs]
+        return watched or list(filter(None, [state.latest]))
+
+    def watch() -> int:
+        console = LiveConsole(session, jobs, on_stdout=True)
+        route_messages(console.say)
+        session.on_record, supervisor.on_forced_exit = console.note, console.restore_terminal
+        session.start()
+        next_check = 0.0
+        try:
+            while not supervisor.interrupted:
+                session.wait_until(lambda: session.has_caught_up, 1)
+                console.refresh()
+                if time.monotonic() >= next_check and not session.trouble:
+                    live = presence.live_master(session.farm, session.host)
+                    console.footer = "" if live else "No master is running."
+                    next_check = time.monotonic() + MASTER_CHECK_SECONDS
+                time.sleep(FRAME_SECONDS)
+        finally:
+            console.restore_terminal()
+        return 0
+
+    return supervisor.run(watch)

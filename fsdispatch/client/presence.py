@@ -1,0 +1,61 @@
+"""Who is there right now, from the heartbeats. The ledger knows that only while a master is up."""
+
+from fsdispatch.core.messages import MasterBeat, SlaveBeat
+from fsdispatch.core.silence import Silence
+from fsdispatch.core.state import State
+from fsdispatch.share import masters, slaves
+from fsdispatch.share.farm import Farm
+from fsdispatch.share.flags import QUIT, Flag, FlagFile
+from fsdispatch.share.slaves import Incarnation
+from fsdispatch.system.host import Host
+
+MASTER_PROBE_SECONDS = 6 * masters.BEAT_SECONDS
+QUIT_SECONDS = 5.0
+
+
+def live_master(farm: Farm, host: Host) -> MasterBeat | None:
+    """Takes a moment if it is on another machine, because only a beat proves that it lives."""
+    silence = Silence()
+    while silence.seconds < MASTER_PROBE_SECONDS:
+        _, present, beat = masters.look_for_master(farm)
+        if not present or (beat and host.is_proven_dead(beat.process)):
+            return None
+        silence.observe(beat.beat if beat else None, host.now())
+        if beat and (silence.advanced or host.is_local(beat.process)):
+            return beat
+        host.sleep(0.04)
+    return None
+
+
+def slave_beats(farm: Farm, state: State) -> dict[str, SlaveBeat]:
+    """By key, for each id's newest incarnation, unless the ledger already says it has gone."""
+    keys = (who.key for who in slaves.newest_incarnations(farm).values())
+    beats = {}
+    for key in keys:
+        if key in state.live:
+            beat = slaves.read_beat(farm, key)
+        else:
+            beat = None if key in state.slaves else slaves.read_first_beat(farm, key)
+        if beat:
+            beats[key] = beat
+    return beats
+
+
+def tell_to_quit(farm: Farm, host: Host, targets: list[Incarnation]) -> list[Incarnation]:
+    """Write `quit` until each slave shows that it has heard. Returns those that did not in time."""
+    flags = {who: FlagFile(farm, who.id) for who in targets}
+    deadline = host.now() + QUIT_SECONDS
+    while flags and host.now() < deadline:
+        for who, file in list(flags.items()):
+            beat, flag = slaves.read_first_beat(farm, who.key), file.read()
+            heard = beat and (
+                beat.gone or beat.leaving or host.is_proven_dead(beat.profile.process)
+            )
+            if heard or (flag and (flag.incarnation or 0) > who.number):
+                flags.pop(who).close()
+            elif not (flag and flag.tells_to_quit(who.number) and not flag.rejoin):
+                file.write(Flag(QUIT, who.number))
+        host.sleep(0.05 if flags else 0)
+    for file in flags.values():
+        file.close()
+    return list(flags)

@@ -1,0 +1,140 @@
+"""Reading a job's results back, in input order."""
+
+import errno
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fsdispatch.core.job import Job
+from fsdispatch.core.messages import Inputs
+from fsdispatch.core.records import Completed
+from fsdispatch.core.tasks import UNFINISHED
+from fsdispatch.share import beside
+from fsdispatch.share.feeds import feed_file
+from fsdispatch.share.packs import Outcome, Store
+
+READ_BYTES = 1 << 20
+
+
+class Row(NamedTuple):
+    task: int
+    input: bytes
+    completion: Completed | None
+    outcome: Outcome | None
+
+
+def rows(store: Store, job: Job, only: int | None = None) -> Iterator[Row]:
+    """Every task of the job, or those in one state."""
+    for inputs in job.listing:
+        if only is not None and not job.tasks.find(
+            only, within=[t for t in inputs.tasks if t[0] >= 0]
+        ):
+            continue
+        for task, raw in store.listed(inputs):
+            # A file that changed while the job ran is listed twice.
+            if job.batch_of(task) is inputs and (only is None or job.tasks[task] == only):
+                yield row_of(store, job, task, raw)
+
+
+def row_of(store: Store, job: Job, task: int, raw: bytes) -> Row:
+    completion = job.completion_of(task)
+    outcome = store.outcome(job, completion, task) if completion else None
+    return Row(task, raw, completion, outcome)
+
+
+def output(store: Store, job: Job, row: Row, stream: str) -> Iterator[bytes]:
+    """A result's "out" or "err", in pieces, whatever its size."""
+    completion, outcome = row.completion, row.outcome
+    if completion is None or outcome is None:
+        return
+    if stream not in outcome.detail.spilled:
+        yield outcome.stdout if stream == "out" else outcome.detail.stderr
+        return
+    farm, files, name = store.farm, store.files(job), os.fsdecode(row.input)
+    path = files.spill(completion.slave, completion.ticket, row.task, stream, name)
+    if job.spec.results == "beside":
+        if row.task not in job.unpublished:
+            path = files.beside(name, stream)
+            if not beside.is_published(farm, files, name, completion):
+                raise OSError(errno.ENOENT, "Removed, or replaced by a later job's output", path)
+        elif os.path.basename(path) not in farm.disk.list(os.path.dirname(path)):
+            path = files.beside(name, stream)
+    expected = outcome.detail.spilled[stream]
+    # With a key, nothing is passed on before all of it is known to be genuine.
+    for passing_on in (False, True) if farm.manifest.key_check else (True,):
+        check = farm.seal.running_check()
+        for data in read_from(store, path, 0):
+            check.update(data)
+            if passing_on:
+                yield data
+        if check.hexdigest() != expected:
+            raise OSError(errno.EBADMSG, "Damaged or altered", path)
+
+
+def read_from(store: Store, path: str, offset: int) -> Iterator[bytes]:
+    while data := store.farm.disk.read(path, offset, READ_BYTES):
+        offset += len(data)
+        yield data
+
+
+class Cursor:
+    """Hands out the runs of ended tasks in input order, and stops at the first that has not."""
+
+    def __init__(self, feed: str) -> None:
+        self._batch_file = feed_file(feed)  # Only the inputs that this feed listed.
+        self._batch = 0
+        self._span = 0
+        self._task = 0
+
+    def advance(self, job: Job, *, skip_unfinished: bool) -> list[tuple[int, int, Completed]]:
+        """About a batch of runs. Empty when there are no more for now."""
+        runs: list[tuple[int, int, Completed]] = []
+        while self._batch < len(job.batches) and not runs:
+            inputs = job.batches[self._batch]
+            ours = self._batch_file == inputs.at.file
+            if ours and not self._through(job, inputs, runs, skip_unfinished=skip_unfinished):
+                break
+            self._batch, self._span, self._task = self._batch + 1, 0, 0
+        return runs
+
+    def _through(
+        self,
+        job: Job,
+        inputs: Inputs,
+        runs: list[tuple[int, int, Completed]],
+        *,
+        skip_unfinished: bool,
+    ) -> bool:
+        for start, stop in inputs.tasks[self._span :]:
+            start = max(start, self._task, 0)
+            blockers = (
+                [] if skip_unfinished else job.tasks.find(*UNFINISHED, within=[(start, stop)])
+            )
+            if not (blockers or job.complete or skip_unfinished):  # It is being listed anew.
+                blockers = job.tasks.find(*UNFINISHED, within=[(start, stop)], listed=False)
+            end = blockers[0][0] if blockers else stop
+            runs += ((low, high, done) for low, high, done in job.result_runs(start, end) if done)
+            if blockers:
+                self._task = end
+                return False
+            self._span, self._task = self._span + 1, 0
+        return True
+
+
+def run_output(
+    store: Store, job: Job, start: int, stop: int, completion: Completed
+) -> Iterator[tuple[str, bytes]]:
+    """Both streams of neighbouring tasks, joined up where no task has more than a short stdout."""
+    frame = store.frame(job, completion.at)
+    stdout, details, positions = frame.results.stdout, frame.results.details, frame.positions
+    plain: list[bytes] = []
+    for task in range(start, stop):
+        if task not in details or not (details[task].stderr or details[task].spilled):
+            plain.append(stdout[positions[task]])
+            continue
+        yield "out", b"".join(plain)
+        plain = []
+        row = Row(task, store.input_of(job, task), completion, frame.outcome(task))
+        for stream in ("out", "err"):
+            yield from ((stream, data) for data in output(store, job, row, stream))
+    yield "out", b"".join(plain)

@@ -1,0 +1,290 @@
+"""From what the user typed to a job's specification and its batches of inputs.
+
+Everything that can be checked is checked here, before a farm is touched or a task runs.
+"""
+
+import os
+import stat
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import NamedTuple
+from zlib import crc32
+
+from fsdispatch.actions.programs import ProgramStamps
+from fsdispatch.actions.shell import named_programs
+from fsdispatch.actions.stamps import content_stamp
+from fsdispatch.actions.template import Template
+from fsdispatch.client.inputs import sweeps
+from fsdispatch.client.inputs.folder import FolderScan, FoundFile
+from fsdispatch.client.inputs.lines import BATCH_BYTES, BATCH_LINES, read_lines
+from fsdispatch.client.inputs.named_files import NamedFiles
+from fsdispatch.client.inputs.table import read_table
+from fsdispatch.core.messages import FIELD_SEPARATOR, Batch
+from fsdispatch.core.spec import Action, JobSpec, Source, Terms
+from fsdispatch.errors import FarmError
+from fsdispatch.share.farm import Farm
+from fsdispatch.system.files import list_afresh
+
+SWEEP = ":::"
+SAMPLE_SIZE = 16
+
+
+class Order(NamedTuple):
+    """The options of `master`, `run` and `submit` that describe a job."""
+
+    inputs: Sequence[str] = ()
+    array: str | None = None
+    table: str | None = None
+    globs: Sequence[str] = ()
+    recursive: bool = False
+    null: bool = False
+    command: str | None = None
+    filter: str | None = None
+    interpreter: str | None = None
+    name: str | None = None
+    env: Sequence[str] = ()
+    preload: Sequence[str] = ()
+    again: bool = False
+    watch: bool = False
+    terms: Terms = Terms()
+
+    @property
+    def has_inputs(self) -> bool:
+        return bool(self.inputs) or self.array is not None or self.table is not None
+
+
+class JobSource:
+    def __init__(self, order: Order) -> None:
+        self.order = order
+        self.path: str | None = None
+        self.scan: FolderScan | None = None
+        self.columns: tuple[str, ...] = ()
+        self.width = 1
+        self.count = 0  # Inputs batched so far.
+        self._env = _environment(order.env)
+        self._file_stamps: dict[bytes, str] = {}
+        self._programs = ProgramStamps()
+        self._named_files = NamedFiles()
+        self.kind, self._groups = self._open()
+        self.action = self._choose_action()
+        self.template = Template(order.command, self.columns, self.width) if order.command else None
+        self._version = self._programs.of(named_programs(order.command or order.filter or ""))
+        self._opening = next(self._groups, [])
+        if not self._opening and self.kind not in ("folder", "stdin"):
+            raise FarmError(f"{self.path} holds no tasks. Add some, or name another file.")
+
+    @property
+    def picks_up_files(self) -> bool:
+        """Not by default with a command, whose own output files would become tasks in turn."""
+        order = self.order
+        plain_scripts = self.action == "script" and order.interpreter is None
+        return self.scan is not None and (plain_scripts or (order.watch and bool(order.globs)))
+
+    def spec(self, farm: Farm, *, attached: bool, patient: bool) -> JobSpec:
+        order, path = self.order, self.path
+        typed = (order.name, *order.globs, order.recursive)
+        if path is None:
+            typed += (*order.inputs, order.array, content_stamp(b"\n".join(self._opening)))
+        return JobSpec(
+            name=order.name or self._default_name(),
+            source=self.kind,
+            action=self.action,
+            cwd=farm.place(os.getcwd()),
+            path=farm.place(path) if path else None,
+            prefix=self._prefix(),
+            command=order.command or order.filter or order.interpreter or "",
+            columns=self.columns,
+            width=self.width,
+            env=self._env,
+            preload=tuple(name for names in order.preload for name in names.split(",")),
+            results="beside"
+            if self._results_go_beside()
+            else "packed"
+            if self._is_file()
+            else "farm",
+            terms=order.terms,
+            again=order.again,
+            attached=attached,
+            patient=patient,
+            signature=content_stamp(ascii(typed).encode()),
+            sample=() if path else tuple(map(crc32, self._opening[:SAMPLE_SIZE])),
+        )
+
+    def batches(self) -> Iterator[Batch]:
+        return map(self._batch, filter(None, chain([self._opening], self._groups)))
+
+    def late_batches(self, now: float) -> list[Batch]:
+        """For files that have been dropped into the folder since."""
+        found = self.scan.later(now) if self.scan and self.picks_up_files else []
+        return [self._batch(group) for group in self._note_found(found)]
+
+    def values(self, raw: bytes) -> list[str]:
+        if self.kind == "folder":
+            prefix = self._prefix()
+            return [os.path.join(str(self.path) if prefix is None else prefix, os.fsdecode(raw))]
+        return [os.fsdecode(value) for value in raw.split(FIELD_SEPARATOR)]
+
+    def _open(self) -> tuple[Source, Iterator[list[bytes]]]:
+        order = self.order
+        given = [order.array is not None, order.table is not None, bool(order.inputs)]
+        several_paths = len(order.inputs) > 1 and order.inputs[0] != SWEEP
+        if sum(given) != 1 or several_paths:
+            raise FarmError(
+                "Give one source of inputs: a folder, a file, - for standard input, --array, "
+                "--table or ::: VALUES. To use several files as inputs, put ::: before them, "
+                "and give the program with --command."
+            )
+        if order.array is not None:
+            return "array", _grouped((value,) for value in sweeps.parse_array(order.array))
+        if order.table is not None:
+            header, rows = read_table(order.table)
+            self.path, self.columns, self.width = order.table, tuple(header), len(header)
+            return "table", _grouped(rows)
+        if order.inputs[0] == SWEEP:
+            return "sweep", self._open_sweep()
+        return self._open_path(order.inputs[0])
+
+    def _open_sweep(self) -> Iterator[list[bytes]]:
+        lists: list[list[str]] = []
+        for word in self.order.inputs:
+            if word == SWEEP:
+                lists.append([])
+            else:
+                lists[-1].append(word)
+        if not all(lists):
+            raise FarmError(f"A {SWEEP} has no values after it. Add some, as in {SWEEP} a b c.")
+        self.width = len(lists)
+        return _grouped(sweeps.combinations(lists))
+
+    def _open_path(self, path: str) -> tuple[Source, Iterator[list[bytes]]]:
+        order = self.order
+        if path == "-":
+            return "stdin", self._lines(0, "standard input")
+        try:
+            mode = os.stat(path).st_mode
+        except OSError as error:
+            raise FarmError(
+                f"Cannot read {path}: {error.strerror}. "
+                "Check the path, and that the share is mounted."
+            ) from None
+        if not stat.S_ISDIR(mode):
+            if not stat.S_ISREG(mode):
+                return "stdin", self._lines(path, path)
+            self.path = path
+            self._check_count(sum(map(len, self._lines(path, path))))
+            return "list", self._lines(path, path)
+        self.path = path
+        self.scan = FolderScan(
+            path,
+            scripts_only=not (order.command or order.filter),
+            interpreter_given=order.interpreter is not None,
+            globs=order.globs,
+            recursive=order.recursive,
+            list_folder=list_afresh,
+        )
+        return "folder", self._note_found(self.scan.first(allow_empty=order.watch))
+
+    def _lines(self, file: str | int, name: str) -> Iterator[list[bytes]]:
+        try:
+            with open(file, "rb", closefd=isinstance(file, str)) as stream:
+                yield from read_lines(stream, name, null=self.order.null)
+        except OSError as error:
+            raise FarmError(
+                f"Cannot read {name}: {error.strerror}. Check its permissions."
+            ) from None
+
+    def _note_found(self, found: list[FoundFile]) -> Iterator[list[bytes]]:
+        self._file_stamps.update((os.fsencode(file.name), file.stamp) for file in found)
+        return _grouped((file.name,) for file in found)
+
+    def _choose_action(self) -> Action:
+        order = self.order
+        chosen = [order.command, order.filter, order.interpreter]
+        if sum(each is not None for each in chosen) > 1:
+            raise FarmError("Give only one of --command, --filter and --interpreter.")
+        if any(each is not None and not each.strip() for each in chosen):
+            raise FarmError("The program to run is empty. Check the quotes around it.")
+        if self.kind != "folder" and (order.globs or order.recursive or order.interpreter):
+            raise FarmError("--glob, --recursive and --interpreter go with a folder. Name one.")
+        runs_scripts = self.kind == "folder" and not (order.command or order.filter)
+        if order.preload and not runs_scripts:
+            raise FarmError("--preload goes with a folder of Python scripts. Name one.")
+        if order.command or order.filter:
+            return "command" if order.command else "filter"
+        if self.kind in ("array", "table") or self.width > 1:
+            raise FarmError("Say what to do with these values, as in --command './simulate {}'.")
+        return "script" if runs_scripts else "shell"
+
+    def _batch(self, inputs: list[bytes]) -> Batch:
+        batch = Batch(inputs, self.count, self._version)
+        self.count += len(inputs)
+        self._check_count(self.count)
+        if self.action == "filter" and b"\n" in b"".join(inputs):
+            raise FarmError("An input holds a newline, which a filter cannot take. Use --command.")
+        if self.kind == "folder":
+            batch.files = [self._file_stamps.pop(raw) for raw in inputs]
+        elif self.action != "shell":
+            batch.files = self._named_files.stamps(inputs)
+        if self.action == "shell":
+            by_line = {
+                raw: self._programs.of(named_programs(os.fsdecode(raw))) for raw in set(inputs)
+            }
+            shared = set(by_line.values())
+            if len(shared) == 1:
+                batch.version = shared.pop()
+            else:
+                batch.stamps = [by_line[raw] for raw in inputs]
+        elif self.template and self.template.uses_number:
+            batch.stamps = [f"#{batch.first + index}" for index in range(len(inputs))]
+        if self.columns:
+            batch.stamps = [
+                ascii(self.columns) + stamp for stamp in batch.stamps or [""] * len(inputs)
+            ]
+        return batch
+
+    def _check_count(self, count: int) -> None:
+        if count > sweeps.MAX_TASKS:
+            raise FarmError(f"A job may have {sweeps.MAX_TASKS:,} tasks. Split this one.")
+
+    def _is_file(self) -> bool:
+        return self.kind in ("list", "table")
+
+    def _results_go_beside(self) -> bool:
+        # A command that writes `{}.out` itself would lose that file to its own empty output.
+        command = self.order.command or ""
+        writes_there = any(suffix in command for suffix in (".out", ".err"))
+        return self.kind == "folder" and self.action != "filter" and not writes_there
+
+    def _prefix(self) -> str | None:
+        if self.kind != "folder" or os.path.isabs(str(self.path)):
+            return None
+        folder = os.path.normpath(str(self.path)).replace(os.sep, "/")
+        return f"./{folder}" if folder.startswith("-") else folder
+
+    def _default_name(self) -> str:
+        if self.path:
+            return os.path.basename(os.path.abspath(self.path))
+        return self.kind
+
+
+def _grouped(rows: Iterable[Sequence[str]]) -> Iterator[list[bytes]]:
+    group: list[bytes] = []
+    size = 0
+    for row in rows:
+        group.append(os.fsencode("\0".join(row)))
+        size += len(group[-1])
+        if len(group) == BATCH_LINES or size > BATCH_BYTES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def _environment(settings: Sequence[str]) -> dict[str, str]:
+    env = {}
+    for setting in settings:
+        name, equals, value = setting.partition("=")
+        if not name or (not equals and name not in os.environ):
+            raise FarmError(f"--env {setting}: no such variable is set. Write --env NAME=VALUE.")
+        env[name] = value if equals else os.environ[name]
+    return env

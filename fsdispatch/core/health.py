@@ -1,0 +1,70 @@
+"""Telling a sick slave from a bad job, and saying why a task waits."""
+
+from fsdispatch.core.job import Job
+from fsdispatch.core.state import Slave, State
+from fsdispatch.core.tasks import BLOCKED, PARKED
+
+SICK_STREAK = 5
+
+
+def looks_sick(job: Job, slave: Slave) -> bool:
+    stint = job.stints.get(slave.key)
+    return stint is not None and (
+        stint.refusals_in_a_row >= SICK_STREAK
+        or (not stint.done and stint.quick_failures >= SICK_STREAK)
+    )
+
+
+def takers(state: State, job: Job) -> list[Slave]:
+    return [slave for slave in state.live.values() if not slave.leaving and slave.could_run(job)]
+
+
+def set_aside(state: State, job: Job, slave: Slave) -> str:
+    """Why the slave gets only a rare trial task of this job, if that is so.
+
+    When every slave fails, the job is at fault and runs on. When no slave can even start it,
+    nothing is gained by failing it, unless its submitter is waiting on this very machine.
+    """
+    if not looks_sick(job, slave):
+        return ""
+    stint = job.stints[slave.key]
+    if (stint.refusals_in_a_row >= SICK_STREAK and job.spec.patient) or not all(
+        looks_sick(job, other) for other in takers(state, job)
+    ):
+        return stint.last_reason
+    return ""
+
+
+def why_waiting(state: State, job: Job, task: int | None = None) -> str:
+    if obstacle := state.obstacle(job):
+        remedy = "resume" if job.paused else "retry"
+        return f"its job is {obstacle}; see `fsdispatch {remedy}`"
+    if earlier := state.prerequisites(job):
+        return f"its job runs after job {earlier[0].number}, which has not ended"
+    if state.low_space:
+        return state.low_space
+    if task is not None and job.tasks[task] == BLOCKED and job.promises:
+        roots = (job.promises.root(job.promises.node(n)) for n in job.promises.links[task].needs)
+        pending = [root for root in roots if job.promises.outcome(root) is None]
+        names = [f"task {job.label(n)}" if isinstance(n, int) else "a promise" for n in pending]
+        return f"it needs the result of {', '.join(names[:5])}"
+    if task is not None and job.tasks[task] == PARKED:
+        slave, reason = next(reversed(job.refusals[task].items()))
+        return f"slave {state.slaves[slave].id} cannot start it: {reason}"
+    return lack_of_slaves(state, job) or "every slave that could take it is busy"
+
+
+def lack_of_slaves(state: State, job: Job) -> str:
+    """Why no slave that is here now will ever take the job's tasks, if that is so."""
+    able = takers(state, job)
+    if able:
+        reasons = [set_aside(state, job, slave) for slave in able]
+        return f"every slave is set aside: {reasons[0]}" if all(reasons) else ""
+    if all(slave.leaving for slave in state.live.values()):
+        return "no slave is running; start one with `fsdispatch slave`"
+    demand = job.spec.terms.demand
+    wants = [f"{demand.cpus} cpus"] if demand.cpus > 1 else []
+    wants += [f"{demand.memory_mb} MB of memory"] if demand.memory_mb else []
+    wants += [f"{demand.gpus} gpus"] if demand.gpus else []
+    wants += [f"the tag {tag}" for tag in job.spec.terms.needs]
+    return f"no slave has {' and '.join(wants)}; start one that does, or ask for less"

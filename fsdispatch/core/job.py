@@ -1,0 +1,206 @@
+"""One job: its tasks, where their inputs and results are, and who holds them."""
+
+from array import array
+from collections.abc import Iterator
+from itertools import groupby
+
+from fsdispatch.core import ranges
+from fsdispatch.core.messages import Failure, Inputs
+from fsdispatch.core.promises import Promises
+from fsdispatch.core.ranges import Ranges
+from fsdispatch.core.records import Allocated, Completed, Emitted, JobOpened, TasksListed
+from fsdispatch.core.spec import Location
+from fsdispatch.core.tasks import CANCELLED, DONE, FAILED, HELD, WAITING, TaskTable
+
+_ONE_MORE = bytes(min(count + 1, 255) for count in range(256))
+_MEAN_WEIGHT = 20  # Recent tasks outweigh all older ones once there are this many.
+
+
+class Stint:
+    """One slave's work on one job."""
+
+    def __init__(self, job: "Job", slave: str) -> None:
+        self.job = job
+        self.slave = slave
+        self.tickets: dict[int, OpenTicket] = {}
+        self.open = 0  # Tasks allocated and not yet reported.
+        self.granted = 0  # How many of them may run at once.
+        self.lanes = 0  # How many of them do.
+        self.since = 0.0  # The last allocation.
+        self.recalled = False  # Its backlog was called back, and it has finished nothing since.
+        self.done = 0
+        self.quick_failures = 0
+        self.refusals_in_a_row = 0
+        self.last_reason = ""
+
+    def add_open(self, change: int) -> None:
+        self.open += change
+        lanes = min(self.open, self.granted)
+        self.job.lanes += lanes - self.lanes
+        self.lanes = lanes
+
+
+class OpenTicket:
+    def __init__(self, record: Allocated, stint: Stint, now: float) -> None:
+        self.record = record
+        self.stint = stint
+        self.open = record.tasks
+        self.since = now
+
+
+class Job:
+    def __init__(self, opened: JobOpened) -> None:
+        self.number = opened.job
+        self.token = opened.token
+        self.spec = opened.spec
+        self.after = opened.after
+        self.feed = opened.feed  # Of the client that last submitted it.
+        self.feeds: list[str] = []  # Of every client that has submitted or attached to it.
+        self.opened_time = self.last_time = opened.time
+        self.complete = False  # Every input is listed.
+        self.paused = ""  # "paused" or "interrupted".
+        self.cancelled = False  # Inputs that still arrive are cancelled too.
+        self.tasks = TaskTable()
+        self.batches: list[Inputs] = []
+        self.listing_start = 0  # Batches before this one are of earlier submissions.
+        self.kept = self.adopted = 0  # What the latest submission found done and running.
+        self.failures: dict[int, Failure] = {}
+        self.earlier = bytearray()  # Each task's attempts before its latest.
+        self.retries_used: dict[int, int] = {}
+        self.strikes: dict[int, int] = {}  # Slaves lost while they held the task.
+        self.refusals: dict[int, dict[str, str]] = {}  # Task, then slave, then reason.
+        self.unpublished: set[int] = set()
+        self.emitted: list[Emitted] = []
+        self.emitted_counts: dict[int, int] = {}
+        self.stints: dict[str, Stint] = {}
+        self.lanes = 0
+        self.mean_seconds: float | None = None
+        self.promises = Promises(self) if opened.spec.action == "call" else None
+        self.news: Ranges | None = None  # If a list, tasks are added to it as they end.
+        self._timed = 0
+        self._batch_of = array("i")
+        self._completions: list[Completed] = []
+        self._completion_of = array("i")
+
+    @property
+    def succeeded(self) -> bool:
+        return self.complete and self.tasks.counts[DONE] == self.tasks.total
+
+    @property
+    def too_many_failures(self) -> bool:
+        return 0 < self.spec.terms.max_fails <= self.tasks.counts[FAILED]
+
+    @property
+    def listing(self) -> list[Inputs]:
+        return self.batches[self.listing_start :]
+
+    def label(self, task: int) -> str:
+        """What users call the task."""
+        return f"{self.number}.{task + 1}"
+
+    def reopen(self, opened: JobOpened) -> None:
+        """The same command was typed again: no task counts until it is listed anew."""
+        self.spec, self.after, self.feed = opened.spec, opened.after, opened.feed
+        self.opened_time = opened.time
+        self.complete = self.cancelled = False
+        self.paused = ""
+        self.kept = self.adopted = 0
+        self.listing_start = len(self.batches)
+        self.tasks.unlist_all()
+        for stint in self.stints.values():
+            stint.quick_failures = stint.refusals_in_a_row = 0
+
+    def follows_on(self, record: TasksListed) -> bool:
+        """False if the record numbers its new tasks past some that were lost to damage."""
+        size = len(self.tasks)
+        for start, stop in record.tasks:
+            if start > size:
+                return False
+            size = max(size, stop)
+        return True
+
+    def add_batch(self, at: Location, tasks: Ranges) -> None:
+        """List these tasks, with their inputs at `at`."""
+        index = array("i", [len(self.batches)])
+        self.batches.append(Inputs(at, tasks))
+        for start, stop in tasks:
+            if start < 0:
+                continue
+            if start < len(self.tasks):
+                self.tasks.relist([(start, stop)])
+            if (new := stop - len(self.tasks)) > 0:
+                self.tasks.append(new)
+                self.earlier += bytes(new)
+                self._completion_of += array("i", [-1]) * new
+            self._batch_of[start:stop] = index * (stop - start)
+
+    def inputs_of(self, tasks: Ranges) -> list[Inputs]:
+        indexes = {index for start, stop in tasks for index in self._batch_of[start:stop]}
+        return [self.batches[index] for index in sorted(indexes)]
+
+    def batch_of(self, task: int) -> Inputs:
+        return self.batches[self._batch_of[task]]
+
+    def completion_of(self, task: int) -> Completed | None:
+        """The record that accepted the task's result."""
+        index = self._completion_of[task]
+        return None if index < 0 else self._completions[index]
+
+    def result_runs(self, start: int, stop: int) -> Iterator[tuple[int, int, Completed | None]]:
+        """Neighbouring tasks whose results were stored together, or that have none."""
+        for index, run in groupby(self._completion_of[start:stop]):
+            end = start + len(list(run))
+            yield start, end, None if index < 0 else self._completions[index]
+            start = end
+
+    def attempts_of(self, task: int) -> int:
+        return self.earlier[task] + (self._completion_of[task] >= 0 or self.tasks[task] == HELD)
+
+    def accept(self, record: Completed, tasks: Ranges) -> None:
+        index = array("i", [len(self._completions)])
+        self._completions.append(record)
+        for start, stop in tasks:
+            self._completion_of[start:stop] = index * (stop - start)
+
+    def note_duration(self, seconds: float, count: int) -> None:
+        weight = min(self._timed, _MEAN_WEIGHT)
+        self.mean_seconds = ((self.mean_seconds or 0.0) * weight + seconds) / (weight + count)
+        self._timed += count
+
+    def count_attempt(self, tasks: Ranges) -> None:
+        for start, stop in tasks:
+            self.earlier[start:stop] = self.earlier[start:stop].translate(_ONE_MORE)
+
+    def end(self, tasks: Ranges, state: int) -> None:
+        self.tasks.move(tasks, state)
+        if self.strikes or self.refusals:
+            for task in ranges.each(tasks):
+                self.strikes.pop(task, None)
+                self.refusals.pop(task, None)
+        if self.spec.results == "beside" and state != CANCELLED:
+            self.unpublished.update(ranges.each(tasks))
+        if self.news is not None:
+            self.news += tasks
+        if self.promises:
+            self.promises.ended += tasks
+
+    def fail(self, failure: Failure) -> None:
+        self.failures[failure.task] = failure
+        self.end([(failure.task, failure.task + 1)], FAILED)
+
+    def reset(self, tasks: Ranges) -> None:
+        """Let tasks that no slave holds run afresh."""
+        self.tasks.move(tasks, WAITING)
+        for task in ranges.each(tasks):
+            had_result = self._completion_of[task] >= 0
+            if had_result:
+                self._completion_of[task] = -1
+                self.earlier[task] = _ONE_MORE[self.earlier[task]]
+            had_failure = self.failures.pop(task, None) is not None
+            if (had_result or had_failure) and self.spec.results == "beside":
+                self.unpublished.add(task)
+            for notes in (self.retries_used, self.strikes, self.refusals, self.emitted_counts):
+                notes.pop(task, None)
+        if self.promises:
+            for task in ranges.each(tasks):
+                self.promises.admit(task)

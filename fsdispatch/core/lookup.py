@@ -1,0 +1,39 @@
+"""Finding the job that a name, or a command typed again, refers to."""
+
+from collections.abc import Callable
+
+from fsdispatch.core.job import Job
+from fsdispatch.core.spec import JobSpec
+from fsdispatch.core.state import State
+
+
+def job_named(state: State, name: str) -> Job | None:
+    """The job with this number, else the newest with this name."""
+    if name.isdecimal() and int(name) in state.jobs:
+        return state.jobs[int(name)]
+    names = (name, name.rstrip("/\\"))
+    return next((job for job in reversed(state.jobs.values()) if job.spec.name in names), None)
+
+
+def job_to_resume(state: State, spec: JobSpec, is_watched: Callable[[Job], bool]) -> Job | None:
+    """The job that this submission continues, if any.
+
+    The very same command adopts its job. A similar one, with other inputs or another name,
+    takes over only a job that has stopped: it must not drop tasks that someone still awaits.
+    """
+    if spec.action == "call":
+        return None
+    identity = spec.identity
+    kin = [job for job in reversed(state.jobs.values()) if job.spec.identity == identity]
+    for job in sorted(kin, key=lambda job: job.spec.signature != spec.signature):
+        same = job.spec.signature == spec.signature
+        stopped = state.has_ended(job) or (job.spec.attached and not is_watched(job))
+        if spec.path is not None:
+            if same or stopped:
+                return job
+        elif job.succeeded:
+            if same:
+                return None  # Nothing can show that its answers are still good.
+        elif same or (stopped and not set(spec.sample).isdisjoint(job.spec.sample)):
+            return job
+    return None

@@ -1,0 +1,317 @@
+"""What clients, slaves and the master write for each other, the ledger aside."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from fsdispatch.core.ranges import Ranges
+from fsdispatch.core.spec import Code, JobSpec, Location, Resources
+from fsdispatch.system.identity import ProcessId
+
+FIELD_SEPARATOR = b"\0"
+
+
+class Message(Struct, omit_defaults=True):
+    pass
+
+
+class Link(Message, gc=False):
+    """A Python call's ties to promises."""
+
+    position: int  # In its batch.
+    promise: str = ""  # Its own. A client's calls are named by their place in its feed.
+    needs: list[str] = []
+    senders: list[str] = []  # Promises that it may deliver.
+
+
+# A tuple's field is its type's name and its value as text. A template leaves either out.
+Fields = list[tuple[str, str]]
+Pattern = list[tuple[str | None, str | None]]
+
+
+class AttemptId(Struct, frozen=True, array_like=True):
+    job: int
+    task: int
+    slave: str
+    ticket: int
+
+
+# ---- From a client, in its feed
+
+
+class Request(Message, tag_field="request", tag=str.lower):
+    pass
+
+
+class Alive(Request):
+    """A feed's first frame, and its heartbeat."""
+
+    process: ProcessId | None = None
+
+
+class Submit(Request):
+    spec: JobSpec
+
+
+class Batch(Request):
+    """Inputs. The other lists are empty or have one entry per input."""
+
+    inputs: list[bytes]
+    first: int = 0  # How many inputs came before.
+    version: str = ""  # Stamp of the programs that every task runs.
+    stamps: list[str] = []  # Of the programs that each task alone runs.
+    files: list[str] = []  # Of the files that each task reads, as they are now.
+    links: list[Link] = []
+
+    def stamp(self, position: int) -> str:
+        return self.version + (self.stamps[position] if self.stamps else "")
+
+
+class Listed(Request):
+    """Every input has been sent, so the tasks of earlier runs that were not are dropped."""
+
+
+Verb = Literal[
+    "retry", "cancel", "pause", "resume", "interrupt", "abort", "attach", "forget", "upgrade"
+]
+
+
+class Control(Request):
+    verb: Verb
+    job: int | None = None  # None is the feed's own job.
+    tasks: Ranges | None = None  # None is every task that the verb applies to.
+    calls: Ranges | None = None  # Tasks by their place in this feed.
+    code: Code | None = None
+
+
+class Hold(Request):
+    """A client starts or stops keeping a promise open for more racers."""
+
+    promise: str
+    held: bool
+
+
+class StopMaster(Request):
+    term: int
+
+
+class Put(Request):
+    space: str
+    tuples: list[Fields]
+    transaction: str | None = None
+
+
+class Seek(Request):
+    name: str
+    space: str
+    pattern: Pattern
+    take: bool
+    owner: str | AttemptId | None = None  # Whose transaction the take belongs to.
+
+
+class Withdraw(Request):
+    name: str
+
+
+class Settle(Request):
+    transaction: str
+    commit: bool
+
+
+class Goodbye(Request):
+    pass
+
+
+SpaceRequest = Put | Seek | Withdraw | Settle
+AnyRequest = Alive | Submit | Batch | Listed | Control | Hold | StopMaster | SpaceRequest | Goodbye
+
+
+# ---- From the master
+
+
+class Load(Struct, omit_defaults=True, frozen=True):
+    """How busy a farm is."""
+
+    waiting: int = 0
+    running: int = 0
+    slots: int = 0
+
+    @property
+    def idle(self) -> int:
+        """Slots that no running or waiting task has a use for."""
+        return max(0, self.slots - self.running - self.waiting)
+
+
+class Inputs(Message, array_like=True, gc=False):
+    """A stored batch, and the task that each of its inputs became (negative: none)."""
+
+    at: Location
+    tasks: Ranges
+
+
+class Value(Struct, frozen=True, array_like=True, gc=False):
+    """Where a promise's value is: what a task returned, or what it delivered."""
+
+    at: Location
+    task: int
+    delivered: str = ""
+
+
+class Work(Message, kw_only=True):
+    job: int
+    token: str
+    edition: str  # The feed that last submitted the job.
+    spec: JobSpec
+    tasks: Ranges
+    inputs: list[Inputs]
+    lanes: int  # How many of the job's tasks the slave may run at once.
+    refill_at: int  # The slave says `ready` when no more than this many are unfinished.
+    earlier: dict[int, int] = {}  # Attempts before this one, where there were any.
+    values: dict[int, dict[str, Value]] = {}  # Of the promises that each task needs.
+    fails_left: int = 0
+    load: Load = Load()
+
+
+class Ticket(Message, kw_only=True):
+    number: int
+    nonce: str  # Of the one incarnation that may run it.
+    work: Work | None = None
+    stop: list[tuple[int, Ranges]] = []  # Tasks of earlier tickets to kill.
+    recall: list[int] = []  # Jobs whose unstarted tasks are wanted back.
+
+
+Role = Literal["master", "guest", "clerk"]
+
+
+class MasterBeat(Message):
+    beat: int
+    process: ProcessId
+    role: Role
+    lease_seconds: float
+    load: Load = Load()
+
+
+# ---- From a slave
+
+
+class Profile(Message, kw_only=True):
+    """What one incarnation of a slave is and has."""
+
+    process: ProcessId
+    nonce: str
+    capacity: Resources
+    tags: tuple[str, ...] = ()
+    origin: str = ""  # The batch job or SSH launch that started it.
+    only_for: str = ""  # A feed, if it serves that client's job alone.
+
+
+class Running(Message):
+    job: int
+    task: int
+    ticket: int
+    seconds: float
+    progress: str = ""
+
+
+class SlaveBeat(Message):
+    beat: int
+    profile: Profile
+    running: list[Running] = []
+    trouble: str = ""
+    seconds_left: float | None = None  # Until its wall time.
+    resting: str = ""  # Why it takes no work for now.
+    leaving: bool = False
+    gone: bool = False
+
+
+class Failure(Message, gc=False):
+    task: int
+    exit_code: int | None
+    reason: str
+
+
+class Effect(Message, gc=False):
+    """What a Python call created. It counts only if that attempt is accepted."""
+
+    task: int
+    children: list[Link] = []
+    promises: list[str] = []
+    delivers: list[str] = []
+    forward: str = ""  # The promise that it handed its own on to.
+    puts: list[tuple[str, Fields]] = []
+
+
+class Finished(Message, kw_only=True):
+    ticket: int
+    tasks: Ranges
+    at: Location
+    seconds: float
+    failures: list[Failure] = []
+    effects: list[Effect] = []
+    children: Location | None = None
+
+
+class Returned(Message):
+    ticket: int
+    tasks: Ranges
+    started: bool = False
+    unable: str = ""  # Why this slave cannot start them.
+
+
+class Posted(Message):
+    ticket: int
+    task: int
+    first: int  # How many this attempt emitted before.
+    count: int
+    at: Location
+
+
+Presence = Literal["serving", "leaving", "left"]
+
+
+class Report(Message):
+    """One line of a slave's report. Reading a line twice changes nothing."""
+
+    claimed: int
+    presence: Presence = "serving"
+    posted: list[Posted] = []
+    finished: list[Finished] = []
+    returned: list[Returned] = []
+
+
+# ---- In a pack
+
+
+class Detail(Message, gc=False):
+    """What only some results have."""
+
+    exit_code: int | None = 0
+    reason: str = ""  # Why it failed.
+    stderr: bytes = b""
+    seen: str = ""  # Stamp of the files that it read.
+    spilled: dict[str, str] = {}  # The check of "out" or "err", if it has a file of its own.
+    delivered: dict[str, bytes] = {}
+
+
+class Results(Message):
+    """Ended attempts, a column per fact, so that a short task costs no object."""
+
+    tasks: list[int] = []
+    seconds: list[float] = []
+    stdout: list[bytes] = []
+    values: list[bytes] = []  # For Python calls: what each returned or raised.
+    details: dict[int, Detail] = {}
+
+    def extend(self, more: "Results") -> None:
+        self.tasks += more.tasks
+        self.seconds += more.seconds
+        self.stdout += more.stdout
+        self.values += more.values
+        self.details.update(more.details)
+
+
+class Emission(Message):
+    """An intermediate result."""
+
+    text: str
+    pickled: bytes = b""

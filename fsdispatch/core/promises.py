@@ -1,0 +1,241 @@
+"""Which Python calls of a job wait for which promises.
+
+A promise is a node: the number of the task whose result it is, or the name of a free promise,
+which any task that holds its sender may deliver. A task that returns a promise forwards its own
+node to that one. Nothing is cached about a task's node, so `retry` can undo a failure.
+"""
+
+from bisect import bisect_right
+from typing import TYPE_CHECKING, NamedTuple
+
+from fsdispatch.core import ranges
+from fsdispatch.core.messages import Effect, Failure, Link, Value
+from fsdispatch.core.ranges import Ranges
+from fsdispatch.core.spec import Location
+from fsdispatch.core.tasks import BLOCKED, CANCELLED, DONE, FAILED, HELD, PARKED, WAITING
+
+if TYPE_CHECKING:
+    from fsdispatch.core.job import Job
+
+Node = int | str
+UNDELIVERABLE = "it needs a promise that no task can deliver any more"
+
+
+class Broken(NamedTuple):
+    """A promise that will get no value, and the node at which that began."""
+
+    cause: Node
+
+
+def call_name(feed: str, serial: int) -> str:
+    """The promise of a client's call."""
+    return f"{feed}:{serial}"
+
+
+class Promises:
+    def __init__(self, job: "Job") -> None:
+        self._job = job
+        self.ended: Ranges = []  # Tasks whose dependants have not heard yet.
+        self.losers: set[int] = set()  # Racers to cancel.
+        self.links: dict[int, Link] = {}
+        self.parents: dict[int, int] = {}
+        self.forwards: dict[int, Node] = {}
+        self.free: dict[str, Value | Broken | None] = {}
+        self.news: list[str] | None = None  # If a list, free promises are added as they settle.
+        self.call_counts: dict[str, int] = {}
+        self._calls: dict[str, list[tuple[int, int]]] = {}  # Per feed: (serial, task) per batch.
+        self._named: dict[str, int] = {}
+        self._causes: dict[int, Node] = {}
+        self._waiters: dict[Node, list[int]] = {}
+        self._missing: dict[int, int] = {}
+        self._holders: dict[str, set[Node]] = {}  # Tasks, and feeds by name.
+
+    def task_of_call(self, feed: str, serial: int) -> int | None:
+        if not 0 <= serial < self.call_counts.get(feed, 0):
+            return None
+        starts = self._calls[feed]
+        first_serial, first_task = starts[bisect_right(starts, serial, key=lambda s: s[0]) - 1]
+        return first_task + serial - first_serial
+
+    def node(self, name: str) -> Node:
+        task = self._named.get(name)
+        if task is None and name not in self.free:
+            feed, _, serial = name.rpartition(":")
+            task = self.task_of_call(feed, int(serial)) if serial.isdecimal() else None
+        return name if task is None else task
+
+    def root(self, node: Node) -> Node:
+        """The node that a chain of forwards ends at."""
+        passed = []
+        while isinstance(node, int) and node in self.forwards:
+            passed.append(node)
+            node = self.forwards[node]
+        for task in passed[:-1]:
+            self.forwards[task] = node
+        return node
+
+    def outcome(self, root: Node) -> Value | Broken | None:
+        if isinstance(root, str):
+            return self.free.get(root, Broken(root))
+        state = self._job.tasks[root]
+        if state == DONE and (completion := self._job.completion_of(root)):
+            return Value(completion.at, root)
+        return Broken(self._causes.get(root, root)) if state >= DONE else None
+
+    def values_for(self, tasks: Ranges) -> dict[int, dict[str, Value]]:
+        return {
+            task: {
+                name: value
+                for name in link.needs
+                if isinstance(value := self.outcome(self.root(self.node(name))), Value)
+            }
+            for task in (ranges.each(tasks) if self.links else ())
+            if (link := self.links.get(task)) and link.needs
+        }
+
+    def add_calls(self, feed: str, tasks: Ranges, links: list[Link]) -> None:
+        first, count = tasks[0][0], ranges.count(tasks)
+        serial = self.call_counts.get(feed, 0)
+        self._calls.setdefault(feed, []).append((serial, first))
+        self.call_counts[feed] = serial + count
+        for link in links:
+            self.links[first + link.position] = link
+            self.admit(first + link.position)
+
+    def add_effects(self, effects: list[Effect], at: Location, children: Location | None) -> None:
+        job = self._job
+        first = len(job.tasks)
+        born = [(effect.task, link) for effect in effects for link in effect.children]
+        if born and children:
+            numbers = [-1] * (born[-1][1].position + 1)
+            for task, (parent, link) in enumerate(born, first):
+                numbers[link.position] = task
+                self.links[task], self.parents[task] = link, parent
+                self._named[link.promise] = task
+            job.add_batch(children, ranges.of(numbers))
+        for effect in effects:
+            for name in effect.promises:
+                self._open(name, effect.task)
+            if effect.forward:
+                target = self.root(self.node(effect.forward))
+                self.forwards[effect.task] = "itself" if target == effect.task else target
+        for task in range(first, len(job.tasks)):
+            self.admit(task)
+        for effect in effects:
+            for name in effect.delivers:
+                self._settle(name, Value(at, effect.task, name))
+            for name in effect.promises:
+                self.let_go(name, effect.task)
+
+    def hold(self, name: str, feed: str) -> None:
+        if name not in self.free:
+            self._open(name, feed)
+
+    def let_go(self, name: str, holder: Node) -> None:
+        holders = self._holders.get(name)
+        if holders is not None:
+            holders.discard(holder)
+            if not holders:
+                self._settle(name, Broken(name))
+
+    def let_go_of_all(self, feed: str) -> None:
+        for name in list(self._holders):
+            self.let_go(name, feed)
+
+    def admit(self, task: int) -> None:
+        """Block a waiting task until its prerequisites are delivered."""
+        link = self.links.get(task)
+        if link is None:
+            return
+        self._causes.pop(task, None)
+        for name in link.senders:
+            if name in self._holders:
+                self._holders[name].add(task)
+            elif isinstance(self.free.get(name), Value):
+                self.losers.add(task)
+        pending = []
+        for name in link.needs:
+            root = self.root(self.node(name))
+            outcome = self.outcome(root)
+            if isinstance(outcome, Broken):
+                self._inherit(task, outcome)
+                return
+            if outcome is None:
+                pending.append(root)
+        if pending:
+            self._missing[task] = len(pending)
+            self._job.tasks.move([(task, task + 1)], BLOCKED)
+            for root in pending:
+                self._waiters.setdefault(root, []).append(task)
+
+    def propagate(self) -> None:
+        """Tell dependants and promises about the tasks that have ended."""
+        while self.ended:
+            ended, self.ended = self.ended, []
+            if not (self._waiters or self._holders):
+                break
+            for task in ranges.each(ended):
+                if link := self.links.get(task):
+                    for name in link.senders:
+                        self.let_go(name, task)
+                self._wake(task)
+
+    def break_deadlock(self) -> bool:
+        """Break the promises held only by tasks that are blocked while nothing else can run."""
+        counts = self._job.tasks.counts
+        if not self._holders or counts[WAITING] or counts[HELD] or counts[PARKED]:
+            return False
+        if any(isinstance(h, str) for holders in self._holders.values() for h in holders):
+            return False
+        for name in list(self._holders):
+            self._settle(name, Broken(name))
+        return True
+
+    def _open(self, name: str, holder: Node) -> None:
+        self.free[name] = None
+        self._holders[name] = {holder}
+
+    def _settle(self, name: str, outcome: Value | Broken) -> None:
+        holders = self._holders.pop(name, None)
+        if holders is None:
+            return
+        self.free[name] = outcome
+        if isinstance(outcome, Value):
+            self.losers.update(holder for holder in holders if isinstance(holder, int))
+        if self.news is not None:
+            self.news.append(name)
+        self._wake(name)
+
+    def _wake(self, node: Node) -> None:
+        waiters = self._waiters.pop(node, None)
+        if not waiters:
+            return
+        root = self.root(node)
+        outcome = self.outcome(root)
+        if outcome is None:
+            self._waiters.setdefault(root, []).extend(waiters)
+            return
+        tasks = self._job.tasks
+        for task in waiters:
+            if tasks[task] != BLOCKED:
+                continue
+            if isinstance(outcome, Broken):
+                self._inherit(task, outcome)
+                continue
+            self._missing[task] -= 1
+            if self._missing[task] <= 0:
+                # Counted down in haste, and checked in full: `retry` may register a task twice.
+                tasks.move([(task, task + 1)], WAITING)
+                del self._missing[task]
+                self.admit(task)
+
+    def _inherit(self, task: int, broken: Broken) -> None:
+        job, cause = self._job, broken.cause
+        self._causes[task] = cause
+        if isinstance(cause, str):
+            job.fail(Failure(task, None, UNDELIVERABLE))
+        elif job.tasks[cause] == FAILED:
+            why = job.failures[cause].reason
+            job.fail(Failure(task, None, f"it needs task {job.label(cause)}, which failed: {why}"))
+        else:
+            job.end([(task, task + 1)], CANCELLED)

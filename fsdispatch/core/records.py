@@ -1,0 +1,191 @@
+"""The ledger's records. Replaying them through `State.apply` rebuilds all that a master knew."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from fsdispatch.core.messages import (
+    Control,
+    Effect,
+    Failure,
+    Hold,
+    Link,
+    Profile,
+    Role,
+    SpaceRequest,
+)
+from fsdispatch.core.ranges import Ranges
+from fsdispatch.core.spec import JobSpec, Location
+
+
+def _event_name(class_name: str) -> str:
+    return "".join(f"_{c.lower()}" if c.isupper() else c for c in class_name)[1:]
+
+
+class Record(Struct, kw_only=True, omit_defaults=True, tag_field="event", tag=_event_name):
+    seq: int = -1
+    time: float = 0.0  # The master's wall clock. It is shown, never compared with another's.
+
+
+class TermBegan(Record, kw_only=True):
+    term: int
+    host: str
+    role: Role
+    follows: tuple[int, int] | None  # The segment before this one, and where it ends.
+    carries: int = 0  # Records copied here from the segments that this one replaces.
+    last_job: int = 0
+
+
+class TermEnded(Record, kw_only=True):
+    finished: bool  # Its work was done, so a standby has nothing to take over.
+
+
+class Noted(Record, kw_only=True):
+    kind: Literal["warning", "damage", "low_space", "space_freed"]
+    text: str
+
+
+class FromFeed(Record, kw_only=True):
+    """The answer to a feed's request number `serial`, which ends at offset `end`."""
+
+    feed: str = ""
+    serial: int = 0
+    end: int = 0
+
+
+class JobOpened(FromFeed, kw_only=True):
+    job: int
+    token: str  # Names the job's files. Unlike its number, it is never used twice.
+    spec: JobSpec
+    after: list[int] = []
+
+
+class TasksListed(FromFeed, kw_only=True):
+    job: int
+    at: Location
+    tasks: Ranges  # The task for each input, in input order. Unknown numbers are new tasks.
+    rerun: Ranges = []  # Known tasks whose results are out of date.
+    links: list[Link] = []
+
+
+class ListingClosed(FromFeed, kw_only=True):
+    job: int
+
+
+class Controlled(FromFeed, kw_only=True):
+    job: int
+    control: Control
+
+
+class PromiseHeld(FromFeed, kw_only=True):
+    job: int
+    hold: Hold
+
+
+class SpaceUsed(FromFeed, kw_only=True):
+    request: SpaceRequest
+
+
+class Answered(FromFeed, kw_only=True):
+    """A request that changed nothing."""
+
+    refusal: str = ""
+
+
+class FeedClosed(Record, kw_only=True):
+    feed: str
+    serial: int  # Of its last request.
+    abandoned: bool = False
+
+
+class SlaveJoined(Record, kw_only=True):
+    slave: str
+    profile: Profile
+
+
+class SlaveLeaving(Record, kw_only=True):
+    slave: str
+
+
+class SlaveGone(Record, kw_only=True):
+    slave: str
+    lost: str = ""  # Why, if it did not say goodbye.
+    claimed: int = 0  # Tasks of tickets up to this number may have taken it down.
+
+
+class Allocated(Record, kw_only=True):
+    slave: str
+    ticket: int
+    job: int = 0  # Zero if the ticket holds only orders.
+    tasks: Ranges = []
+    lanes: int = 0
+    refill_at: int = 0
+    stop: list[tuple[int, Ranges]] = []
+    recall: list[int] = []
+
+
+class FromReport(Record, kw_only=True):
+    job: int
+    slave: str
+    ticket: int
+    line: int  # Offset of the report's line, from which a new master reads on.
+
+
+class Completed(FromReport, kw_only=True):
+    at: Location
+    seconds: float
+    done: Ranges = []
+    failed: list[Failure] = []
+    retried: list[Failure] = []
+    effects: list[Effect] = []
+    children: Location | None = None
+    first_child: int = 0
+
+
+class HandedBack(FromReport, kw_only=True):
+    tasks: Ranges
+    started: bool = False
+    unable: str = ""
+
+
+class Emitted(FromReport, kw_only=True):
+    task: int
+    at: Location
+    skip: int  # An earlier attempt has already emitted this many of the frame's entries.
+    count: int
+
+
+class GivenUp(Record, kw_only=True):
+    """No slave can start these tasks."""
+
+    job: int
+    tasks: Ranges
+
+
+class Published(Record, kw_only=True):
+    job: int
+    tasks: Ranges
+
+
+AnyRecord = (
+    TermBegan
+    | TermEnded
+    | Noted
+    | JobOpened
+    | TasksListed
+    | ListingClosed
+    | Controlled
+    | PromiseHeld
+    | SpaceUsed
+    | Answered
+    | FeedClosed
+    | SlaveJoined
+    | SlaveLeaving
+    | SlaveGone
+    | Allocated
+    | Completed
+    | HandedBack
+    | Emitted
+    | GivenUp
+    | Published
+)

@@ -1,0 +1,295 @@
+"""Decides what goes on each ticket.
+
+A job holds lanes on a slave: each lane runs one task at a time and keeps that task's resources.
+Free resources go to the job with the highest priority, and among equals to the one that has
+fewest cores. Short tasks queue behind their lanes, about one horizon's worth, so that the next
+is at hand when one ends. When the job whose turn it is does not fit, the slave gets nothing that
+would stand in its way, so lanes run dry until it does.
+"""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+from math import ceil
+from typing import NamedTuple
+
+from fsdispatch.core import health, ranges
+from fsdispatch.core.job import Job, Stint
+from fsdispatch.core.ranges import Ranges
+from fsdispatch.core.records import Allocated, GivenUp
+from fsdispatch.core.spec import Resources
+from fsdispatch.core.state import MAX_STRIKES, Slave, State, tickets_of
+from fsdispatch.core.tasks import HELD, PARKED, WAITING, first_of
+
+MAX_TICKET_TASKS = 50_000
+SUSPECT_TICKET_TASKS = 64
+GROWTH = 8  # A ticket is at most this many times what the slave has shown it can do.
+OVERHEAD_SECONDS = 5e-6  # What a task costs beyond its measured time.
+PREFETCH_BELOW_SECONDS = 10.0
+RECALL_AFTER_SECONDS = 0.1
+STRAGGLER_SECONDS = 1.0
+SHUFFLE_RUNS = 16
+
+
+class Opening(NamedTuple):
+    """A slave whose flag is free for the next ticket."""
+
+    slave: Slave
+    ready: bool  # If not, it gets orders only.
+    seconds_left: float | None = None
+
+
+class _Grant(NamedTuple):
+    job: Job
+    tasks: Ranges
+    lanes: int
+    refill_at: int = 0
+
+
+class Scheduler:
+    def __init__(self, state: State, horizon_seconds: float, serves: Callable[[Job], bool]) -> None:
+        self._state = state
+        self._horizon = horizon_seconds
+        self._serves = serves
+        self._turn = 0
+        self._last_turn: dict[int, int] = {}
+
+    def plan(self, openings: list[Opening]) -> Iterator[Allocated | GivenUp]:
+        """The records to add. Each must be applied to the state before the next is drawn."""
+        state = self._state
+        jobs = [job for job in state.active.values() if self._may_start(job)]
+        yield from filter(None, map(self._give_up, jobs))
+        slots = sum(slave.profile.capacity.cpus for slave in state.live.values())
+        draining: dict[int, int] = {}  # How many slaves make room for each job.
+        # Slaves with free lanes choose first, so that no task queues while a slot is idle.
+        openings = sorted(openings, key=lambda each: -each.slave.free.cpus)
+        idle = [each.slave for each in openings if each.ready and each.slave.free.cpus > 0]
+        for opening in openings:
+            slave = opening.slave
+            grant = None
+            if opening.ready and not slave.leaving and jobs:
+                grant = self._grant(opening, jobs, slots, draining) or self._speculate(slave, jobs)
+            recall = [
+                stint.job.number
+                for stint in slave.stints
+                if self._wants_back(stint, jobs, idle) and not (grant and grant.job is stint.job)
+            ]
+            if grant or recall or slave.to_stop:
+                record = Allocated(
+                    slave=slave.key, ticket=slave.last_ticket + 1, stop=slave.to_stop, recall=recall
+                )
+                if grant:
+                    record.job, record.tasks = grant.job.number, grant.tasks
+                    record.lanes, record.refill_at = grant.lanes, grant.refill_at
+                    self._turn += 1
+                    self._last_turn[grant.job.number] = self._turn
+                yield record
+
+    def _may_start(self, job: Job) -> bool:
+        state = self._state
+        return not (
+            state.low_space or state.obstacle(job) or state.prerequisites(job)
+        ) and self._serves(job)
+
+    def _rank(self, job: Job) -> tuple[int, int, int]:
+        terms = job.spec.terms
+        return -terms.priority, job.lanes * terms.demand.cpus, self._last_turn.get(job.number, 0)
+
+    def _grant(
+        self, opening: Opening, jobs: list[Job], slots: int, draining: dict[int, int]
+    ) -> _Grant | None:
+        slave = opening.slave
+        due = [job for job in jobs if job.tasks.counts[WAITING] or job.tasks.counts[PARKED]]
+        due = sorted((job for job in due if self._suits(job, opening)), key=self._rank)
+        free = slave.free
+        for index, job in enumerate(due):
+            demand = job.spec.terms.demand
+            stint = job.stints.get(slave.key)
+            room = free.fits(demand)
+            if health.set_aside(self._state, job, slave):
+                if room and stint and (trial := self._trial(stint)):
+                    return _Grant(job, trial, 1)
+                continue
+            if room > 1 and (rivals := self._rivals(job, due[index + 1 :])):
+                behind = (self._rank(rivals[0])[1] - self._rank(job)[1]) // demand.cpus
+                room = min(room, max(ceil(room / (len(rivals) + 1)), behind))
+            if grant := self._fill(job, slave, room, slots):
+                return grant
+            waiting = job.tasks.counts[WAITING]
+            if not room and draining.get(job.number, 0) < waiting:
+                draining[job.number] = draining.get(job.number, 0) + 1
+                if free.cpus < demand.cpus:
+                    return None
+                # Others may have the cores, but not what this job is short of.
+                free = Resources(
+                    free.cpus,
+                    0 if demand.memory_mb else free.memory_mb,
+                    0 if demand.gpus else free.gpus,
+                )
+        return None
+
+    def _suits(self, job: Job, opening: Opening) -> bool:
+        if (
+            opening.seconds_left is not None
+            and (job.mean_seconds or 0) * 1.5 > opening.seconds_left
+        ):
+            return False
+        return opening.slave.could_run(job)
+
+    @staticmethod
+    def _rivals(job: Job, behind: list[Job]) -> list[Job]:
+        return [other for other in behind if other.spec.terms.priority == job.spec.terms.priority]
+
+    def _fill(self, job: Job, slave: Slave, room: int, slots: int) -> _Grant | None:
+        """A ticket that opens `room` more lanes and tops up the queue behind them."""
+        stint = job.stints.get(slave.key)
+        held, lanes = (stint.open, stint.lanes) if stint else (0, 0)
+        if job.spec.terms.at_most_once:
+            room = min(room, 1)
+        lanes += room
+        backlog = self._backlog(job, stint, lanes)
+        count = max(0, lanes - held)
+        if backlog and held <= lanes + backlog // 2:
+            portion = job.tasks.counts[WAITING]
+            cpus = slave.profile.capacity.cpus
+            if cpus < slots:  # Tickets shrink toward the end, so that slaves finish together.
+                portion = portion * cpus // slots
+                portion = max(portion // 2, min(portion, backlog // 8))
+            count = max(count, min(lanes + backlog - held, portion, MAX_TICKET_TASKS))
+        tasks = self._choose(job, slave, count, has_room=room > 0) if count else []
+        if not tasks:
+            return None
+        held += ranges.count(tasks)
+        refill_at = min(lanes + backlog // 2, held - 1) if held > lanes else held
+        return _Grant(job, tasks, min(lanes, held), refill_at if backlog else 0)
+
+    def _backlog(self, job: Job, stint: Stint | None, lanes: int) -> int:
+        """How many tasks may queue behind these lanes."""
+        mean = job.mean_seconds
+        if mean is None or mean > PREFETCH_BELOW_SECONDS or job.spec.terms.at_most_once:
+            return 0
+        if stint is None or stint.recalled:
+            return 0
+        # A slave with only failures to show gets no queue while it may yet be set aside.
+        shown = stint.done or (stint.quick_failures + stint.refusals_in_a_row) // health.SICK_STREAK
+        per_lane = max(1, int(self._horizon / (mean + OVERHEAD_SECONDS)))
+        return min(lanes * per_lane, GROWTH * shown)
+
+    def _choose(self, job: Job, slave: Slave, count: int, *, has_room: bool) -> Ranges:
+        if job.tasks.counts[PARKED]:
+            untried = (
+                task
+                for task, refusals in job.refusals.items()
+                if slave.key not in refusals and job.tasks[task] == PARKED
+            )
+            if parked := sorted(islice(filter(job.tasks.is_listed, untried), count)):
+                return ranges.of(parked)
+        if job.strikes:
+            return self._choose_among_suspects(job, slave, count, has_room=has_room)
+        if not job.spec.terms.shuffle:
+            return job.tasks.next_waiting(count)
+        chosen: set[int] = set()
+        runs = min(count, SHUFFLE_RUNS)
+        for run in range(runs):
+            start = self._scatter(job, run)
+            chosen.update(ranges.each(job.tasks.next_waiting(count // runs, start)))
+        return ranges.of(sorted(chosen))
+
+    def _choose_among_suspects(
+        self, job: Job, slave: Slave, count: int, *, has_room: bool
+    ) -> Ranges:
+        """Narrow down which task takes slaves with it.
+
+        Suspects travel in small tickets. One that is a strike from failing travels alone, and
+        shares no slave with another such, so that only the guilty one is struck again.
+        """
+
+        def on_last_chance(task: int) -> bool:
+            return job.strikes.get(task, 0) >= MAX_STRIKES - 1
+
+        stint = job.stints.get(slave.key)
+        tickets = stint.tickets.values() if stint else ()
+        holds_one = any(on_last_chance(ticket.open[0][0]) for ticket in tickets)
+        tasks = first_of(job.tasks.next_waiting(count + SUSPECT_TICKET_TASKS), MAX_TICKET_TASKS)
+        if has_room and not holds_one and (alone := next(filter(on_last_chance, tasks), -1)) >= 0:
+            return [(alone, alone + 1)]
+        if tasks and on_last_chance(tasks[0]) and not holds_one:
+            return []  # Let a lane run dry for it.
+        tasks = [task for task in tasks if not on_last_chance(task)][:count]
+        if any(task in job.strikes for task in tasks):
+            del tasks[max(SUSPECT_TICKET_TASKS, slave.profile.capacity.cpus) :]
+        return ranges.of(tasks)
+
+    def _scatter(self, job: Job, run: int = 0) -> int:
+        """A place in the job that jumps about from turn to turn, by Fibonacci hashing."""
+        seed = self._turn * SHUFFLE_RUNS + run + sum(job.token.encode())
+        return (seed * seed * 0x9E3779B97F4A7C15 >> 32) % len(job.tasks)
+
+    def _trial(self, stint: Stint) -> Ranges:
+        """One task for a slave that is set aside, at ever longer intervals."""
+        job = stint.job
+        if stint.refusals_in_a_row >= health.SICK_STREAK:
+            delay = min(30, 2 * (stint.refusals_in_a_row - health.SICK_STREAK + 1))
+        else:  # These trials cost a failed task each.
+            delay = 2 ** min(20, stint.quick_failures - health.SICK_STREAK + 2)
+        if stint.open or self._state.now - stint.since < delay:
+            return []
+        return job.tasks.next_waiting(1, self._scatter(job)) or ranges.of(
+            first_of(job.tasks.find(PARKED), 1)
+        )
+
+    def _speculate(self, slave: Slave, jobs: list[Job]) -> _Grant | None:
+        for job in jobs:
+            terms = job.spec.terms
+            if not terms.speculate or job.tasks.counts[WAITING]:
+                continue
+            if not (slave.could_run(job) and slave.free.fits(terms.demand)):
+                continue
+            if health.looks_sick(job, slave):
+                continue
+            slow_since = self._state.now - max(STRAGGLER_SECONDS, 1.5 * (job.mean_seconds or 0))
+            tickets = sorted(tickets_of(job), key=lambda ticket: ticket.since)
+            for ticket in (each for each in tickets if each.since < slow_since):
+                for task in first_of(ticket.open, ticket.stint.lanes):
+                    racers = [t.record.slave for t in tickets if ranges.contains(t.open, task)]
+                    if len(racers) <= terms.speculate and slave.key not in racers:
+                        stint = job.stints.get(slave.key)
+                        return _Grant(job, [(task, task + 1)], (stint.lanes if stint else 0) + 1)
+        return None
+
+    def _wants_back(self, stint: Stint, jobs: list[Job], idle: list[Slave]) -> bool:
+        """Whether the tasks queued behind a stint's lanes could start sooner, or must not."""
+        job = stint.job
+        if stint.recalled or stint.open <= stint.lanes:
+            return False
+        if self._state.obstacle(job):
+            return True
+        age = self._state.now - stint.since
+        if age < RECALL_AFTER_SECONDS:
+            return False
+        if not job.tasks.counts[WAITING] and any(
+            other.key != stint.slave
+            and other.could_run(job)
+            and other.free.fits(job.spec.terms.demand)
+            and not health.looks_sick(job, other)
+            for other in idle
+        ):
+            return True
+        overdue = age > 4 * max(self._horizon, job.mean_seconds or 0)
+        return overdue and any(other is not job and other.tasks.counts[WAITING] for other in jobs)
+
+    def _give_up(self, job: Job) -> GivenUp | None:
+        """Fail the tasks that every slave has refused, unless the slaves look to be at fault."""
+        counts = job.tasks.counts
+        if not counts[PARKED] or not (takers := health.takers(self._state, job)):
+            return None
+        if job.spec.patient and (
+            counts[WAITING] or counts[HELD] or all(health.looks_sick(job, s) for s in takers)
+        ):
+            return None
+        healthy = [s for s in takers if not health.looks_sick(job, s)] or takers
+        hopeless = [
+            task
+            for task in ranges.each(job.tasks.find(PARKED))
+            if all(slave.key in job.refusals[task] for slave in healthy)
+        ]
+        return GivenUp(job=job.number, tasks=ranges.of(hopeless)) if hopeless else None

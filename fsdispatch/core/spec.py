@@ -1,0 +1,108 @@
+"""What a job is: where its inputs came from, what to do with them, and on what terms."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Source = Literal["folder", "list", "table", "stdin", "array", "sweep", "python"]
+Action = Literal["script", "shell", "command", "filter", "call"]
+
+
+class Location(Struct, frozen=True, array_like=True, gc=False):
+    """One frame of an append-only file."""
+
+    file: str
+    offset: int
+    size: int
+
+
+class Code(Struct, frozen=True):
+    """A snapshot of the user's own Python modules."""
+
+    digest: str
+    at: Location
+
+
+class Place(Struct, frozen=True, omit_defaults=True):
+    """A user's path. Mount points differ between machines, so `relative` (to the farm) wins."""
+
+    absolute: str
+    relative: str | None = None
+
+    @property
+    def key(self) -> str:
+        return self.relative or self.absolute
+
+
+class Resources(Struct, frozen=True, omit_defaults=True, gc=False):
+    """What a task asks for, or what a slave has."""
+
+    cpus: int = 1
+    memory_mb: int = 0
+    gpus: int = 0
+
+    def less(self, demand: "Resources", times: int) -> "Resources":
+        return Resources(
+            self.cpus - demand.cpus * times,
+            self.memory_mb - demand.memory_mb * times,
+            self.gpus - demand.gpus * times,
+        )
+
+    def fits(self, demand: "Resources") -> int:
+        """How many tasks with this demand can run here at once."""
+        times = self.cpus // demand.cpus
+        if demand.memory_mb:
+            times = min(times, self.memory_mb // demand.memory_mb)
+        if demand.gpus:
+            times = min(times, self.gpus // demand.gpus)
+        return max(times, 0)
+
+
+class Terms(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How a job is scheduled. Typing a command again with other terms keeps its results."""
+
+    demand: Resources = Resources()
+    needs: tuple[str, ...] = ()
+    priority: int = 0
+    after: tuple[str, ...] = ()
+    retries: int = 0
+    timeout_seconds: float | None = None
+    max_fails: int = 0
+    speculate: int = 0
+    at_most_once: bool = False
+    shuffle: bool = False
+
+
+class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    name: str
+    source: Source
+    action: Action
+    cwd: Place
+    path: Place | None = None
+    prefix: str | None = None  # The folder as it was typed, if that was a relative path.
+    command: str = ""  # The template, the filter or the interpreter.
+    columns: tuple[str, ...] = ()
+    width: int = 1  # Values per input.
+    env: dict[str, str] = {}
+    preload: tuple[str, ...] = ()
+    results: Literal["beside", "packed", "farm"] = "farm"
+    terms: Terms = Terms()
+    again: bool = False
+    attached: bool = False  # Its submitter stays to watch it.
+    patient: bool = True  # It waits for a healthy slave rather than fail for lack of one.
+    signature: str = ""  # Equal when the very same command is typed again.
+    sample: tuple[int, ...] = ()  # Checksums of the first inputs, where no path names them.
+    python: str = ""
+    code: Code | None = None
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Jobs that differ here can never share a result."""
+        return (
+            self.source,
+            self.action,
+            self.path and self.path.key,
+            None if self.action == "script" else self.cwd.key,
+            self.command,
+            tuple(sorted(self.env.items())),
+        )

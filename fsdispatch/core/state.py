@@ -1,0 +1,488 @@
+"""All that is known about a farm, as a function of its ledger.
+
+`apply` never raises on a record that refers to something unknown. Records can be lost to damage,
+and then whatever built on them is ignored too, the same way on every replay: the tasks they
+covered wait again, and the master reads the requests they answered again.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import structs
+
+from fsdispatch.core import ranges, records
+from fsdispatch.core.job import Job, OpenTicket, Stint
+from fsdispatch.core.messages import AttemptId, Failure, Load, Profile, Seek
+from fsdispatch.core.ranges import Ranges
+from fsdispatch.core.spaces import Spaces
+from fsdispatch.core.spec import Resources
+from fsdispatch.core.tasks import CANCELLED, DONE, FAILED, HELD, PARKED, UNFINISHED, WAITING
+
+MAX_STRIKES = 3
+QUICK_SECONDS = 5.0  # A task that fails sooner may have failed because of its machine.
+NOT_FOUND = 127  # The exit code that shells give for a missing program.
+
+
+def slave_id(key: str) -> str:
+    """`02` of `02.3`, the third incarnation of slave 02."""
+    return key.rpartition(".")[0]
+
+
+class Slave:
+    """One incarnation of a slave."""
+
+    def __init__(self, key: str, profile: Profile) -> None:
+        self.key = key
+        self.id = slave_id(key)
+        self.profile = profile
+        self.leaving = False
+        self.gone: records.SlaveGone | None = None
+        self.last_offer: records.Allocated | None = None
+        self.tickets: dict[int, OpenTicket] = {}
+        self.to_stop: list[tuple[int, Ranges]] = []
+        self.report_line = 0
+        self.done = 0
+
+    @property
+    def last_ticket(self) -> int:
+        return self.last_offer.ticket if self.last_offer else 0
+
+    @property
+    def stints(self) -> list[Stint]:
+        return list(dict.fromkeys(ticket.stint for ticket in self.tickets.values()))
+
+    @property
+    def free(self) -> Resources:
+        free = self.profile.capacity
+        for stint in self.stints:
+            free = free.less(stint.job.spec.terms.demand, stint.lanes)
+        return free
+
+    def could_run(self, job: Job) -> bool:
+        terms, profile = job.spec.terms, self.profile
+        return (
+            profile.capacity.fits(terms.demand) > 0
+            and all(tag in profile.tags for tag in terms.needs)
+            and (not profile.only_for or profile.only_for in job.feeds)
+        )
+
+
+class Feed:
+    """How far the master has answered one client."""
+
+    def __init__(self) -> None:
+        self.serial = 0
+        self.end = 0
+        self.job: int | None = None
+        self.refusal = ""
+        self.closed: records.FeedClosed | None = None
+        self.closings = 0
+
+
+class State:
+    def __init__(self, now: float = 0.0) -> None:
+        self.now = now  # Set by the master from its monotonic clock, to age tickets.
+        self.term: records.TermBegan | None = None
+        self.term_ended: records.TermEnded | None = None
+        self.jobs: dict[int, Job] = {}
+        self.active: dict[int, Job] = {}  # Those with anything left to list, run or publish.
+        self.last_job = 0
+        self.latest: Job | None = None  # The one most recently submitted or resumed.
+        self.slaves: dict[str, Slave] = {}
+        self.live: dict[str, Slave] = {}
+        self.feeds: dict[str, Feed] = {}
+        self.spaces = Spaces()
+        self.low_space = ""
+        self.damage_noted: set[str] = set()
+
+    def apply(self, record: records.Record) -> None:
+        job = self.jobs.get(getattr(record, "job", 0))
+        if isinstance(record, records.FromFeed) and not self._in_turn(record, job):
+            return
+        if handle := _JOB_HANDLERS.get(type(record)):
+            if job is not None:
+                handle(self, job, record)
+                self._review(job, record.time)
+        elif handle_other := _HANDLERS.get(type(record)):
+            handle_other(self, record)
+
+    def obstacle(self, job: Job) -> str:
+        """Why no task of the job may start until someone acts, if that is so."""
+        if job.paused:
+            return job.paused
+        if job.too_many_failures:
+            return "stopped at --max-fails"
+        for earlier in self.prerequisites(job):
+            if self.has_ended(earlier):
+                return f"held: job {earlier.number} did not succeed"
+        return ""
+
+    def prerequisites(self, job: Job) -> list[Job]:
+        """The jobs that must still succeed before this one starts."""
+        earlier = filter(None, map(self.jobs.get, job.after))
+        return [each for each in earlier if not each.succeeded or each.unpublished]
+
+    def has_ended(self, job: Job) -> bool:
+        """Nothing more will happen to the job unless someone acts. A pause is not an end."""
+        if job.lanes or job.unpublished:
+            return False
+        if job.paused != "paused" and job.tasks.unfinished and self.obstacle(job):
+            return True
+        return not job.tasks.unfinished and not self.is_listing(job)
+
+    def is_listing(self, job: Job) -> bool:
+        """More inputs are still to come."""
+        feeds = job.feeds if job.promises else [job.feed]
+        return not job.complete and any(self.feeds[feed].closed is None for feed in feeds)
+
+    def load(self) -> Load:
+        jobs = self.active.values()
+        running = sum(job.lanes for job in jobs)
+        due = sum(job.tasks.counts[WAITING] + job.tasks.counts[HELD] for job in jobs)
+        slots = sum(slave.profile.capacity.cpus for slave in self.live.values())
+        return Load(max(0, due - running), running, slots)
+
+    def holds(self, attempt: AttemptId) -> bool:
+        slave = self.live.get(attempt.slave)
+        ticket = slave.tickets.get(attempt.ticket) if slave else None
+        return ticket is not None and ranges.contains(ticket.open, attempt.task)
+
+    # ---- Feeds
+
+    def _in_turn(self, record: records.FromFeed, job: Job | None) -> bool:
+        feed = self.feeds.get(record.feed) or self.feeds.setdefault(record.feed, Feed())
+        if record.serial != feed.serial + 1:
+            return False
+        if type(record) in _JOB_HANDLERS and job is None:
+            return False
+        if isinstance(record, records.TasksListed) and job and not job.follows_on(record):
+            return False
+        feed.serial, feed.end, feed.closed = record.serial, record.end, None
+        return True
+
+    def _answered(self, record: records.Answered) -> None:
+        feed = self.feeds[record.feed]
+        feed.refusal = feed.refusal or record.refusal
+
+    def _feed_closed(self, record: records.FeedClosed) -> None:
+        feed = self.feeds.setdefault(record.feed, Feed())
+        feed.closed = record
+        feed.closings += 1
+        self.spaces.close_feed(record.feed)
+        if job := self.jobs.get(feed.job or 0):
+            if job.promises:
+                job.promises.let_go_of_all(record.feed)
+            self._review(job, job.last_time)
+
+    def _job_opened(self, record: records.JobOpened) -> None:
+        job = self.jobs.get(record.job)
+        if job is None:
+            job = self.jobs[record.job] = Job(record)
+        else:
+            job.reopen(record)
+        job.feeds.append(record.feed)
+        self.feeds[record.feed].job = job.number
+        self.last_job = max(self.last_job, job.number)
+        self.latest = self.active[job.number] = job
+
+    def _tasks_listed(self, job: Job, record: records.TasksListed) -> None:
+        known = record.tasks and min(record.tasks)[0] < len(job.tasks)
+        job.add_batch(record.at, record.tasks)
+        if known:
+            self._revoke(job, record.rerun)
+            job.reset(record.rerun)
+            again = job.tasks.find(FAILED, CANCELLED, PARKED, within=record.tasks)
+            if job.spec.terms.at_most_once:  # Only `retry` runs again what was lost midway.
+                lost = (t for t in job.failures if job.earlier[t] and not job.completion_of(t))
+                again = ranges.split(again, ranges.of(sorted(lost)))[1]
+            job.reset(again)
+            job.kept += ranges.count(job.tasks.find(DONE, within=record.tasks))
+            job.adopted += ranges.count(job.tasks.find(HELD, within=record.tasks))
+        if job.promises:
+            job.promises.add_calls(record.feed, record.tasks, record.links)
+        if job.cancelled:
+            self._cancel(job, record.tasks)
+
+    def _listing_closed(self, job: Job, _: records.ListingClosed) -> None:
+        job.complete = True
+        removed = job.tasks.find(HELD, listed=False)
+        self._revoke(job, removed)
+        job.tasks.move(removed, WAITING)
+
+    def _controlled(self, job: Job, record: records.Controlled) -> None:
+        control = record.control
+        match control.verb:
+            case "cancel":
+                job.cancelled = job.cancelled or control.tasks is None
+                self._cancel(job, control.tasks)
+            case "retry":
+                job.paused, job.cancelled = "", False
+                states = (FAILED,) if control.tasks is None else (FAILED, CANCELLED, DONE)
+                job.reset(job.tasks.find(*states, within=control.tasks))
+            case "pause" | "resume":
+                job.paused = "paused" if control.verb == "pause" else ""
+            case "interrupt":
+                job.paused = "interrupted"
+            case "abort":
+                job.paused = "interrupted"
+                held = job.tasks.find(HELD)
+                self._revoke(job, held)
+                self._requeue(job, held, started=True, why="it was interrupted")
+            case "attach":
+                job.feeds.append(record.feed)
+                self.feeds[record.feed].job = job.number
+                job.complete = job.complete and not job.promises
+            case "upgrade":
+                job.spec = structs.replace(job.spec, code=control.code)
+            case "forget" if self.has_ended(job):
+                del self.jobs[job.number]
+                if self.latest is job:
+                    self.latest = next(reversed(self.jobs.values()), None)
+
+    def _promise_held(self, job: Job, record: records.PromiseHeld) -> None:
+        if job.promises:
+            act = job.promises.hold if record.hold.held else job.promises.let_go
+            act(record.hold.promise, record.feed)
+
+    def _space_used(self, record: records.SpaceUsed) -> None:
+        request = record.request
+        owner = request.owner if isinstance(request, Seek) else None
+        if isinstance(request, Seek) and isinstance(owner, AttemptId) and not self.holds(owner):
+            self.spaces.answer(record.feed, request.name, None)
+        else:
+            self.spaces.apply(record.feed, request)
+
+    # ---- Slaves
+
+    def _slave_joined(self, record: records.SlaveJoined) -> None:
+        slave = Slave(record.slave, record.profile)
+        self.slaves[slave.key] = self.live[slave.key] = slave
+
+    def _slave_leaving(self, record: records.SlaveLeaving) -> None:
+        if slave := self.live.get(record.slave):
+            slave.leaving = True
+
+    def _slave_gone(self, record: records.SlaveGone) -> None:
+        slave = self.live.pop(record.slave, None)
+        if slave is None:
+            return
+        slave.gone = record
+        for number, ticket in list(slave.tickets.items()):
+            job = ticket.stint.job
+            tasks = self._orphans(job, self._release(ticket, ticket.open))
+            blamed = bool(record.lost) and number <= record.claimed
+            # A slave that was only cut off may yet claim and run any ticket it was offered.
+            started = blamed or bool(record.lost and job.spec.terms.at_most_once)
+            self._requeue(job, tasks, started=started, why=f"slave {slave.id} was lost")
+            # A slave that serves one command dies with it, whenever a person kills that.
+            if blamed and not slave.profile.only_for:
+                self._strike(job, job.tasks.find(WAITING, within=tasks), ticket)
+            self._review(job, record.time)
+        for job in self.active.values():
+            job.stints.pop(slave.key, None)
+
+    def _strike(self, job: Job, tasks: Ranges, ticket: OpenTicket) -> None:
+        alone = ranges.count(ticket.record.tasks) == 1
+        for task in ranges.each(tasks):
+            strikes = job.strikes.get(task, 0) + 1
+            if strikes >= MAX_STRIKES and alone:
+                reason = f"it took down {MAX_STRIKES} slaves: each was lost while running it"
+                job.fail(Failure(task, None, reason))
+            else:
+                job.strikes[task] = strikes
+
+    def _allocated(self, record: records.Allocated) -> None:
+        slave = self.live.get(record.slave)
+        if slave is None:
+            return
+        slave.last_offer, slave.to_stop = record, []
+        for stint in slave.stints:
+            stint.recalled = stint.recalled or stint.job.number in record.recall
+        job = self.jobs.get(record.job)
+        if job is None or not record.tasks or record.tasks[-1][1] > len(job.tasks):
+            return
+        stint = job.stints.get(slave.key) or job.stints.setdefault(slave.key, Stint(job, slave.key))
+        ticket = OpenTicket(record, stint, self.now)
+        slave.tickets[record.ticket] = stint.tickets[record.ticket] = ticket
+        stint.granted, stint.since, stint.recalled = record.lanes, self.now, False
+        stint.add_open(ranges.count(record.tasks))
+        job.tasks.move(record.tasks, HELD)
+
+    def _completed(self, job: Job, record: records.Completed) -> None:
+        ticket = self._reported(record)
+        failures = [*record.failed, *record.retried]
+        reported = sorted([*record.done, *((f.task, f.task + 1) for f in failures)])
+        if ticket is None or ranges.split(reported, ticket.open)[1]:
+            return
+        if record.children and record.first_child != len(job.tasks):
+            return
+        self._release(ticket, reported)
+        stint = ticket.stint
+        ended = sorted([*record.done, *((f.task, f.task + 1) for f in record.failed)])
+        if job.spec.terms.speculate:
+            self._revoke(job, ended)
+        job.accept(record, ended)
+        job.end(record.done, DONE)
+        for failure in record.failed:
+            job.fail(failure)
+        for failure in record.retried:
+            job.retries_used[failure.task] = job.retries_used.get(failure.task, 0) + 1
+        retried = self._orphans(job, ranges.of(sorted(f.task for f in record.retried)))
+        job.count_attempt(retried)
+        job.tasks.move(retried, WAITING)
+        job.note_duration(record.seconds, ranges.count(reported))
+
+        done = ranges.count(record.done)
+        stint.done += done
+        self.slaves[record.slave].done += done
+        if record.seconds < QUICK_SECONDS * len(failures):
+            stint.quick_failures += len(failures)
+        stint.refusals_in_a_row, stint.recalled = 0, False
+        stint.last_reason = failures[-1].reason if failures else stint.last_reason
+        self._commit_effects(job, record)
+
+    def _commit_effects(self, job: Job, record: records.Completed) -> None:
+        for owner in list(self.spaces.transactions):
+            if (
+                isinstance(owner, AttemptId)
+                and (owner.slave, owner.ticket) == (record.slave, record.ticket)
+                and ranges.contains(record.done, owner.task)
+            ):
+                self.spaces.settle(owner, commit=True)
+        if job.promises and record.effects:
+            job.promises.add_effects(record.effects, record.at, record.children)
+            if job.cancelled:
+                self._cancel(job, None)
+        for effect in record.effects:
+            for space, fields in effect.puts:
+                self.spaces.put(space, fields)
+
+    def _handed_back(self, job: Job, record: records.HandedBack) -> None:
+        ticket = self._reported(record)
+        if ticket is None:
+            return
+        tasks = self._orphans(job, self._release(ticket, record.tasks))
+        self._requeue(job, tasks, started=record.started, why="its slave was stopped")
+        if record.unable:
+            ticket.stint.refusals_in_a_row += ranges.count(record.tasks)
+            ticket.stint.last_reason = record.unable
+            job.tasks.move(tasks, PARKED)
+            for task in ranges.each(tasks):
+                job.refusals.setdefault(task, {})[record.slave] = record.unable
+
+    def _emitted(self, job: Job, record: records.Emitted) -> None:
+        self._reported(record)
+        job.emitted.append(record)
+        job.emitted_counts[record.task] = job.emitted_counts.get(record.task, 0) + record.count
+
+    def _given_up(self, job: Job, record: records.GivenUp) -> None:
+        for task in ranges.each(job.tasks.find(PARKED, within=record.tasks)):
+            job.fail(Failure(task, NOT_FOUND, next(reversed(job.refusals[task].values()))))
+
+    def _published(self, job: Job, record: records.Published) -> None:
+        job.unpublished.difference_update(ranges.each(record.tasks))
+
+    def _term_began(self, record: records.TermBegan) -> None:
+        self.term, self.term_ended = record, None
+        self.last_job = max(self.last_job, record.last_job)
+
+    def _term_ended(self, record: records.TermEnded) -> None:
+        self.term_ended = record
+
+    def _noted(self, record: records.Noted) -> None:
+        if record.kind == "damage":
+            self.damage_noted.add(record.text)
+        elif record.kind != "warning":
+            self.low_space = record.text if record.kind == "low_space" else ""
+
+    # ---- Shared steps
+
+    def _reported(self, record: records.FromReport) -> OpenTicket | None:
+        slave = self.live.get(record.slave)
+        if slave is None:
+            return None
+        slave.report_line = record.line
+        return slave.tickets.get(record.ticket)
+
+    def _release(self, ticket: OpenTicket, tasks: Ranges) -> Ranges:
+        """Take tasks off a ticket, and return those that were on it."""
+        released, ticket.open = ranges.split(ticket.open, tasks)
+        ticket.stint.add_open(-ranges.count(released))
+        if not ticket.open:
+            del ticket.stint.tickets[ticket.record.ticket]
+            del self.slaves[ticket.record.slave].tickets[ticket.record.ticket]
+        return released
+
+    def _orphans(self, job: Job, tasks: Ranges) -> Ranges:
+        """Those of the tasks that no other copy is racing on."""
+        if job.spec.terms.speculate:
+            for ticket in tickets_of(job):
+                tasks = ranges.split(tasks, ticket.open)[1]
+        return tasks
+
+    def _revoke(self, job: Job, tasks: Ranges) -> None:
+        """Have slaves kill these tasks. No result of those attempts will be accepted."""
+        for ticket in tickets_of(job) if tasks else ():
+            if released := self._release(ticket, tasks):
+                self.slaves[ticket.record.slave].to_stop.append((ticket.record.ticket, released))
+
+    def _requeue(self, job: Job, tasks: Ranges, *, started: bool, why: str) -> None:
+        job.tasks.move(tasks, WAITING)
+        if started:
+            job.count_attempt(tasks)
+            for task in ranges.each(tasks) if job.spec.terms.at_most_once else ():
+                job.fail(Failure(task, None, f"{why}, and --at-most-once forbids another try"))
+
+    def _cancel(self, job: Job, tasks: Ranges | None) -> None:
+        unfinished = job.tasks.find(*UNFINISHED, within=tasks)
+        self._revoke(job, unfinished)
+        job.end(unfinished, CANCELLED)
+
+    def _review(self, job: Job, time: float) -> None:
+        """Follow up all that a change to a job sets off."""
+        job.last_time = time
+        while promises := job.promises:
+            promises.propagate()
+            if promises.losers:
+                losers, promises.losers = promises.losers, set()
+                self._cancel(job, ranges.of(sorted(losers)))
+            elif not promises.break_deadlock():
+                break
+        for owner in list(self.spaces.transactions):
+            if isinstance(owner, AttemptId) and not self.holds(owner):
+                self.spaces.settle(owner, commit=False)
+        busy = job.tasks.unfinished or job.unpublished or job.lanes
+        if job.number in self.jobs and (busy or self.is_listing(job)):
+            self.active[job.number] = job
+        else:
+            self.active.pop(job.number, None)
+
+
+def tickets_of(job: Job) -> list[OpenTicket]:
+    return [ticket for stint in job.stints.values() for ticket in stint.tickets.values()]
+
+
+_JOB_HANDLERS: dict[type, Callable[[State, Job, Any], None]] = {
+    records.TasksListed: State._tasks_listed,
+    records.ListingClosed: State._listing_closed,
+    records.Controlled: State._controlled,
+    records.PromiseHeld: State._promise_held,
+    records.Completed: State._completed,
+    records.HandedBack: State._handed_back,
+    records.Emitted: State._emitted,
+    records.GivenUp: State._given_up,
+    records.Published: State._published,
+}
+_HANDLERS: dict[type, Callable[[State, Any], None]] = {
+    records.TermBegan: State._term_began,
+    records.TermEnded: State._term_ended,
+    records.Noted: State._noted,
+    records.JobOpened: State._job_opened,
+    records.SpaceUsed: State._space_used,
+    records.Answered: State._answered,
+    records.FeedClosed: State._feed_closed,
+    records.SlaveJoined: State._slave_joined,
+    records.SlaveLeaving: State._slave_leaving,
+    records.SlaveGone: State._slave_gone,
+    records.Allocated: State._allocated,
+}

@@ -1,0 +1,97 @@
+"""Becoming the master.
+
+The lock and the heartbeat only decide *when* to try. What makes one master the only one is the
+exclusive creation of the next ledger segment, which deposes any other.
+"""
+
+from collections.abc import Callable, Generator
+from typing import NamedTuple
+
+from fsdispatch.core.messages import MasterBeat, Role
+from fsdispatch.core.silence import Silence
+from fsdispatch.errors import FarmError
+from fsdispatch.share import masters
+from fsdispatch.share.farm import Farm
+from fsdispatch.share.flags import HeartbeatFile
+from fsdispatch.share.ledger import LedgerWriter
+from fsdispatch.system.host import Host
+
+PROBE_SECONDS = 3.0
+DEFAULT_LEASE_SECONDS = 30.0
+
+TryLock = Callable[[Farm], Callable[[], None] | None]
+
+
+class MasterSettings(NamedTuple):
+    role: Role = "master"
+    lease_seconds: float = DEFAULT_LEASE_SECONDS
+    standby: bool = False  # Wait for a live master to go, rather than be turned away.
+
+
+class Seat(NamedTuple):
+    ledger: LedgerWriter
+    heartbeat: HeartbeatFile
+    unlock: Callable[[], None]
+
+    def close(self) -> None:
+        self.heartbeat.close()
+        self.ledger.close()
+        self.unlock()
+
+
+def elect(
+    farm: Farm, host: Host, settings: MasterSettings, try_lock: TryLock = masters.try_lock
+) -> Generator[float, None, Seat]:
+    """Yields the seconds to sleep between looks."""
+    watched, silence, locks_work = -1, Silence(), None
+    while True:
+        term, present, beat = masters.look_for_master(farm)
+        if term != watched:
+            watched, silence, locks_work = term, Silence(), None
+        silence.observe(beat.beat if beat else None, host.now())
+        lease = beat.lease_seconds if beat else settings.lease_seconds
+        vacant = not present or (beat is not None and host.is_proven_dead(beat.process))
+        if beat and silence.advanced and not vacant and not silence.seconds:
+            _turn_away(beat, settings)
+            if locks_work is None and settings.role != "clerk":
+                locks_work = not _can_lock(farm, try_lock)
+        # Where locks work, a free lock shows that a silent master has died and is not just slow.
+        patience = lease if silence.advanced and not locks_work else min(lease, PROBE_SECONDS)
+        if vacant or silence.seconds >= patience:
+            unlock = try_lock(farm)
+            stale_lock = silence.seconds >= (min(lease, PROBE_SECONDS) if vacant else lease)
+            if (unlock or stale_lock) and (
+                seat := _take_seat(farm, host, settings, term + 1, unlock or (lambda: None))
+            ):
+                return seat
+        yield host.jitter(0.5 if silence.advanced and beat and beat.role != "clerk" else 0.05)
+
+
+def _turn_away(beat: MasterBeat, settings: MasterSettings) -> None:
+    if not settings.standby and beat.role != "clerk":
+        raise FarmError(
+            f"This farm already has a master, on {beat.process.host} (process "
+            f"{beat.process.pid}). Give it work with `fsdispatch submit`, or add --standby."
+        )
+
+
+def _can_lock(farm: Farm, try_lock: TryLock) -> bool:
+    unlock = try_lock(farm)
+    if unlock:
+        unlock()
+    return unlock is not None
+
+
+def _take_seat(
+    farm: Farm, host: Host, settings: MasterSettings, term: int, unlock: Callable[[], None]
+) -> Seat | None:
+    try:
+        ledger = LedgerWriter(farm, term)
+        heartbeat = HeartbeatFile(farm, masters.heartbeat_name(term))
+        heartbeat.write(MasterBeat(0, host.process, settings.role, settings.lease_seconds))
+    except OSError as error:
+        unlock()
+        if isinstance(error, FileExistsError):
+            return None
+        raise
+    return Seat(ledger, heartbeat, unlock)

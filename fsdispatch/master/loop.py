@@ -1,0 +1,158 @@
+"""One master's term. Each step looks, decides, commits, and only then acts."""
+
+from contextlib import suppress
+
+from fsdispatch.core import health
+from fsdispatch.core.job import Job
+from fsdispatch.core.messages import MasterBeat
+from fsdispatch.core.records import Noted, TermEnded
+from fsdispatch.core.scheduler import Scheduler
+from fsdispatch.master.context import Context
+from fsdispatch.master.election import MasterSettings, Seat
+from fsdispatch.master.errands import Errands
+from fsdispatch.master.intake import Intake
+from fsdispatch.master.journal import Journal
+from fsdispatch.master.publisher import Publisher
+from fsdispatch.master.roster import Roster
+from fsdispatch.share import masters
+from fsdispatch.share.farm import Farm
+from fsdispatch.system.host import Host
+
+LOCAL_HORIZON_SECONDS = 0.25
+SHARE_HORIZON_SECONDS = 1.5
+REPLAN_SECONDS = 0.1
+CHORE_SECONDS = 1.0
+RETRY_SECONDS = 0.25
+LOW_SPACE_BYTES = 64 << 20
+
+
+class MasterLoop:
+    def __init__(
+        self, farm: Farm, host: Host, settings: MasterSettings, seat: Seat, errands: Errands
+    ) -> None:
+        self._settings = settings
+        self._seat = seat
+        self._journal = Journal(farm, host, seat.ledger, settings.role)
+        self._context = Context(farm, host, self._journal, errands, settings.lease_seconds)
+        self.state = self._journal.state
+        self.intake = Intake(self._context)
+        self.roster = Roster(self._context)
+        self._publisher = Publisher(self._context, seat.ledger)
+        horizon = LOCAL_HORIZON_SECONDS if farm.disk.local else SHARE_HORIZON_SECONDS
+        self._scheduler = Scheduler(self.state, horizon, self._serves)
+        self._is_serving = settings.role != "clerk"
+        self._beats = 0
+        self._next_beat = self._next_plan = self._next_chores = 0.0
+        self._set_aside: set[tuple[int, str]] = set()
+
+    def is_finished(self, own_feed: str, serial: int) -> bool:
+        """Every job has ended, and no client but the master's own might still add to one."""
+        state, intake = self.state, self.intake
+        return (
+            self._journal.is_committed
+            and intake.is_caught_up
+            and (state.feeds[own_feed].serial if own_feed in state.feeds else 0) >= serial
+            and intake.job_clients <= {own_feed}
+            and all(map(state.has_ended, state.active.values()))
+        )
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Stopping now would leave no order undelivered and no result half published."""
+        return self._journal.is_committed and not self._publisher.is_busy and self.roster.is_at_rest
+
+    def hear(self, name: str) -> bool:
+        """A file has changed. True if that is worth a step. Any thread may call it."""
+        if name.startswith(("inbox/", "feeds/")):
+            self.intake.hear(name)
+            return True
+        return self.roster.hear(name)
+
+    def step(self) -> float:
+        """Returns how long the caller may sleep. Raises DeposedError."""
+        context, journal = self._context, self._journal
+        now = self.state.now = context.host.now()
+        try:
+            if now >= self._next_beat:
+                self._beat(now)
+            journal.commit()  # If the last one failed, take on nothing more.
+            context.errands.finish()
+            if now >= self._next_chores:
+                self._do_chores(now)
+            self.roster.look(now)
+            self.intake.look(now)
+            if context.replan or not journal.is_committed or now >= self._next_plan:
+                context.replan, self._next_plan = False, now + REPLAN_SECONDS
+                for record in self._scheduler.plan(self.roster.openings()):
+                    journal.add(record)
+            journal.commit()
+        except OSError as error:
+            context.trouble(error)
+            return RETRY_SECONDS
+        self.roster.act(now)
+        self.intake.act()
+        self._publisher.act(now)
+        due = min(self._next_beat, self.roster.next_look, self.intake.next_look)
+        return min(due, self._next_plan if self.state.active else due) - context.host.now()
+
+    def stop_serving(self) -> None:
+        self._is_serving = False
+
+    def resign(self, *, finished: bool) -> None:
+        """End the term in good order."""
+        farm = self._context.farm
+        with suppress(OSError):
+            self._journal.add(TermEnded(finished=finished))
+            self._journal.commit()
+        with suppress(OSError):
+            self._seat.heartbeat.close()
+            farm.disk.remove(farm.path(masters.heartbeat_name(self._context.term)))
+
+    def close(self) -> None:
+        self.roster.close()
+
+    def _serves(self, job: Job) -> bool:
+        # A guest must not revive another command that was interrupted.
+        forsaken = self._settings.role == "guest" and job.spec.attached
+        return self._is_serving and (not forsaken or self.intake.is_watched(job))
+
+    def _beat(self, now: float) -> None:
+        settings, host = self._settings, self._context.host
+        self._next_beat = now + masters.BEAT_SECONDS
+        self._beats += 1
+        load = self.state.load()
+        beat = MasterBeat(self._beats, host.process, settings.role, settings.lease_seconds, load)
+        self._seat.heartbeat.write(beat)
+
+    def _do_chores(self, now: float) -> None:
+        self._next_chores = now + CHORE_SECONDS
+        self._seat.ledger.check_term()
+        self._check_space()
+        self._note_sick_slaves()
+
+    def _check_space(self) -> None:
+        farm = self._context.farm
+        free, total = farm.disk.space(farm.root)
+        floor = min(LOW_SPACE_BYTES, total // 20)
+        if not self.state.low_space and free < floor:
+            text = (
+                f"dispatch is paused: only {free >> 20} MB are free on the share. "
+                "It goes on by itself when there is room"
+            )
+            self._journal.add(Noted(kind="low_space", text=text))
+        elif self.state.low_space and free >= floor * 5 // 4:
+            self._journal.add(Noted(kind="space_freed", text="there is room on the share again"))
+
+    def _note_sick_slaves(self) -> None:
+        state, now_aside = self.state, set()
+        for job in state.active.values():
+            for key in list(job.stints):
+                slave = state.live.get(key)
+                if slave and (reason := health.set_aside(state, job, slave)):
+                    now_aside.add((job.number, key))
+                    if (job.number, key) not in self._set_aside:
+                        self._journal.warn(
+                            f"slave {slave.id} on {slave.profile.process.host} is set aside from "
+                            f"job {job.number}, because every task fails there: {reason}"
+                        )
+        self._set_aside = now_aside

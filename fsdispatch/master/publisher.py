@@ -1,0 +1,134 @@
+"""Making the files beside each task agree with the ledger, until the ledger says that they do."""
+
+import heapq
+import os
+from functools import partial
+from typing import Any
+
+from fsdispatch.core import ranges
+from fsdispatch.core.job import Job
+from fsdispatch.core.records import Completed, Published
+from fsdispatch.core.state import slave_id
+from fsdispatch.core.tasks import DONE, FAILED, STATE_NAMES
+from fsdispatch.master.context import Context
+from fsdispatch.master.errands import attempt
+from fsdispatch.share import beside
+from fsdispatch.share.disk import FULL, TRANSIENT
+from fsdispatch.share.ledger import LedgerWriter
+
+TASKS_PER_ERRAND = 64
+ERRANDS_ON_A_SHARE = 4
+RETRY_SECONDS = 1.0
+TRIES = 3
+
+_Version = tuple[dict[str, Any] | None, Completed | None]
+
+
+class Publisher:
+    def __init__(self, context: Context, ledger: LedgerWriter) -> None:
+        self._context = context
+        self._ledger = ledger
+        self._lanes = list(range(1 if context.farm.disk.local else ERRANDS_ON_A_SHARE))
+        self._under_way: dict[int, set[int]] = {}
+        self._failures: dict[tuple[int, int], int] = {}
+        self._not_before: dict[int, float] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        return any(self._under_way.values())
+
+    def act(self, now: float) -> None:
+        for job in self._context.state.active.values() if self._lanes else ():
+            if not job.unpublished or now < self._not_before.get(job.number, now):
+                continue
+            under_way = self._under_way.setdefault(job.number, set())
+            while self._lanes and (due := job.unpublished - under_way):
+                tasks = heapq.nsmallest(
+                    min(TASKS_PER_ERRAND, -(-len(due) // len(self._lanes))), due
+                )
+                under_way.update(tasks)
+                versions = {task: self._version(job, task) for task in tasks}
+                lane = self._lanes.pop()
+                self._context.errands.run(
+                    partial(self._publish, job, versions, lane),
+                    partial(self._published, job, versions, lane),
+                )
+
+    def _version(self, job: Job, task: int) -> _Version:
+        state, completion = job.tasks[task], job.completion_of(task)
+        if state not in (DONE, FAILED):
+            return None, None
+        failure = job.failures.get(task)
+        slave = self._context.state.slaves[completion.slave] if completion else None
+        summary = {
+            "task": job.label(task),
+            "state": STATE_NAMES[state],
+            "exit_code": failure.exit_code if failure else 0,
+            "reason": failure.reason if failure else None,
+            "slave": slave_id(completion.slave) if completion else None,
+            "host": slave.profile.process.host if slave else None,
+            "attempts": job.attempts_of(task),
+        }
+        return summary, completion
+
+    def _publish(self, job: Job, versions: dict[int, _Version], lane: int) -> dict[int, OSError]:
+        context, store = self._context, self._context.store
+        writer = f"{context.term}-{lane}"
+
+        def publish(task: int) -> None:
+            summary, completion = versions[task]
+            name = os.fsdecode(store.input_of(job, task))
+            outcome = store.outcome(job, completion, task) if completion else None
+            if summary is not None:
+                summary = {
+                    **summary,
+                    "input": name,
+                    "seconds": outcome and round(outcome.seconds, 6),
+                }
+            item = beside.Publication(task, name, summary, completion, outcome)
+            beside.publish(context.farm, store.files(job), item, writer)
+
+        errors, checked = {}, float("-inf")
+        for task in versions:
+            if context.host.now() - checked > RETRY_SECONDS:  # It may have been frozen since.
+                self._ledger.check_term()
+                checked = context.host.now()
+            if error := attempt(partial(publish, task)):
+                lasting = error.errno not in FULL | TRANSIENT and context.farm.is_mounted()
+                if not lasting:
+                    raise error
+                errors[task] = error
+        return errors
+
+    def _published(
+        self,
+        job: Job,
+        versions: dict[int, _Version],
+        lane: int,
+        errors: dict[int, OSError] | OSError,
+    ) -> None:
+        context = self._context
+        self._lanes.append(lane)
+        self._under_way[job.number].difference_update(versions)
+        if errors:
+            self._not_before[job.number] = context.host.now() + RETRY_SECONDS
+        if isinstance(errors, OSError):
+            context.trouble(errors)
+            return
+        hopeless = []
+        for task, error in errors.items():
+            tries = self._failures[job.number, task] = self._failures.get((job.number, task), 0) + 1
+            if tries >= TRIES:
+                hopeless.append(error)
+            else:
+                del versions[task]
+        if hopeless:
+            context.journal.warn(
+                f"{len(hopeless)} results of job {job.number} could not be put beside their tasks "
+                f"({hopeless[0].filename}: {hopeless[0].strerror}). `fsdispatch results` has them."
+            )
+        current = [
+            task for task, version in versions.items() if version == self._version(job, task)
+        ]
+        if current:
+            context.journal.add(Published(job=job.number, tasks=ranges.of(current)))

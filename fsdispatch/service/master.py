@@ -1,0 +1,114 @@
+"""A master as a thread."""
+
+import threading
+from collections.abc import Callable
+
+from fsdispatch.master.election import MasterSettings, Seat, elect
+from fsdispatch.master.errands import Errands
+from fsdispatch.master.loop import MasterLoop
+from fsdispatch.service.threads import Service
+from fsdispatch.share import watching
+from fsdispatch.share.disk import TRANSIENT
+from fsdispatch.share.farm import Farm
+from fsdispatch.share.ledger import DeposedError
+from fsdispatch.system.host import Host
+
+WIND_DOWN_SECONDS = 5.0
+MAX_WATCHED_SLAVES = 32  # Past this, the events would cost more than the polls that they save.
+
+
+class MasterService(Service):
+    def __init__(self, farm: Farm, settings: MasterSettings) -> None:
+        super().__init__("master")
+        self.loop: MasterLoop | None = None
+        self._farm = farm
+        self._settings = settings
+        self._host = Host()
+        self._wake = threading.Event()
+        self._stepping = threading.Lock()
+        self._finished = self._dismiss_slaves = False
+        self._unwatch: Callable[[], None] | None = None
+
+    def is_finished(self, feed: str, serial: int) -> bool:
+        """Whether every job has ended, after this request of a client that will send no more."""
+        loop = self.loop
+        with self._stepping:
+            return loop is not None and loop.is_finished(feed, serial)
+
+    def stop(self, *, finished: bool = False, dismiss_slaves: bool = False) -> None:
+        self._finished, self._dismiss_slaves = finished, dismiss_slaves
+        self.stopping.set()
+        self._wake.set()
+
+    def serve(self) -> None:
+        while not self.stopping.is_set():
+            try:
+                seat = self.see_through(elect(self._farm, self._host, self._settings))
+                if seat:
+                    self._serve_term(seat)
+            except DeposedError:
+                if not self._settings.standby:
+                    raise
+            except OSError as error:
+                if error.errno not in TRANSIENT and self._farm.is_mounted():
+                    raise
+                self.stopping.wait(1)
+
+    def _serve_term(self, seat: Seat) -> None:
+        try:
+            loop = MasterLoop(self._farm, self._host, self._settings, seat, Errands(self._wake.set))
+
+            def hear(name: str) -> None:
+                if loop.hear(name):
+                    self._wake.set()
+
+            self._farm.listeners.append(hear)
+            try:
+                self.loop = loop
+                self._step_until(loop, self.stopping.is_set)
+                self._wind_down(loop)
+            finally:
+                self.loop = None
+                self._farm.listeners.remove(hear)
+                self._watch(wanted=False)
+                loop.close()
+        finally:
+            seat.close()
+
+    def _wind_down(self, loop: MasterLoop) -> None:
+        deadline = self._host.now() + WIND_DOWN_SECONDS
+        loop.stop_serving()
+        if self._dismiss_slaves:
+            loop.roster.dismiss_all()
+
+        def is_done() -> bool:
+            settled = loop.roster.all_have_left if self._dismiss_slaves else loop.is_at_rest
+            return settled or self._host.now() > deadline
+
+        self._step_until(loop, is_done)
+        loop.resign(finished=self._finished)
+
+    def _step_until(self, loop: MasterLoop, is_done: Callable[[], bool]) -> None:
+        while True:
+            self._wake.clear()
+            with self._stepping:
+                pause = loop.step()
+            if is_done():
+                return
+            if self._farm.disk.local:
+                self._watch(wanted=self._gains_from_watching(loop))
+            self._wake.wait(pause)
+
+    def _gains_from_watching(self, loop: MasterLoop) -> bool:
+        live = loop.state.live.values()
+        if len(live) > MAX_WATCHED_SLAVES or self._settings.role == "clerk":
+            return False
+        return any(slave.profile.process != self._host.process for slave in live)
+
+    def _watch(self, *, wanted: bool) -> None:
+        if wanted and self._unwatch is None:
+            names = {"": False, "inbox": False, "feeds": False, "slaves": True}
+            self._unwatch = watching.watch(self._farm, names)
+        elif not wanted and self._unwatch:
+            self._unwatch()
+            self._unwatch = None

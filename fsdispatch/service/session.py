@@ -1,0 +1,194 @@
+"""A client as a thread: sends requests, and follows the ledger for the answers."""
+
+import logging
+import threading
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+
+from fsdispatch.client.feed import FeedWriter
+from fsdispatch.client.follower import Follower
+from fsdispatch.core.job import Job
+from fsdispatch.core.messages import Goodbye, Request
+from fsdispatch.core.records import Record
+from fsdispatch.core.state import State
+from fsdispatch.errors import FarmError
+from fsdispatch.service.threads import Service
+from fsdispatch.share import watching
+from fsdispatch.share.farm import Farm
+from fsdispatch.share.ledger import Rewritten
+from fsdispatch.share.pacing import poll_interval
+from fsdispatch.share.packs import Store
+from fsdispatch.system.host import Host
+
+log = logging.getLogger("fsdispatch")
+POLL_SECONDS = 0.2
+
+
+class Session(Service):
+    """Hold `changed` to read `state`. It is notified after each group of records."""
+
+    def __init__(self, farm: Farm, *, read_only: bool = False) -> None:
+        super().__init__("session")
+        self.farm = farm
+        self.host = Host()
+        self.store = Store(farm)
+        self.changed = threading.Condition()
+        self.on_record: Callable[[Record], None] | None = None  # Called with `changed` held.
+        self.on_step: Callable[[], None] = lambda: None  # Called without it.
+        self.has_caught_up = False
+        self.trouble: OSError | None = None
+        self._follower = Follower(farm)
+        self._feed = None if read_only else FeedWriter(farm, self.host)
+        self._feed_lock = threading.Lock()
+        self._queued: SimpleQueue[Request] = SimpleQueue()
+        self._wake = threading.Event()
+        self._last_activity = self.host.now()
+        self._unwatch: Callable[[], None] | None = None
+        if self._feed:
+            self.state.spaces.listener = self._feed.name
+
+    @property
+    def state(self) -> State:
+        return self._follower.state
+
+    @property
+    def feed(self) -> FeedWriter:
+        assert self._feed is not None
+        return self._feed
+
+    @property
+    def job(self) -> Job | None:
+        """The one that this session has submitted or attached to."""
+        known = self.state.feeds.get(self._feed.name) if self._feed else None
+        return self.state.jobs.get(known.job or 0) if known else None
+
+    def send(self, *requests: Request) -> int:
+        """Write requests now, or as soon as the share allows. Returns the last one's serial."""
+        with self._feed_lock:
+            self._add_queued()
+            for request in requests:
+                self.feed.add(request)
+            self._flush()
+            self._last_activity = self.host.now()
+            serial = self.feed.serial
+        self.wake()
+        return serial
+
+    def send_later(self, request: Request) -> None:
+        """Never blocks, so a signal handler may call it."""
+        self._queued.put(request)
+        self._wake.set()
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def watch_ledger(self) -> None:
+        """Hear at once from a master in another process on this machine."""
+        self._unwatch = self._unwatch or watching.watch(self.farm, {"ledger": False})
+
+    def wait_until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        with self.changed:
+            met = self.changed.wait_for(lambda: self.error or condition(), timeout)
+        self.check()
+        return bool(met)
+
+    def await_answer(self, serial: int, timeout: float | None = None) -> bool:
+        """Raises FarmError if the master has refused a request."""
+        answered = self.wait_until(lambda: self.feed.is_answered(self.state, serial), timeout)
+        self.check_refusal()
+        return answered
+
+    def check_refusal(self) -> None:
+        known = self.state.feeds.get(self.feed.name)
+        if known and known.refusal:
+            raise FarmError(known.refusal)
+
+    def say_goodbye(self) -> None:
+        if self._feed and not self._feed.is_closed:
+            self.send(Goodbye())
+
+    def close(self, seconds: float | None = None) -> None:
+        self.stopping.set()
+        self._wake.set()
+        if self.is_alive() and threading.current_thread() is not self:
+            self.join(seconds)
+
+    def run(self) -> None:
+        super().run()
+        with self.changed:
+            self.changed.notify_all()
+
+    def serve(self) -> None:
+        self.farm.listeners.append(self._hear)
+        try:
+            while True:
+                self._wake.clear()
+                last = self.stopping.is_set()
+                self._step()
+                if last:
+                    return
+                quiet = self.host.now() - self._last_activity
+                self._wake.wait(poll_interval(self.farm, quiet, POLL_SECONDS))
+        finally:
+            self.farm.listeners.remove(self._hear)
+            if self._unwatch:
+                self._unwatch()
+            if self._feed:
+                self.say_goodbye()
+                self._feed.close()
+
+    def _hear(self, name: str) -> None:
+        if name.startswith("ledger/"):
+            self._wake.set()
+
+    def _step(self) -> None:
+        try:
+            self._apply(self._follower.read())
+        except Rewritten:
+            with self.changed:
+                self.has_caught_up = False
+                self._follower.start_over()
+            self._wake.set()
+        except OSError as error:
+            self._note(error)
+        self.on_step()
+        if self._feed and self._feed_lock.acquire(blocking=False):
+            try:
+                self._add_queued()
+                self._feed.keep_alive(self.state)
+                self._flush()
+            finally:
+                self._feed_lock.release()
+
+    def _apply(self, records: list[Record]) -> None:
+        if not records and self.has_caught_up:
+            return
+        self._last_activity = self.host.now()
+        with self.changed:
+            for record in records:
+                self.state.apply(record)
+                if self.on_record:
+                    self.on_record(record)
+            self.has_caught_up = True
+            self.changed.notify_all()
+
+    def _add_queued(self) -> None:
+        try:
+            while True:
+                self.feed.add(self._queued.get_nowait())
+        except Empty:
+            pass
+
+    def _flush(self) -> None:
+        try:
+            self.feed.flush()
+            self.trouble = None
+        except OSError as error:
+            self._note(error)
+
+    def _note(self, error: OSError) -> None:
+        if self.trouble is None:
+            log.warning(
+                "Cannot use %s: %s. Trying again.", error.filename or "the share", error.strerror
+            )
+        self.trouble = error

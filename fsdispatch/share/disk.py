@@ -1,0 +1,135 @@
+"""The few file operations that the protocol is built on, made safe for NFS and SMB.
+
+Every read reopens its file and drops cached pages, because nothing else shows another machine's
+write at once. Every write goes to a stated offset, so a write that reported failure, and may
+have happened all the same, can simply be repeated. A simulation replaces this one class.
+"""
+
+import errno
+import os
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Literal, TypeVar
+
+from fsdispatch.system import files
+
+T = TypeVar("T")
+Opening = Literal["new", "keep", "replace"]
+
+TRANSIENT = frozenset({errno.ESTALE, errno.EAGAIN, errno.EHOSTDOWN, errno.ETIMEDOUT, errno.EBUSY})
+FULL = frozenset({errno.ENOSPC, errno.EDQUOT})
+_RETRY_DELAYS = (0.0, 0.01, 0.05, 0.2)
+_OPENING_FLAGS = {"new": os.O_EXCL, "keep": 0, "replace": os.O_TRUNC}
+
+
+def _retrying(call: Callable[[], T]) -> T:
+    for delay in _RETRY_DELAYS:
+        try:
+            return call()
+        except OSError as error:
+            if error.errno not in TRANSIENT:
+                raise
+        time.sleep(delay)
+    return call()
+
+
+class Writer:
+    """A file kept open for writing, which also stops NFSv4 from delegating it to a reader."""
+
+    def __init__(self, path: str, fd: int) -> None:
+        self.path = path
+        self._fd: int | None = fd
+
+    def write(self, offset: int, data: bytes, *, sync: bool) -> None:
+        try:
+            if self._fd is None:
+                self._fd = os.open(self.path, os.O_RDWR | files.OPEN_FLAGS | files.NO_FOLLOW)
+            os.lseek(self._fd, offset, os.SEEK_SET)
+            rest = memoryview(data)
+            while rest:
+                rest = rest[os.write(self._fd, rest) :]
+            if sync:
+                files.sync_data(self._fd)
+        except OSError:
+            self.close()  # The descriptor may be dead for good, as after a remount.
+            raise
+
+    def close(self) -> None:
+        fd, self._fd = self._fd, None
+        if fd is not None:
+            with suppress(OSError):
+                os.close(fd)
+
+
+class Disk:
+    def __init__(self, *, local: bool) -> None:
+        self.local = local
+
+    def read(self, path: str, offset: int = 0, size: int = 1 << 16) -> bytes:
+        """Up to `size` bytes, as the server has them now."""
+
+        def read() -> bytes:
+            with open(path, "rb", buffering=0) as file:
+                if not self.local:
+                    files.drop_cached_pages(file.fileno(), offset, size)
+                file.seek(offset)
+                data = file.read(min(size, 1 << 16))
+                while data and len(data) < size and (more := file.read(size - len(data))):
+                    data += more
+                return data
+
+        return _retrying(read)
+
+    def list(self, path: str) -> list[str]:
+        """A fresh listing. It also clears this machine's memory of names that were missing."""
+        if self.local:
+            return os.listdir(path)
+        return [entry.name for entry in _retrying(lambda: files.list_afresh(path))]
+
+    def open(self, path: str, opening: Opening, mode: int | None = None) -> Writer:
+        """`new` raises FileExistsError for all callers but one. `mode` overrides the umask."""
+        flags = os.O_RDWR | os.O_CREAT | files.OPEN_FLAGS | files.NO_FOLLOW
+        fd = os.open(path, flags | _OPENING_FLAGS[opening], 0o666 if mode is None else mode)
+        if mode is not None and mode & 0o020:
+            files.set_mode(path, mode)
+        return Writer(path, fd)
+
+    def make_folder(self, path: str, mode: int | None = None) -> None:
+        """Never its parents: under an empty mount point they would make a second, false farm."""
+        os.mkdir(path, 0o777 if mode is None else mode)
+        if mode is not None and mode & 0o020:
+            files.set_mode(path, mode)
+
+    def sync_folder(self, path: str) -> None:
+        if self.local:  # A file server commits a new name before it answers.
+            files.sync_folder(path)
+
+    def rename(self, source: str, target: str) -> None:
+        os.replace(source, target)
+
+    def remove(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+
+    def remove_folder(self, path: str) -> None:
+        os.rmdir(path)
+
+    def exists(self, path: str) -> bool:
+        return os.path.exists(path)
+
+    def space(self, path: str) -> tuple[int, int]:
+        """Free and total bytes."""
+        usage = shutil.disk_usage(path)
+        return usage.free, usage.total
+
+    def put(
+        self, path: str, data: bytes, opening: Opening, mode: int | None, *, sync: bool
+    ) -> None:
+        """Write a whole small file."""
+        writer = self.open(path, opening, mode)
+        try:
+            writer.write(0, data, sync=sync)
+        finally:
+            writer.close()

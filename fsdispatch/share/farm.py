@@ -1,0 +1,97 @@
+"""One farm's folder: every path in it, and who in this process wants to hear of a change."""
+
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec import Struct
+
+from fsdispatch.core.spec import Place
+from fsdispatch.errors import FarmError
+from fsdispatch.share.codec import Seal
+from fsdispatch.share.disk import Disk, Opening, Writer
+
+FORMAT = 1
+MANIFEST = "farm.json"
+FOLDERS = ("inbox", "feeds", "jobs", "ledger", "masters", "slaves", "tickets")
+SLAVE_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}")
+_ESCAPES = re.compile(r"(^|/)\.{0,2}(/|$)|[\\:\0]")
+
+
+class Manifest(Struct, omit_defaults=True):
+    format: int
+    id: str
+    group: bool = False
+    key_check: str = ""  # Present if the farm has a key.
+
+
+class Farm:
+    def __init__(self, root: str, manifest: Manifest, disk: Disk, key: bytes | None = None) -> None:
+        self.root = root
+        self.manifest = manifest
+        self.disk = disk
+        self.seal = Seal(manifest.id, key)
+        self.key_file: str | None = None
+        self.file_mode = 0o660 if manifest.group else 0o600
+        self.folder_mode = 0o2770 if manifest.group else 0o700
+        if key:  # Others may look on and even write: nothing that they write will be believed.
+            self.file_mode |= 0o044
+            self.folder_mode |= 0o055
+        self.listeners: list[Callable[[str], None]] = []
+
+    def path(self, name: str) -> str:
+        """The path of a file in the farm. A name read from the share can lead nowhere else."""
+        return os.path.join(self.root, confined(name))
+
+    def open(self, name: str, opening: Opening) -> Writer:
+        return self.disk.open(self.path(name), opening, self.file_mode)
+
+    def list(self, name: str) -> list[str]:
+        try:
+            return self.disk.list(self.path(name))
+        except FileNotFoundError:
+            if name in FOLDERS and self.is_mounted():
+                return []
+            raise
+
+    def restore_folders(self) -> None:
+        """Copying a farm, or keeping it in git, can drop its empty folders."""
+        for name in set(FOLDERS).difference(self.disk.list(self.root)):
+            self.ensure_folder(name)
+
+    def ensure_folder(self, name: str) -> None:
+        with suppress(FileExistsError):
+            self.disk.make_folder(self.path(name), self.folder_mode)
+            self.disk.sync_folder(os.path.dirname(self.path(name)))
+
+    def is_mounted(self) -> bool:
+        try:
+            return MANIFEST in self.disk.list(self.root)
+        except OSError:
+            return False
+
+    def changed(self, name: str) -> None:
+        """Wake the loops of this process early. They would find out by polling anyway."""
+        for listener in self.listeners:
+            listener(name)
+
+    def place(self, path: str) -> Place:
+        absolute = os.path.realpath(path)
+        if os.stat(absolute).st_dev != os.stat(self.root).st_dev:
+            return Place(absolute)
+        return Place(absolute, os.path.relpath(absolute, self.root).replace(os.sep, "/"))
+
+    def find(self, place: Place) -> str:
+        """Where a user's path is on this machine."""
+        if place.relative is not None:
+            nearby = os.path.normpath(os.path.join(self.root, place.relative))
+            if self.disk.exists(nearby) or not self.disk.exists(place.absolute):
+                return nearby
+        return place.absolute
+
+
+def confined(name: str) -> str:
+    if _ESCAPES.search(name):
+        raise FarmError(f"The farm names a file outside itself ({name!r}), which was left alone.")
+    return name

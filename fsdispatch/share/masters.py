@@ -1,0 +1,46 @@
+"""The master's heartbeat and lock: how others tell whether one is serving."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from fsdispatch.core.messages import MasterBeat
+from fsdispatch.share.farm import Farm
+from fsdispatch.share.flags import read_heartbeat
+from fsdispatch.share.ledger import list_terms
+
+BEAT_SECONDS = 0.25
+
+
+def heartbeat_name(term: int) -> str:
+    return f"masters/{term:06}"
+
+
+def look_for_master(farm: Farm) -> tuple[int, bool, MasterBeat | None]:
+    """The newest term, whether its heartbeat is still there, and what that says."""
+    term = max(list_terms(farm), default=0)
+    name = heartbeat_name(term)
+    if name.partition("/")[2] not in farm.list("masters"):
+        return term, False, None
+    return term, True, read_heartbeat(farm, name, MasterBeat)
+
+
+def try_lock(farm: Farm) -> Callable[[], None] | None:
+    """The call that releases the master's lock, or None if another process holds it.
+
+    The lock only saves time. Some mounts ignore locks, and others keep a dead holder's.
+    """
+    import filelock
+
+    lock = filelock.FileLock(farm.path("master.lock"), mode=farm.file_mode, thread_local=False)
+
+    def release() -> None:
+        with suppress(OSError):
+            lock.release()
+
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        return None
+    except (OSError, NotImplementedError):
+        return lambda: None
+    return release

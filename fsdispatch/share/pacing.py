@@ -1,0 +1,11 @@
+"""How often to poll: quickly just after something happened, and cheaply when nothing has."""
+
+from fsdispatch.share.farm import Farm
+
+LOCAL_MIN_SECONDS = 0.002
+SHARE_MIN_SECONDS = 0.005
+
+
+def poll_interval(farm: Farm, quiet_seconds: float, longest: float) -> float:
+    shortest = LOCAL_MIN_SECONDS if farm.disk.local else SHARE_MIN_SECONDS
+    return min(longest, max(shortest, quiet_seconds / 3))

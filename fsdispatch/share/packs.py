@@ -1,0 +1,175 @@
+"""Where a job's inputs and results are stored, and reading them back.
+
+Each incarnation of a slave appends a job's results to one pack, which is never renamed: the
+ledger names the frames that count. Output that is large, or of a task that runs for long, goes
+to a spill file of its own, named after the attempt.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from hashlib import blake2b
+from typing import NamedTuple
+
+from fsdispatch.core import ranges
+from fsdispatch.core.job import Job
+from fsdispatch.core.messages import FIELD_SEPARATOR, Batch, Detail, Emission, Inputs, Results, Work
+from fsdispatch.core.records import Completed, Emitted
+from fsdispatch.core.spec import JobSpec, Location
+from fsdispatch.share import codec
+from fsdispatch.share.farm import Farm, confined
+from fsdispatch.share.logs import Log, read_frame
+
+NAME_BYTES = 255
+SUCCESS = Detail()
+
+
+class JobFiles:
+    """The paths of one job's results on this machine."""
+
+    def __init__(self, farm: Farm, token: str, spec: JobSpec) -> None:
+        self._farm = farm
+        self.token = confined(token)
+        self.spec = spec
+        self.source = farm.find(spec.path) if spec.path else ""
+        packed = spec.results == "packed"
+        self.folder = f"{self.source}.results" if packed else farm.path(f"jobs/{token}")
+        # Beside a user's files, results are as open as that user's other files.
+        self.file_mode = farm.file_mode if spec.results == "farm" or farm.manifest.group else None
+        self._folder_mode = farm.folder_mode if not packed or farm.manifest.group else None
+
+    def create_log(self, writer: str, suffix: str = "pack") -> Log:
+        disk = self._farm.disk
+        with suppress(FileExistsError):
+            disk.make_folder(self.folder, self._folder_mode)
+            disk.sync_folder(os.path.dirname(self.folder))
+        base = f"{self.token}-{writer}.{suffix}"
+        file = disk.open(os.path.join(self.folder, base), "keep", self.file_mode)
+        disk.sync_folder(self.folder)
+        packed = self.spec.results == "packed"
+        return Log(self._farm, base if packed else f"jobs/{self.token}/{base}", file)
+
+    def read_frame(self, at: Location) -> bytes:
+        path = os.path.join(self.folder, confined(at.file.rpartition("/")[2]))
+        return read_frame(self._farm, at, path)
+
+    def spill(self, slave: str, ticket: int, task: int, stream: str, name: str = "") -> str:
+        """`name` is the task's file, for a job whose results go beside its tasks."""
+        base = confined(f"{self.token}-{slave}-{ticket}-{task + 1}.{stream}")
+        if self.spec.results != "beside":
+            return os.path.join(self.folder, base)
+        return os.path.join(os.path.dirname(self.task_file(name)), f".fsdispatch-{base}")
+
+    def task_file(self, name: str) -> str:
+        if os.path.isabs(name) or ".." in name.replace(os.sep, "/").split("/"):
+            confined(name)
+        return os.path.join(self.source, name)
+
+    def beside(self, name: str, suffix: str) -> str:
+        folder, base = os.path.split(self.task_file(name))
+        raw = os.fsencode(base)
+        room = NAME_BYTES - len(".result.json")
+        if len(raw) > room:
+            digest = blake2b(raw, digest_size=4).hexdigest()
+            base = f"{raw[: room - 9].decode(errors='ignore')}~{digest}"
+        return os.path.join(folder, f"{base}.{suffix}")
+
+
+def input_text(spec: JobSpec, raw: bytes) -> str:
+    """A task's input as users know it. For a Python call, that is its function's name."""
+    if spec.action == "call":
+        raw = raw.partition(FIELD_SEPARATOR)[0]
+    return os.fsdecode(raw.replace(FIELD_SEPARATOR, b" "))
+
+
+class Outcome(NamedTuple):
+    """One attempt's stored result."""
+
+    seconds: float
+    stdout: bytes
+    value: bytes
+    detail: Detail
+
+
+class Frame:
+    """Results that were stored together."""
+
+    def __init__(self, payload: bytes) -> None:
+        self.results: Results = codec.decode(payload, Results)
+        self.positions = dict(zip(self.results.tasks, range(len(self.results.tasks)), strict=True))
+
+    def outcome(self, task: int) -> Outcome:
+        results, position = self.results, self.positions[task]
+        return Outcome(
+            results.seconds[position],
+            results.stdout[position],
+            results.values[position] if results.values else b"",
+            results.details.get(task, SUCCESS),
+        )
+
+
+class Store:
+    """Reads stored inputs and results, and keeps the latest few frames. Any thread may use it."""
+
+    def __init__(self, farm: Farm, frames_kept: int = 16) -> None:
+        self.farm = farm
+        self.batch = lru_cache(frames_kept)(self._read_batch)
+        self._frame = lru_cache(frames_kept)(self._read_frame)
+        self._files: dict[str, JobFiles] = {}
+
+    def files(self, job: Job) -> JobFiles:
+        files = self._files.get(job.token)
+        if files is None or files.spec is not job.spec:
+            files = self._files[job.token] = JobFiles(self.farm, job.token, job.spec)
+        return files
+
+    def input_of(self, job: Job, task: int) -> bytes:
+        return self._input_in(job.batch_of(task), task)
+
+    def label(self, job: Job, task: int) -> str:
+        return input_text(job.spec, self.input_of(job, task))
+
+    def ticket_label(self, work: Work) -> str:
+        """Its first task. Inputs that cannot be read are for the slave to report."""
+        task = work.tasks[0][0]
+        inputs = next(each for each in reversed(work.inputs) if ranges.contains(each.tasks, task))
+        try:
+            return input_text(work.spec, self._input_in(inputs, task)[:24])
+        except OSError:
+            return ""
+
+    def _input_in(self, inputs: Inputs, task: int) -> bytes:
+        return self.batch(inputs.at).inputs[position_in(inputs, task)]
+
+    def listed(self, inputs: Inputs) -> Iterator[tuple[int, bytes]]:
+        """Each task of a batch, with its input."""
+        pairs = zip(ranges.each(inputs.tasks), self.batch(inputs.at).inputs, strict=False)
+        return (pair for pair in pairs if pair[0] >= 0)
+
+    def frame(self, job: Job, at: Location) -> Frame:
+        return self._frame(self.files(job), at)
+
+    def outcome(self, job: Job, completion: Completed, task: int) -> Outcome:
+        return self.frame(job, completion.at).outcome(task)
+
+    def emissions(self, job: Job, record: Emitted) -> list[Emission]:
+        found: list[Emission] = codec.decode(self.files(job).read_frame(record.at), list[Emission])
+        return found[record.skip :]
+
+    def _read_batch(self, at: Location) -> Batch:
+        batch: Batch = codec.decode(read_frame(self.farm, at), Batch)
+        return batch
+
+    @staticmethod
+    def _read_frame(files: JobFiles, at: Location) -> Frame:
+        return Frame(files.read_frame(at))
+
+
+def position_in(inputs: Inputs, task: int) -> int:
+    position = 0
+    for start, stop in inputs.tasks:
+        if start <= task < stop:
+            return position + task - start
+        position += stop - start
+    raise KeyError(task)

@@ -1,0 +1,100 @@
+"""The files of slaves' incarnations: heartbeats, reports and tickets."""
+
+import re
+from contextlib import suppress
+from itertools import takewhile
+from typing import NamedTuple
+
+from fsdispatch.core.messages import Report, SlaveBeat, Ticket
+from fsdispatch.share.farm import SLAVE_ID, Farm
+from fsdispatch.share.flags import HeartbeatFile, read_heartbeat
+from fsdispatch.share.logs import Entry, Log, read_lines
+
+BEAT_SECONDS = 1.0
+_KEY = re.compile(rf"({SLAVE_ID.pattern})\.([1-9]\d{{0,8}})")
+
+
+class Incarnation(NamedTuple):
+    id: str
+    number: int
+
+    @property
+    def key(self) -> str:
+        return f"{self.id}.{self.number}"
+
+    @classmethod
+    def of(cls, key: str) -> "Incarnation":
+        slave_id, _, number = key.rpartition(".")
+        return cls(slave_id, int(number))
+
+
+def newest_incarnations(farm: Farm) -> dict[str, Incarnation]:
+    """By id in lower case, since SMB cannot tell flagA.txt from flaga.txt."""
+    found = [Incarnation.of(name) for name in farm.list("slaves") if _KEY.fullmatch(name)]
+    return {each.id.lower(): each for each in sorted(found, key=lambda each: each.number)}
+
+
+def read_beat(farm: Farm, key: str) -> SlaveBeat | None:
+    beat: SlaveBeat | None = read_heartbeat(farm, f"slaves/{key}/heartbeat", SlaveBeat)
+    return beat
+
+
+def read_first_beat(farm: Farm, key: str) -> SlaveBeat | None:
+    """The heartbeat of an incarnation that may not have written one yet."""
+    try:
+        return read_beat(farm, key) if "heartbeat" in farm.list(f"slaves/{key}") else None
+    except FileNotFoundError:
+        return None
+
+
+def read_reports(farm: Farm, key: str, offset: int) -> tuple[list[Entry], bool]:
+    """The sound lines from `offset` on, and whether one that is not sound follows them."""
+    entries = list(read_lines(farm, f"slaves/{key}/report.jsonl", offset, Report))
+    sound = list(takewhile(lambda entry: entry.content, entries))
+    return sound, len(sound) < len(entries)
+
+
+def begin_incarnation(farm: Farm, who: Incarnation) -> tuple[Log, HeartbeatFile]:
+    """Raises FileExistsError for all but one of the slaves that try the same number."""
+    farm.restore_folders()
+    farm.ensure_folder(f"tickets/{who.id}")
+    farm.disk.make_folder(farm.path(f"slaves/{who.key}"), farm.folder_mode)
+    name = f"slaves/{who.key}/report.jsonl"
+    report = Log(farm, name, farm.open(name, "new"))
+    return report, HeartbeatFile(farm, f"slaves/{who.key}/heartbeat")
+
+
+def ticket_name(who: Incarnation, number: int, edition: str, label: str) -> str:
+    """A name never used before: SMB refuses one that another machine has just read."""
+    safe_label = re.sub(r"[^A-Za-z0-9._-]+", "_", label)[:48].strip("._")
+    return f"tickets/{who.id}/{number:06}.{who.number}.{edition}-{safe_label or 'task'}"
+
+
+def write_ticket(farm: Farm, name: str, ticket: Ticket) -> None:
+    content = farm.seal.line(name, 0, ticket)
+    farm.disk.put(farm.path(name), content, "new", farm.file_mode, sync=not farm.disk.local)
+
+
+def claim_ticket(farm: Farm, who: Incarnation, name: str) -> Ticket | None:
+    """Rename the ticket, then read it. None if it is not there or not sound."""
+    if name.rpartition("/")[0] != f"tickets/{who.id}":
+        return None
+    claimed = f"{name}.claimed"
+    with suppress(OSError):  # It may have been done, now or on an earlier try: look.
+        farm.disk.rename(farm.path(name), farm.path(claimed))
+    try:
+        line = b""
+        while not line.endswith(b"\n") and (
+            more := farm.disk.read(farm.path(claimed), len(line), 1 << 24)
+        ):
+            line += more
+    except FileNotFoundError:
+        farm.list(f"tickets/{who.id}")
+        return None
+    ticket: Ticket | None = farm.seal.open_line(name, 0, line[:-1], Ticket)
+    return ticket
+
+
+def discard_ticket(farm: Farm, name: str) -> None:
+    with suppress(OSError):
+        farm.disk.remove(farm.path(f"{name}.claimed"))

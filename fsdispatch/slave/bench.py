@@ -1,0 +1,238 @@
+"""The tasks that a slave holds, and which slot runs which. It does no I/O of its own."""
+
+import os
+from collections import deque
+from math import ceil
+
+from fsdispatch.core import ranges
+from fsdispatch.core.messages import Detail, Results, Returned, Running, Work
+from fsdispatch.core.ranges import Ranges
+from fsdispatch.core.spec import Resources
+from fsdispatch.share.packs import JobFiles
+from fsdispatch.slave.crew import Crew
+from fsdispatch.slot.protocol import Chunk, Item, Setup, Stop, Update
+
+CHUNK_SECONDS = 0.04
+MAX_CHUNK_TASKS = 4096
+SLOT_DIED = "the process that ran it was killed"
+
+
+class Assignment:
+    """One ticket's work."""
+
+    def __init__(self, number: int, work: Work, files: JobFiles, setup: Setup) -> None:
+        self.number = number
+        self.work = work
+        self.files = files
+        self.setup = setup
+        self.items: dict[int, Item] = {}  # Those with no result yet.
+        self.queue: deque[int] = deque()
+        self.names: dict[int, str] = {}  # Of the tasks' files, if results go beside them.
+        self.emitted_counts: dict[int, int] = {}
+        self.failures = 0
+        self.withdrawn = False  # Start no more of its tasks.
+        self.cautious = False  # A slot died under one of its chunks.
+
+    def load(self, items: list[Item]) -> None:
+        self.items = {item[0]: item for item in items}
+        self.queue.extend(self.items)
+        if self.work.spec.results == "beside":
+            self.names = {item[0]: os.fsdecode(item[1]) for item in items}
+
+
+class Post:
+    """What one slot is doing."""
+
+    def __init__(
+        self, assignment: Assignment, tasks: list[int], gpus: tuple[str, ...], now: float
+    ) -> None:
+        self.assignment = assignment
+        self.tasks = tasks
+        self.gpus = gpus
+        self.running = tasks[0]
+        self.since = now
+        self.progress = ""
+
+
+class Bench:
+    def __init__(self, crew: Crew, capacity: Resources, gpus: tuple[str, ...]) -> None:
+        self.assignments: dict[int, Assignment] = {}
+        self.returned: list[Returned] = []
+        self._crew = crew
+        self._free = capacity
+        self._free_gpus = list(gpus)
+        self._posts: dict[int, Post] = {}
+        self._idle = list(reversed(range(capacity.cpus)))
+        self._last_chunk: dict[int, tuple[str, tuple[str, ...]]] = {}  # Job and GPUs, by slot.
+        self._latest: dict[int, Work] = {}  # By job.
+        self._mean_seconds: dict[int, float] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._posts)
+
+    @property
+    def has_idle_core(self) -> bool:
+        return self._free.cpus > 0
+
+    @property
+    def wants_work(self) -> bool:
+        if self.has_idle_core:
+            return True
+        unfinished: dict[int, int] = {}
+        for each in self.assignments.values():
+            unfinished[each.work.job] = unfinished.get(each.work.job, 0) + len(each.items)
+        return any(0 < count <= self._latest[job].refill_at for job, count in unfinished.items())
+
+    def add(self, assignment: Assignment) -> None:
+        self.assignments[assignment.number] = assignment
+        self._latest[assignment.work.job] = assignment.work
+
+    def running(self, now: float) -> list[Running]:
+        return [
+            Running(
+                post.assignment.work.job,
+                post.running,
+                post.assignment.number,
+                round(now - post.since, 1),
+                post.progress,
+            )
+            for post in self._posts.values()
+        ]
+
+    def dispatch(self, now: float) -> None:
+        for assignment in self.assignments.values():
+            if not assignment.queue or not self._idle:
+                continue
+            job, demand = assignment.work.job, assignment.work.spec.terms.demand
+            lanes = self._latest[job].lanes
+            used = sum(post.assignment.work.job == job for post in self._posts.values())
+            while assignment.queue and used < lanes and self._free.fits(demand):
+                self._start(assignment, lanes, now)
+                used += 1
+
+    def absorb(
+        self, slot: int, update: Update | None, now: float
+    ) -> tuple[Assignment, Update] | None:
+        """Account for a slot's update, or its death. Returns what there is to store."""
+        post = self._posts.get(slot)
+        if post is None:
+            return None
+        assignment, items = post.assignment, post.assignment.items
+        update = update or self._last_words(post)
+        results = update.results
+        if results.tasks:
+            for task in results.tasks:
+                items.pop(task, None)
+            self._note_pace(assignment, results)
+        for task, reason in update.refused:
+            self._give_back(assignment, [task], unable=reason)
+        assignment.queue.extendleft(task for task in reversed(update.unstarted) if task in items)
+        if assignment.withdrawn:
+            self.withdraw(assignment)
+        if update.idle:
+            self._release(slot)
+        elif update.running is not None:
+            accounted = {*results.tasks, *update.unstarted}
+            post.tasks = [task for task in post.tasks if task not in accounted]
+            if update.progress or post.running != update.running:
+                post.progress = update.progress
+            post.running, post.since = update.running, now - update.running_seconds
+        return assignment, update
+
+    def stop(self, ticket: int, tasks: Ranges) -> None:
+        """Kill tasks that the master has already taken back."""
+        assignment = self.assignments.get(ticket)
+        if assignment is None:
+            return
+        stopped = {task for task in ranges.each(tasks) if assignment.items.pop(task, None)}
+        assignment.queue = deque(task for task in assignment.queue if task not in stopped)
+        for slot, post in self._posts.items():
+            if post.assignment is assignment and (mine := stopped.intersection(post.tasks)):
+                self._crew.send(slot, Stop(mine))
+
+    def withdraw(self, assignment: Assignment, unable: str = "") -> None:
+        """Hand back the tasks that have not started, now and as slots give them up."""
+        assignment.withdrawn = True
+        tasks, assignment.queue = list(assignment.queue), deque()
+        self._give_back(assignment, tasks, unable=unable)
+
+    def abandon(self) -> None:
+        """Hand back everything. The crew has been dismissed."""
+        for slot, post in list(self._posts.items()):
+            self._give_back(post.assignment, post.tasks, started=True)
+            self._release(slot)
+        for assignment in self.assignments.values():
+            self.withdraw(assignment)
+
+    def retire_finished(self) -> None:
+        busy = [post.assignment for post in self._posts.values()]
+        for number, assignment in list(self.assignments.items()):
+            if not assignment.items and assignment not in busy:
+                del self.assignments[number]
+
+    def _start(self, assignment: Assignment, lanes: int, now: float) -> None:
+        work, queue = assignment.work, assignment.queue
+        mean = self._mean_seconds.get(work.job)
+        size = 1
+        if mean is not None and not assignment.cautious:
+            fair = ceil(len(queue) / lanes)
+            size = max(1, min(int(CHUNK_SECONDS / (mean + 1e-6)), fair, MAX_CHUNK_TASKS))
+        tasks = [queue.popleft() for _ in range(size)]
+        # The slot that last ran this job has its program warm, on the GPUs that it had then.
+        warm = (s for s in reversed(self._idle) if self._last_chunk.get(s, ("",))[0] == work.token)
+        slot = next(warm, self._idle[-1])
+        self._idle.remove(slot)
+        familiar = self._last_chunk.get(slot, ("", ()))[1]
+        self._free_gpus.sort(key=lambda gpu: gpu not in familiar)
+        demand = work.spec.terms.demand
+        gpus, self._free_gpus = (
+            tuple(self._free_gpus[: demand.gpus]),
+            self._free_gpus[demand.gpus :],
+        )
+        self._free = self._free.less(demand, 1)
+        self._posts[slot] = Post(assignment, tasks, gpus, now)
+        self._last_chunk[slot] = work.token, gpus
+        chunk = Chunk(
+            setup=assignment.setup,
+            ticket=assignment.number,
+            items=[assignment.items[task] for task in tasks],
+            earlier={task: work.earlier[task] for task in tasks if task in work.earlier},
+            values={task: work.values[task] for task in tasks if task in work.values},
+            gpus=gpus,
+            load=work.load,
+        )
+        self._crew.send(slot, chunk)
+
+    def _release(self, slot: int) -> None:
+        post = self._posts.pop(slot)
+        self._free = self._free.less(post.assignment.work.spec.terms.demand, -1)
+        self._free_gpus += post.gpus
+        self._idle.append(slot)
+
+    def _note_pace(self, assignment: Assignment, results: Results) -> None:
+        work, count = assignment.work, len(results.tasks)
+        earlier = self._mean_seconds.get(work.job)
+        mean = sum(results.seconds) / count
+        self._mean_seconds[work.job] = mean if earlier is None else (mean + earlier) / 2
+        if work.fails_left:
+            assignment.failures += sum(bool(detail.reason) for detail in results.details.values())
+            assignment.withdrawn = assignment.withdrawn or assignment.failures >= work.fails_left
+
+    def _last_words(self, post: Post) -> Update:
+        """A slot has died. Blame its task if it had only one, or else try them one at a time."""
+        assignment = post.assignment
+        tasks = [task for task in post.tasks if task in assignment.items]
+        if len(tasks) != 1:
+            assignment.cautious = True
+            return Update(unstarted=tasks, idle=True)
+        values = [b""] if assignment.work.spec.action == "call" else []
+        results = Results(tasks, [0.0], [b""], values, {tasks[0]: Detail(None, SLOT_DIED)})
+        return Update(results, idle=True)
+
+    def _give_back(
+        self, assignment: Assignment, tasks: list[int], *, started: bool = False, unable: str = ""
+    ) -> None:
+        held = sorted(task for task in tasks if assignment.items.pop(task, None))
+        if held:
+            self.returned.append(Returned(assignment.number, ranges.of(held), started, unable))

@@ -1,0 +1,97 @@
+"""The slave's end of the pipes to its slots."""
+
+import os
+import subprocess
+import sys
+from contextlib import suppress
+
+from fsdispatch.slot.protocol import Channel, Chunk, Stop, Update
+from fsdispatch.system import processes
+
+# The keeper's command line does not name the project: `pkill -9 -f fsdispatch` must leave it
+# alive for the moment that it takes to kill the tasks.
+_ENTRY_VARIABLE = "_TASK_KEEPER"
+_ENTRY = (
+    f"import os, importlib; importlib.import_module(os.environ.pop('{_ENTRY_VARIABLE}')).main()"
+)
+_SLOTS_PER_KEEPER = 256 if processes.CAN_FORK else 1
+
+
+class Crew:
+    """A simulation passes another with the same methods."""
+
+    def __init__(self, slots: int, niceness: int) -> None:
+        self._niceness = niceness
+        self._channels: dict[int, Channel] = {}
+        self._keepers: list[subprocess.Popen[bytes]] = []
+        self._lifeline, self._lifeline_held = os.pipe()
+        self._dismissed = False
+        self._bell, self._bell_pull = processes.make_pipe(writer_waits=False)
+        for first in range(0, slots, _SLOTS_PER_KEEPER):
+            self._hire(range(first, min(slots, first + _SLOTS_PER_KEEPER)))
+
+    def send(self, slot: int, message: Chunk | Stop) -> None:
+        if slot not in self._channels and not self._dismissed:
+            self._hire(range(slot, slot + 1))
+        with suppress(BrokenPipeError, KeyError):  # `wait` reports the loss.
+            self._channels[slot].send(message)
+
+    def wait(self, seconds: float, *, listen: bool = True) -> list[tuple[int, Update | None]]:
+        """Updates by slot, or None for a slot whose process died."""
+        slots = {channel.reader: slot for slot, channel in self._channels.items() if listen}
+        sending = [channel for channel in self._channels.values() if channel.unsent]
+        ready = processes.wait_for(
+            [self._bell, *slots], seconds, sending[0].writer if sending else None
+        )
+        for channel in sending:
+            with suppress(BrokenPipeError):
+                channel.send_more()
+        if self._bell in ready:
+            processes.read_now(self._bell)
+        updates: list[tuple[int, Update | None]] = []
+        for slot in (slots[fd] for fd in ready if fd in slots):
+            try:
+                updates += [(slot, update) for update in self._channels[slot].receive()]
+            except EOFError:
+                self._channels.pop(slot).close()
+                updates.append((slot, None))
+        return updates
+
+    def wake(self) -> None:
+        """End a `wait` early. Any thread may call it."""
+        processes.write_now(self._bell_pull, b"!")
+
+    def dismiss(self) -> None:
+        """Kill every task. Any thread may call it, and it does not touch the share."""
+        dismissed, self._dismissed = self._dismissed, True
+        if not dismissed:
+            os.close(self._lifeline_held)
+
+    def close(self) -> None:
+        self.dismiss()
+        while self._channels:
+            self._channels.popitem()[1].close()
+        for keeper in self._keepers:
+            with suppress(subprocess.TimeoutExpired):
+                keeper.wait(5)
+
+    def __del__(self) -> None:
+        # Not in `close`: another thread may still be about to ring.
+        for fd in (self._lifeline, self._bell, self._bell_pull):
+            os.close(fd)
+
+    def _hire(self, slots: range) -> None:
+        theirs: list[int] = []
+        for slot in slots:
+            requests = processes.make_pipe(writer_waits=False)
+            updates = processes.make_pipe(writer_waits=False)
+            self._channels[slot] = Channel(updates[0], requests[1])
+            theirs += requests[0], updates[1]
+        argv = [sys.executable, "-P", "-c", _ENTRY, str(self._niceness)]
+        env = {**os.environ, _ENTRY_VARIABLE: "fsdispatch.slot.keeper"}
+        self._keepers = [keeper for keeper in self._keepers if keeper.poll() is None]
+        try:
+            self._keepers.append(processes.start_detached(argv, env, [self._lifeline, *theirs]))
+        finally:
+            for fd in theirs:
+                os.close(fd)

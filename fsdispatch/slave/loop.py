@@ -1,0 +1,310 @@
+"""One incarnation of a slave: flag, tickets, report and heartbeat.
+
+Any call on the share may fail, and may have happened all the same. So each chore keeps what it
+has to write until that has succeeded, and is simply tried again on a later step.
+"""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Literal, NamedTuple
+
+from fsdispatch.core.messages import Presence, Profile, Report, Returned, SlaveBeat, Ticket
+from fsdispatch.core.spec import Resources
+from fsdispatch.errors import FarmError
+from fsdispatch.share import slaves
+from fsdispatch.share.disk import FULL, TRANSIENT
+from fsdispatch.share.farm import Farm
+from fsdispatch.share.flags import QUIT, READY, Flag, FlagFile, flag_name
+from fsdispatch.share.pacing import poll_interval
+from fsdispatch.share.packs import Store
+from fsdispatch.slave.bench import Assignment, Bench
+from fsdispatch.slave.crew import Crew
+from fsdispatch.slave.enlisting import Enlistment
+from fsdispatch.slave.unpacking import assignment_for, read_items
+from fsdispatch.slave.vault import Vault
+from fsdispatch.slot.protocol import Update
+from fsdispatch.system.host import Host
+
+log = logging.getLogger("fsdispatch")
+
+IDLE_POLL_SECONDS = 0.5
+RETRY_SECONDS = 0.25
+LOCAL_REPORT_SECONDS = 0.1
+SHARE_REPORT_SECONDS = 0.5
+WALL_TIME_MARGIN_SECONDS = 5.0
+
+Ending = Literal["quit", "idle", "stopped", "wall time", "rejoin", "superseded"]
+
+
+class SlaveSettings(NamedTuple):
+    id: str | None = None
+    capacity: Resources = Resources()
+    gpus: tuple[str, ...] = ()
+    tags: tuple[str, ...] = ()
+    niceness: int = 10
+    idle_timeout_seconds: float | None = None
+    deadline: float | None = None  # Its wall time, on the monotonic clock.
+    origin: str = ""
+    only_for: str = ""
+    why_resting: Callable[[], str] = lambda: ""  # Asked once a heartbeat.
+
+
+class SlaveLoop:
+    def __init__(
+        self, farm: Farm, host: Host, settings: SlaveSettings, enlistment: Enlistment, crew: Crew
+    ) -> None:
+        self.who, self._report, self._heartbeat = enlistment
+        self.ending: Ending | None = None  # Why it is leaving.
+        self.has_left = False
+        self.tasks_run = 0
+        self._farm, self._host, self._settings, self._crew = farm, host, settings, crew
+        self._profile = Profile(
+            process=host.process,
+            nonce=host.new_token(),
+            capacity=settings.capacity,
+            tags=settings.tags,
+            origin=settings.origin,
+            only_for=settings.only_for,
+        )
+        self._bench = Bench(crew, settings.capacity, settings.gpus)
+        self._vault = Vault(farm, self.who.key)
+        self._store = Store(farm, frames_kept=4)
+        self._flag = FlagFile(farm, self.who.id)
+        self._claimed = 0
+        self._ticket_names: dict[int, str] = {}
+        self._unopened: list[Assignment] = []
+        self._reported: tuple[int, Presence] = (0, "serving")
+        self._said_ready = False
+        self._garbled_looks = 0
+        self._aborted = False
+        self._resting = ""
+        self._troubles: dict[str, str] = {}
+        self._beats = 0
+        self._last_activity = self._last_work = self._next_look = self._next_beat = host.now()
+        self._beat(host.now())
+        self._flag.write(Flag(READY, self.who.number))  # Over any `quit` meant for another.
+
+    def hear(self, name: str) -> None:
+        """A file has changed. Any thread may call it."""
+        if name == flag_name(self.who.id):
+            self._next_look = 0.0
+            self._crew.wake()
+
+    def leave(self, ending: Ending) -> None:
+        """Finish the running tasks and go. Any thread may call it."""
+        if self.ending is None:
+            self.ending, self._next_beat = ending, 0.0
+        self._crew.wake()
+
+    def abort(self, ending: Ending) -> None:
+        """Kill the running tasks, hand them back and go. Any thread may call it."""
+        self._aborted = True
+        self._crew.dismiss()
+        self.leave(ending)
+
+    @property
+    def is_listening(self) -> bool:
+        return not self._vault.is_full
+
+    def step(self, updates: list[tuple[int, Update | None]]) -> float:
+        """Returns how long the caller may wait for the crew before the next step."""
+        now, bench = self._host.now(), self._bench
+        for slot, update in updates:
+            if (update or not self._aborted) and (stored := bench.absorb(slot, update, now)):
+                self._vault.add(*stored, now)
+                self.tasks_run += len(stored[1].results.tasks)
+        self._mind_the_time(now)
+        self._start_tasks(now)
+        self._try(self._report_results, now)
+        if now >= self._next_look or (self._wants_work and not self._said_ready):
+            self._try(self._tend_flag, now)
+        if self._unopened:
+            self._try(self._open_tickets, now)
+            self._start_tasks(now)
+            if self._wants_work:
+                self._try(self._tend_flag, now)
+        if self._reported != (self._claimed, self._presence) or bench.returned:
+            self._try(self._report_results, now)
+        self._retire_tickets()
+        if now >= self._next_beat:
+            self._try(self._beat, now)
+            self._try(self._tidy, now)
+        if self._reported[1] == "left" and self._report.flushed == self._report.size:
+            self.has_left = True
+        due = min(self._next_look, self._next_beat)
+        if self._vault.waiting_since is not None:
+            due = min(due, self._vault.waiting_since + self._report_seconds)
+        if self._troubles:
+            return RETRY_SECONDS
+        return 0.0 if self._unopened else due - self._host.now()
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._heartbeat.write(SlaveBeat(self._beats + 1, self._profile, gone=True))
+            flag = self._flag.read()
+            if flag and flag.incarnation == self.who.number and flag.says != QUIT:
+                self._flag.write(Flag(QUIT, self.who.number, self._claimed))
+        for number in self._ticket_names:
+            self._vault.discard(number)
+        self._vault.close_packs(set())
+        for file in (self._flag, self._heartbeat, self._report):
+            file.close()
+
+    @property
+    def _wants_work(self) -> bool:
+        if self.ending or self._resting or self._unopened:
+            return False
+        return self._bench.wants_work
+
+    @property
+    def _presence(self) -> Presence:
+        if not self.ending:
+            return "serving"
+        return "leaving" if self._bench.is_busy or self._unopened else "left"
+
+    @property
+    def _report_seconds(self) -> float:
+        return LOCAL_REPORT_SECONDS if self._farm.disk.local else SHARE_REPORT_SECONDS
+
+    def _try(self, chore: Callable[[float], None], now: float) -> None:
+        try:
+            chore(now)
+        except OSError as error:
+            trouble = f"cannot use {error.filename or 'the share'}: {error.strerror}"
+            if not self._troubles:
+                log.warning("Slave %s %s. It keeps trying.", self.who.id, trouble)
+            self._troubles[chore.__name__] = trouble
+        else:
+            self._troubles.pop(chore.__name__, None)
+
+    def _mind_the_time(self, now: float) -> None:
+        settings = self._settings
+        if settings.deadline is not None and now > settings.deadline - WALL_TIME_MARGIN_SECONDS:
+            self.abort("wall time")
+        limit = settings.idle_timeout_seconds
+        if self._bench.assignments or self._vault.waiting_since is not None:
+            self._last_work = now
+        elif limit is not None and now - self._last_work >= limit:
+            self.leave("idle")
+
+    def _start_tasks(self, now: float) -> None:
+        bench = self._bench
+        if self._aborted:
+            bench.abandon()
+        elif self.ending or self._resting:
+            for assignment in bench.assignments.values():
+                bench.withdraw(assignment)
+        else:
+            bench.dispatch(now)
+
+    def _tend_flag(self, now: float) -> None:
+        self._next_look = now + self._host.jitter(IDLE_POLL_SECONDS)
+        flag, number = self._flag.read(), self.who.number
+        self._garbled_looks = 0 if flag else self._garbled_looks + 1
+        if flag and (flag.incarnation or 0) > number:
+            self.abort("superseded")
+            self.has_left = True
+        elif flag and flag.tells_to_quit(number):
+            if flag.rejoin:
+                self.abort("rejoin")
+                self.has_left = True
+            self.leave("quit")
+        elif flag and flag.incarnation == number and flag.turn > self._claimed:
+            if not self._unopened:  # Its orders may concern that ticket.
+                self._claim(flag, now)
+        elif self._wants_work and (flag or self._garbled_looks > 1):
+            ready = Flag(READY, number, self._claimed)
+            if flag != ready:
+                if self._said_ready:
+                    self._flag.reopen()
+                self._send_report()  # The master sizes the next ticket by what is left.
+                self._flag.write(ready)
+                self._last_activity = now
+            self._said_ready = True
+        if self._wants_work or self._bench.has_idle_core:
+            quiet = now - self._last_activity
+            pause = poll_interval(self._farm, quiet, IDLE_POLL_SECONDS)
+            self._next_look = min(self._next_look, now + self._host.jitter(pause))
+
+    def _claim(self, flag: Flag, now: float) -> None:
+        ticket: Ticket | None = None
+        with suppress(FarmError):
+            ticket = slaves.claim_ticket(self._farm, self.who, flag.says)
+        if ticket is None or (ticket.number, ticket.nonce) != (flag.turn, self._profile.nonce):
+            return  # The master writes it again.
+        self._claimed, self._said_ready, self._last_activity = ticket.number, False, now
+        self._ticket_names[ticket.number] = flag.says
+        for number, tasks in ticket.stop:
+            self._bench.stop(number, tasks)
+        for assignment in self._bench.assignments.values():
+            if assignment.work.job in ticket.recall:
+                self._bench.withdraw(assignment)
+        if ticket.work:
+            self._unopened.append(
+                assignment_for(self._farm, self.who.key, ticket.number, ticket.work)
+            )
+
+    def _open_tickets(self, _: float) -> None:
+        self._send_report(with_results=False)  # First, in case a task takes this machine down.
+        while self._unopened:
+            assignment = self._unopened[0]
+            try:
+                in_use = {each.work.token for each in self._bench.assignments.values()}
+                self._vault.open_pack(assignment, in_use)
+                assignment.load(read_items(self._store, assignment.work))
+                self._bench.add(assignment)
+            except OSError as error:
+                if error.errno in FULL | TRANSIENT or not self._farm.is_mounted():
+                    raise
+                unable = f"cannot use {error.filename}: {error.strerror}"
+                returned = Returned(assignment.number, assignment.work.tasks, unable=unable)
+                self._bench.returned.append(returned)
+            self._unopened.pop(0)
+
+    def _report_results(self, now: float) -> None:
+        vault = self._vault
+        vault.write_spills(everything=False)
+        since = vault.waiting_since
+        pressing = vault.is_heavy or self._bench.has_idle_core or bool(self.ending)
+        due = since is not None and (pressing or now - since >= self._report_seconds)
+        self._send_report(with_results=due or bool(self._bench.returned))
+
+    def _send_report(self, *, with_results: bool = True) -> None:
+        presence = self._presence
+        posted, finished = self._vault.store() if with_results or presence == "left" else ([], [])
+        returned, self._bench.returned = self._bench.returned, []
+        if posted or finished or returned or self._reported != (self._claimed, presence):
+            self._report.add_line(Report(self._claimed, presence, posted, finished, returned))
+            self._reported = self._claimed, presence
+            self._last_activity = self._host.now()
+        self._report.flush(durable=False)  # The ledger is what makes a result last.
+
+    def _retire_tickets(self) -> None:
+        self._bench.retire_finished()
+        held = {*self._bench.assignments, *(each.number for each in self._unopened)}
+        for number in self._ticket_names.keys() - held:
+            self._vault.discard(number)
+            slaves.discard_ticket(self._farm, self._ticket_names.pop(number))
+
+    def _beat(self, now: float) -> None:
+        self._next_beat = now + self._host.jitter(slaves.BEAT_SECONDS)
+        self._beats += 1
+        self._resting = self._settings.why_resting()
+        deadline = self._settings.deadline
+        beat = SlaveBeat(
+            self._beats,
+            self._profile,
+            self._bench.running(now),
+            trouble=next(iter(self._troubles.values()), ""),
+            seconds_left=deadline and round(deadline - WALL_TIME_MARGIN_SECONDS - now),
+            resting=self._resting,
+            leaving=bool(self.ending),
+        )
+        self._heartbeat.write(beat)
+
+    def _tidy(self, now: float) -> None:
+        self._vault.write_spills(everything=True)  # For `show --follow`.
+        if now - self._last_work > slaves.BEAT_SECONDS:
+            self._vault.close_packs(set())
+            self._store.batch.cache_clear()

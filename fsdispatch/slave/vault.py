@@ -1,0 +1,199 @@
+"""Stores what slots return, and says what may be reported once it is safely on the share."""
+
+import os
+from contextlib import suppress
+
+from fsdispatch.core import ranges
+from fsdispatch.core.messages import (
+    Batch,
+    Detail,
+    Effect,
+    Emission,
+    Failure,
+    Finished,
+    Posted,
+    Results,
+)
+from fsdispatch.share import codec
+from fsdispatch.share.codec import Seal
+from fsdispatch.share.disk import FULL, TRANSIENT, Disk, Writer
+from fsdispatch.share.farm import Farm
+from fsdispatch.share.logs import Log
+from fsdispatch.slave.bench import Assignment
+from fsdispatch.slot.protocol import Update
+
+FLUSH_BYTES = 1 << 20
+BACKLOG_BYTES = 1 << 26
+SPILL_WRITE_BYTES = 1 << 22
+PACKS_KEPT_OPEN = 32
+
+
+class _Shelf:
+    """One ticket's results that are not in its pack yet."""
+
+    def __init__(self) -> None:
+        self.results = Results()
+        self.effects: list[Effect] = []
+        self.children: list[bytes] = []
+        self.emitted: dict[int, list[Emission]] = {}
+
+
+class _Spill:
+    """One stream of one attempt, on its way to a file of its own."""
+
+    def __init__(self, path: str, mode: int | None, seal: Seal) -> None:
+        self.check = seal.running_check()
+        self.path = path
+        self.unsynced = bytearray()  # Kept until synced: a full share may say so only then.
+        self.ended = False
+        self.error = ""
+        self._mode = mode
+        self._writer: Writer | None = None
+        self._size = 0
+
+    def write(self, disk: Disk) -> None:
+        if self.unsynced and not self.error:
+            if self._writer is None:
+                self._writer = disk.open(self.path, "keep", self._mode)
+                disk.sync_folder(os.path.dirname(self.path))
+            self._writer.write(self._size, bytes(self.unsynced), sync=True)
+            self._size += len(self.unsynced)
+            self.check.update(self.unsynced)
+        self.unsynced.clear()
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+
+
+class Vault:
+    def __init__(self, farm: Farm, slave: str) -> None:
+        self.waiting_since: float | None = None  # When the oldest unstored result arrived.
+        self._farm = farm
+        self._slave = slave
+        self._packs: dict[str, Log] = {}
+        self._shelves: dict[Assignment, _Shelf] = {}
+        self._spills: dict[tuple[int, int, str], _Spill] = {}
+        self._bytes = 0
+        self._finished: list[Finished] = []
+        self._posted: list[Posted] = []
+
+    @property
+    def is_heavy(self) -> bool:
+        return self._bytes > FLUSH_BYTES
+
+    @property
+    def is_full(self) -> bool:
+        """The share is not keeping up, so the slots must wait."""
+        spilling = sum(len(spill.unsynced) for spill in self._spills.values())
+        return self._bytes + spilling > BACKLOG_BYTES
+
+    def open_pack(self, assignment: Assignment, in_use: set[str]) -> None:
+        token = assignment.work.token
+        if token in self._packs:
+            return
+        if len(self._packs) >= PACKS_KEPT_OPEN and self.waiting_since is None:
+            self.close_packs(in_use)
+        self._packs[token] = assignment.files.create_log(f"{self._slave}-{assignment.number}")
+
+    def close_packs(self, in_use: set[str]) -> None:
+        for token in self._packs.keys() - in_use:
+            self._packs.pop(token).close()
+
+    def add(self, assignment: Assignment, update: Update, now: float) -> None:
+        ticket, results = assignment.number, update.results
+        for task, stream, data in update.output:
+            if (ticket, task, stream) not in self._spills:
+                files, name = assignment.files, assignment.names.get(task, "")
+                path = files.spill(self._slave, ticket, task, stream, name)
+                self._spills[ticket, task, stream] = _Spill(path, files.file_mode, self._farm.seal)
+            self._spills[ticket, task, stream].unsynced += data
+        for task, detail in results.details.items():
+            for stream in detail.spilled:
+                self._spills[ticket, task, stream].ended = True
+            self._bytes += len(detail.stderr)
+        if not (results.tasks or update.emitted):
+            return
+        shelf = self._shelves.get(assignment) or self._shelves.setdefault(assignment, _Shelf())
+        shelf.results.extend(results)
+        for effect in update.effects:
+            for link in effect.children:
+                link.position += len(shelf.children)
+        shelf.effects += update.effects
+        shelf.children += update.children
+        for task, emission in update.emitted:
+            shelf.emitted.setdefault(task, []).append(emission)
+        self._bytes += sum(map(len, results.stdout)) + sum(map(len, results.values))
+        self.waiting_since = now if self.waiting_since is None else self.waiting_since
+
+    def write_spills(self, *, everything: bool) -> None:
+        for spill in self._spills.values():
+            try:
+                if everything or spill.ended or len(spill.unsynced) >= SPILL_WRITE_BYTES:
+                    spill.write(self._farm.disk)
+            except OSError as error:
+                if error.errno in FULL | TRANSIENT or not self._farm.is_mounted():
+                    raise
+                spill.error = f"its output could not be stored in {spill.path}: {error.strerror}"
+
+    def discard(self, ticket: int) -> None:
+        """Remove the output of a finished ticket's attempts that were killed."""
+        for key, spill in list(self._spills.items()):
+            if key[0] == ticket and not spill.ended:
+                del self._spills[key]
+                spill.close()
+                with suppress(OSError):
+                    self._farm.disk.remove(spill.path)
+
+    def store(self) -> tuple[list[Posted], list[Finished]]:
+        """Make all that has been added durable. After an OSError, call it again."""
+        if self.waiting_since is None:
+            return [], []
+        self.write_spills(everything=False)
+        while self._shelves:
+            assignment = next(iter(self._shelves))
+            self._pack(assignment, self._shelves.pop(assignment))
+        for pack in self._packs.values():
+            pack.flush()
+        stored = self._posted, self._finished
+        self._posted, self._finished, self._bytes, self.waiting_since = [], [], 0, None
+        return stored
+
+    def _pack(self, assignment: Assignment, shelf: _Shelf) -> None:
+        pack, ticket, results = self._packs[assignment.work.token], assignment.number, shelf.results
+        for task, emissions in shelf.emitted.items():
+            first = assignment.emitted_counts.get(task, 0)
+            assignment.emitted_counts[task] = first + len(emissions)
+            at = pack.add_frame(codec.encode_binary(emissions))
+            self._posted.append(Posted(ticket, task, first, len(emissions), at))
+        if not results.tasks:
+            return
+        for task, detail in results.details.items():
+            self._close_spills(ticket, task, detail)
+        failures = [
+            Failure(task, detail.exit_code, detail.reason)
+            for task, detail in results.details.items()
+            if detail.reason
+        ]
+        failed = {failure.task for failure in failures}
+        children = shelf.children and pack.add_frame(codec.encode_binary(Batch(shelf.children)))
+        self._finished.append(
+            Finished(
+                ticket=ticket,
+                tasks=ranges.of(sorted(results.tasks)),
+                at=pack.add_frame(codec.encode_binary(results)),
+                seconds=round(sum(results.seconds), 6),
+                failures=failures,
+                effects=[effect for effect in shelf.effects if effect.task not in failed],
+                children=children or None,
+            )
+        )
+
+    def _close_spills(self, ticket: int, task: int, detail: Detail) -> None:
+        for stream in list(detail.spilled):
+            spill = self._spills.pop((ticket, task, stream))
+            spill.close()
+            detail.spilled[stream] = spill.check.hexdigest()
+            if spill.error:
+                detail.reason = spill.error.encode(errors="backslashreplace").decode()
+                del detail.spilled[stream]

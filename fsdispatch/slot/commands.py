@@ -1,0 +1,112 @@
+"""Runs each shell line or filled-in template as a process of its own."""
+
+import errno
+import os
+import time
+
+from fsdispatch.actions.programs import verify_programs
+from fsdispatch.actions.shell import Invocation, line_invocation
+from fsdispatch.actions.stamps import files_stamp
+from fsdispatch.slot.protocol import Setup
+from fsdispatch.slot.runner import (
+    EXIT_POLL_SECONDS,
+    CannotStart,
+    Outputs,
+    Runner,
+    Workplace,
+    allow_for_shutdown,
+    task_variables,
+)
+from fsdispatch.slot.turn import Interrupted, Turn
+from fsdispatch.system import processes
+from fsdispatch.system.processes import Child
+
+STRAY_GRACE_SECONDS = 1.0  # For what a task left running, such as `> >(gzip)`, to finish.
+CANNOT_EXECUTE = 126
+
+
+class ProcessRunner(Runner):
+    def __init__(self, workplace: Workplace, setup: Setup, gpus: tuple[str, ...]) -> None:
+        super().__init__(workplace, setup, gpus)
+        self._outputs = Outputs()
+
+    def close(self) -> None:
+        self._outputs.close()
+
+    def execute(self, turn: Turn, invocation: Invocation) -> int:
+        """Run one process, and all that it starts, to the end. Raises Interrupted."""
+        outputs, residents = self._outputs, self.workplace.residents
+        child = self._start(turn, invocation)
+        if child is None:
+            return CANNOT_EXECUTE
+        try:
+            fds = [*outputs.streams] if child.exit_fd is None else [*outputs.streams, child.exit_fd]
+            exit_code = None
+            while exit_code is None:
+                pause = None
+                if child.exit_fd is None:
+                    pause = max(EXIT_POLL_SECONDS / 2, (time.monotonic() - turn.started) / 20)
+                outputs.pump(turn, turn.wait(fds, pause))
+                exit_code = child.poll()
+            deadline = time.monotonic() + STRAY_GRACE_SECONDS
+            while processes.has_strays(child, residents):
+                if time.monotonic() > deadline:
+                    child.kill(residents)
+                    break
+                outputs.pump(turn, turn.wait([*outputs.streams], 5 * EXIT_POLL_SECONDS))
+            allow_for_shutdown(turn, exit_code)
+            return exit_code
+        except Interrupted:
+            child.kill(residents)
+            raise
+        finally:
+            outputs.drain(turn)
+
+    def _start(self, turn: Turn, invocation: Invocation) -> Child | None:
+        argv = invocation.argv
+        if invocation.program and invocation.program != argv[0]:
+            self.find_program(invocation.program)
+        program = self.find_program(argv[0])
+        env = self.env
+        env.update(task_variables(self.setup, turn.task, turn.chunk.earlier))
+        if invocation.env:
+            env = {**env, **invocation.env}
+        streams = (None, *self._outputs.writers)
+        try:
+            try:
+                return Child(program, argv, env, streams)
+            except OSError as error:
+                if error.errno != errno.ENOEXEC:
+                    raise
+                return Child("/bin/sh", ["sh", program, *argv[1:]], env, streams)
+        except (OSError, ValueError) as error:
+            if isinstance(error, OSError) and error.errno != errno.E2BIG:
+                hint = ". Check its #! line" if error.errno == errno.ENOENT else ""
+                raise CannotStart(f"cannot start {argv[0]}: {error.strerror}{hint}") from None
+            turn.output("err", os.fsencode(f"cannot start {argv[0][:80]}: {error}\n"))
+            return None
+
+
+class CommandRunner(ProcessRunner):
+    def __init__(self, workplace: Workplace, setup: Setup, gpus: tuple[str, ...]) -> None:
+        super().__init__(workplace, setup, gpus)
+        spec = setup.spec
+        self._template = None
+        if spec.action == "command":
+            from fsdispatch.actions.template import Template
+
+            self._template = Template(spec.command, spec.columns, spec.width)
+
+    def run(self, turn: Turn) -> None:
+        self.enter(self.setup.cwd)
+        while turn.has_more:
+            _, raw, number, files, programs = turn.chunk.items[turn.position]
+            values = self.values_of(raw)
+            if self._template:
+                invocation = self._template.fill(values, number)
+            else:
+                invocation = line_invocation(" ".join(values))
+            if self.setup.key_file:
+                verify_programs(programs)
+            exit_code = self.execute(turn, invocation)
+            turn.finish(exit_code, seen=files_stamp(values) if files else "")

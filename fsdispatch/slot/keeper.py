@@ -1,0 +1,78 @@
+"""The process behind a slave's slots. It kills every task when its lifeline to the slave closes.
+
+It forks a slot when a message waits in that slot's pipe, and the slot ends when it has been idle
+for a while, so an idle slave costs two processes however many slots it has. Each slot kills its
+own tasks too if its pipe closes, so any one of the three processes can be killed outright.
+"""
+
+import os
+import shutil
+import sys
+import tempfile
+import traceback
+
+from fsdispatch.slot.protocol import Channel
+from fsdispatch.slot.serving import serve_slot
+from fsdispatch.system import processes
+
+
+class Keeper:
+    def __init__(self, lifeline: int, channels: list[Channel], scratch: str) -> None:
+        self._lifeline = lifeline
+        self._scratch = scratch
+        self._vacant = {channel.reader: channel for channel in channels}
+        self._working: dict[int, tuple[int, Channel]] = {}  # By a pipe that closes as each ends.
+
+    def serve(self) -> None:
+        while self._vacant or self._working:
+            ready = processes.wait_for([self._lifeline, *self._vacant, *self._working], None)
+            if self._lifeline in ready:
+                return
+            for fd in ready:
+                if fd in self._vacant:
+                    self._fork(self._vacant.pop(fd))
+                else:
+                    self._bury(fd)
+
+    def _fork(self, channel: Channel) -> None:
+        sign_of_life, held = os.pipe()
+        if pid := os.fork():
+            os.close(held)
+            self._working[sign_of_life] = pid, channel
+            return
+        reusable = False
+        try:
+            for other in (*self._vacant.values(), *(each for _, each in self._working.values())):
+                other.close()
+            reusable = serve_slot(channel, os.path.join(self._scratch, str(channel.reader)))
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(0 if reusable else 1)
+
+    def _bury(self, sign_of_life: int) -> None:
+        pid, channel = self._working.pop(sign_of_life)
+        os.close(sign_of_life)
+        if os.waitpid(pid, 0)[1] == 0:
+            self._vacant[channel.reader] = channel
+            return
+        processes.kill_strays({pid for pid, _ in self._working.values()})
+        channel.close()  # It may hold half a message. The slave starts afresh.
+
+
+def main() -> None:
+    niceness, *arguments = sys.argv[1:]
+    lifeline, *fds = map(processes.adopt_fd, arguments)
+    channels = [Channel(*pair) for pair in zip(fds[::2], fds[1::2], strict=True)]
+    processes.become_keeper(int(niceness))
+    processes.become_parent_of_orphans()
+    scratch = tempfile.mkdtemp(prefix="fsdispatch-slots-")
+    try:
+        if processes.CAN_FORK:
+            Keeper(lifeline, channels, scratch).serve()
+        else:
+            while serve_slot(channels[0], scratch):
+                pass
+    finally:
+        processes.kill_strays()
+        shutil.rmtree(scratch, ignore_errors=True)

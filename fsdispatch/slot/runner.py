@@ -1,0 +1,194 @@
+"""What all runners share: the task's environment, output pipes and long-lived programs."""
+
+import os
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Sequence
+
+from fsdispatch.core.messages import FIELD_SEPARATOR
+from fsdispatch.slot.posts import POSTS_VARIABLE
+from fsdispatch.slot.protocol import Channel, Setup
+from fsdispatch.slot.turn import Turn
+from fsdispatch.system import processes
+from fsdispatch.system.processes import Child
+
+THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+    "JULIA_NUM_THREADS",
+    "RAYON_NUM_THREADS",
+)
+EXIT_POLL_SECONDS = 0.002
+_SHUTDOWN_CODES = {-signal.SIGTERM, 128 + signal.SIGTERM}
+_SHUTDOWN_GRACE_SECONDS = 0.5
+
+
+class CannotStart(Exception):
+    """This machine lacks something that the task needs."""
+
+
+class Workplace:
+    """What outlasts any one job in a slot."""
+
+    def __init__(self, scratch: str) -> None:
+        self.scratch = scratch  # A private folder on the local disk.
+        self.posts = os.path.join(scratch, "posts")
+        self.residents: set[int] = set()  # Long-lived programs, which a task's end must spare.
+
+
+class Runner:
+    """Runs the tasks of one job in one slot."""
+
+    def __init__(self, workplace: Workplace, setup: Setup, gpus: tuple[str, ...]) -> None:
+        self.workplace = workplace
+        self.setup = setup
+        self.env = _environment(workplace, setup, gpus)
+        self._programs: dict[str, str] = {}
+
+    def run(self, turn: Turn) -> None:
+        """Run the task at the turn's position, and as many after it as suits the runner."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """End any long-lived program."""
+
+    def enter(self, folder: str) -> None:
+        try:
+            os.chdir(folder)
+        except OSError as error:
+            raise CannotStart(
+                f"cannot enter {folder}: {error.strerror}. Keep tasks on the share, and mount it"
+            ) from None
+        self.env["PWD"] = folder
+
+    def find_program(self, name: str) -> str:
+        path = self._programs.get(name) or shutil.which(name, path=self.env.get("PATH"))
+        if path is None:
+            if os.path.dirname(name) and os.path.exists(name):
+                raise CannotStart(f"{name} is not executable. Run `chmod +x {name}`")
+            raise CannotStart(f"{name} was not found. Install it, or correct the name")
+        if os.path.isabs(path):
+            self._programs[name] = path
+        return path
+
+    def values_of(self, raw: bytes) -> list[str]:
+        """A task's input as arguments. A folder's file gets the path that it has here."""
+        spec = self.setup.spec
+        if spec.source != "folder":
+            return list(map(os.fsdecode, raw.split(FIELD_SEPARATOR)))
+        folder = self.setup.source if spec.prefix is None else spec.prefix
+        return [os.path.join(folder, os.fsdecode(raw))]
+
+
+class Outputs:
+    """The pipes for a program's standard output and error."""
+
+    def __init__(self) -> None:
+        out, err = processes.make_pipe(), processes.make_pipe()
+        self.streams = {out[0]: "out", err[0]: "err"}
+        self.writers = out[1], err[1]
+
+    def pump(self, turn: Turn, ready: Sequence[int]) -> None:
+        for fd in ready:
+            if fd in self.streams and (data := processes.read_now(fd)):
+                turn.output(self.streams[fd], data)
+
+    def drain(self, turn: Turn) -> None:
+        for fd, stream in self.streams.items():
+            for _ in range(64):  # More than any pipe holds, in case a thread still writes.
+                if not (data := processes.read_now(fd)):
+                    break
+                turn.output(stream, data)
+
+    def close(self) -> None:
+        for fd in (*self.streams, *self.writers):
+            os.close(fd)
+
+
+class Resident:
+    """A long-lived Python process that a runner talks to."""
+
+    def __init__(self, runner: Runner, module: str, *arguments: str) -> None:
+        self._residents = runner.workplace.residents
+        self.outputs = Outputs()
+        requests = processes.make_pipe(writer_waits=False)
+        replies = processes.make_pipe()
+        argv = [sys.executable, "-P", "-m", module, *arguments]
+        try:
+            self.child = Child(
+                argv[0], argv, runner.env, (None, *self.outputs.writers), (requests[0], replies[1])
+            )
+        finally:
+            os.close(requests[0])
+            os.close(replies[1])
+        self.channel = Channel(replies[0], requests[1])
+        self._residents.add(self.child.pid)
+
+    def await_reply(self, turn: Turn) -> object | None:
+        """None if the process has ended. Raises Interrupted."""
+        channel = self.channel
+        exit_fd = [] if self.child.exit_fd is None else [self.child.exit_fd]
+        while True:
+            fds = [channel.reader, *self.outputs.streams, *exit_fd]
+            ready = turn.wait(fds, writable=channel.writer if channel.unsent else None)
+            try:
+                channel.send_more()
+                if channel.reader in ready and (replies := channel.receive()):
+                    reply: object = replies[0]
+                    return reply
+            except (EOFError, BrokenPipeError):
+                time.sleep(EXIT_POLL_SECONDS)
+            if self.child.poll() is not None:
+                return None
+            if any(fd in self.outputs.streams for fd in ready):
+                turn.trim()  # Only then is it certain which task is writing.
+                self.outputs.pump(turn, ready)
+
+    def kill(self, turn: Turn | None = None) -> None:
+        self._residents.discard(self.child.pid)
+        self.child.kill(self._residents)
+        if turn and turn.has_more:
+            self.outputs.drain(turn)
+        self.outputs.close()
+        self.channel.close()
+
+
+def allow_for_shutdown(turn: Turn, exit_code: int) -> None:
+    """A scheduler signals a task and its slave together. Give the slave time to hand it back."""
+    if exit_code in _SHUTDOWN_CODES:
+        deadline = time.monotonic() + _SHUTDOWN_GRACE_SECONDS
+        while (left := deadline - time.monotonic()) > 0:
+            turn.wait((), left)
+
+
+def task_variables(setup: Setup, task: int, earlier: dict[int, int]) -> dict[str, str]:
+    return {
+        "FSDISPATCH_TASK": f"{setup.job}.{task + 1}",
+        "FSDISPATCH_ATTEMPT": str(earlier.get(task, 0) + 1),
+    }
+
+
+def _environment(workplace: Workplace, setup: Setup, gpus: tuple[str, ...]) -> dict[str, str]:
+    cpus = str(setup.spec.terms.demand.cpus)
+    env = {**os.environ, **setup.spec.env}
+    # The libraries fall back on OMP_NUM_THREADS, so a user's choice of that must reach them.
+    threads = env.get("OMP_NUM_THREADS", cpus).partition(",")[0]
+    for name in THREAD_VARIABLES:
+        env.setdefault(name, threads)
+    if gpus:
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    if setup.key_file:
+        env["FSDISPATCH_KEY_FILE"] = setup.key_file
+    env[POSTS_VARIABLE] = workplace.posts
+    env["FSDISPATCH_FLAGS"] = setup.farm
+    env["FSDISPATCH_SLAVE"] = setup.slave.rpartition(".")[0]
+    env["FSDISPATCH_JOB"] = str(setup.job)
+    env["FSDISPATCH_CPUS"] = cpus
+    return env

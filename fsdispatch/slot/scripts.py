@@ -1,0 +1,109 @@
+"""Runs each script file in its own folder."""
+
+import os
+import sys
+
+from fsdispatch.actions import scripts
+from fsdispatch.actions.programs import altered
+from fsdispatch.actions.shell import Invocation
+from fsdispatch.actions.stamps import content_stamp
+from fsdispatch.slot.commands import ProcessRunner
+from fsdispatch.slot.runner import CannotStart, Resident, allow_for_shutdown, task_variables
+from fsdispatch.slot.turn import Interrupted, Turn
+from fsdispatch.system import processes
+
+# Runs a private copy of a Python script as if it were the original.
+_PYTHON_LOADER = (
+    "import sys, os; __file__ = sys.argv[0] = sys.argv.pop(); "
+    "sys.path[0] = os.path.dirname(__file__); "
+    "exec(compile(open(sys.argv.pop(), 'rb').read(), __file__, 'exec'))"
+)
+
+
+class ScriptRunner(ProcessRunner):
+    _warm: Resident | None = None
+
+    def run(self, turn: Turn) -> None:
+        _, raw, _, submitted, _ = turn.chunk.items[turn.position]
+        path = os.path.join(self.setup.source, os.fsdecode(raw))
+        folder, name = os.path.split(path)
+        self.enter(folder)
+        content = _read(path)
+        stamp = content_stamp(content)
+        if self.setup.key_file and stamp != submitted:
+            raise altered(name)
+        command = scripts.script_command(name, content, self.setup.spec.command or None)
+        if self.setup.spec.preload and processes.CAN_FORK and self._is_our_python(command):
+            exit_code = self._fork_from_warm_parent(turn, path, content)
+        else:
+            argv = self._arguments(command, path, content)
+            exit_code = self.execute(turn, Invocation(argv, {}, None))
+        turn.finish(exit_code, seen=stamp)
+
+    def close(self) -> None:
+        super().close()
+        self._cool_down()
+
+    def _arguments(self, command: list[str], path: str, content: bytes) -> list[str]:
+        name = os.path.basename(path)
+        cleaned = scripts.cleaned(name, content, command)
+        # With a key, what runs is the very bytes that were checked.
+        if cleaned is None and not self.setup.key_file:
+            return [*command, path]
+        copy = os.path.join(self.workplace.scratch, "script" + os.path.splitext(name)[1])
+        with open(copy, "wb") as file:
+            file.write(content if cleaned is None else cleaned)
+        if os.path.basename(command[0]).startswith("python"):
+            return [*command, "-c", _PYTHON_LOADER, copy, path]
+        return scripts.cleaned_invocation(command, path, copy)
+
+    def _is_our_python(self, command: list[str]) -> bool:
+        if len(command) > 1 or not os.path.basename(command[0]).startswith("python"):
+            return False
+        program = self.find_program(command[0])
+        # Virtual environments share one program file, so the folder tells them apart.
+        same_folder = os.path.dirname(program) == os.path.dirname(sys.executable)
+        return same_folder and os.path.samefile(program, sys.executable)
+
+    def _fork_from_warm_parent(self, turn: Turn, path: str, content: bytes) -> int:
+        if self._warm is None:
+            self._warm = Resident(self, "fsdispatch.slot.warm", ",".join(self.setup.spec.preload))
+        warm = self._warm
+        variables = task_variables(self.setup, turn.task, turn.chunk.earlier)
+        try:
+            warm.channel.send((path, content, variables))
+            reply = warm.await_reply(turn)
+        except BrokenPipeError:
+            reply = None
+        except Interrupted:
+            self._cool_down(turn)
+            raise
+        if isinstance(reply, int):
+            warm.outputs.drain(turn)
+            allow_for_shutdown(turn, reply)
+            return reply
+        exit_code = warm.child.poll()
+        self._cool_down(turn)
+        if isinstance(reply, str):
+            raise CannotStart(reply)
+        return exit_code or 1
+
+    def _cool_down(self, turn: Turn | None = None) -> None:
+        warm, self._warm = self._warm, None
+        if warm:
+            warm.kill(turn)
+
+
+def _read(path: str) -> bytes:
+    try:
+        try:
+            with open(path, "rb") as file:
+                return file.read()
+        except FileNotFoundError:
+            from fsdispatch.system.files import list_afresh
+
+            list_afresh(os.path.dirname(path))  # NFS may remember that the name was missing.
+            with open(path, "rb") as file:
+                return file.read()
+    except OSError as error:
+        raise CannotStart(f"cannot read {path}: {error.strerror}") from None

@@ -1,0 +1,102 @@
+"""One slot: takes chunks from its slave and hands each to the job's runner."""
+
+import os
+
+from fsdispatch.errors import FarmError
+from fsdispatch.slot.commands import CommandRunner
+from fsdispatch.slot.posts import PostBox
+from fsdispatch.slot.protocol import Channel, Chunk, Setup
+from fsdispatch.slot.runner import CannotStart, Runner, Workplace
+from fsdispatch.slot.scripts import ScriptRunner
+from fsdispatch.slot.turn import Interrupted, Turn
+from fsdispatch.system import processes
+
+IDLE_SECONDS = 5.0
+WARM_IDLE_SECONDS = 600.0  # For a slot that keeps a program warm.
+RUNNERS_KEPT = 3
+
+
+def _runner_class(setup: Setup) -> type[Runner]:
+    if setup.spec.action == "call":
+        from fsdispatch.slot.calls import CallRunner
+
+        return CallRunner
+    if setup.spec.action == "filter":
+        from fsdispatch.slot.filters import FilterRunner
+
+        return FilterRunner
+    return ScriptRunner if setup.spec.action == "script" else CommandRunner
+
+
+class Slot:
+    def __init__(self, channel: Channel, scratch: str) -> None:
+        self._channel = channel
+        self._workplace = Workplace(scratch)
+        self._posts = PostBox(self._workplace.posts)
+        self._runners: dict[object, Runner] = {}
+
+    def serve(self) -> None:
+        """Until it has been idle for long. Raises EOFError or BrokenPipeError if the slave goes."""
+        while True:
+            patience = WARM_IDLE_SECONDS if self._workplace.residents else IDLE_SECONDS
+            messages = self._channel.await_messages(patience)
+            if not messages:
+                return
+            for index, message in enumerate(messages):
+                if isinstance(message, Chunk):
+                    self._take_turn(message, stopped=index + 1 < len(messages))
+
+    def _take_turn(self, chunk: Chunk, *, stopped: bool) -> None:
+        turn = Turn(self._channel, self._posts, chunk)
+        if stopped:
+            turn.give_back(0)
+        while turn.has_more:
+            try:
+                self._runner(chunk).run(turn)
+            except Interrupted as interruption:
+                turn.abandon(interruption)
+            except CannotStart as lack:
+                turn.refuse(str(lack))
+            except FarmError as error:
+                turn.finish(None, str(error))
+            except BrokenPipeError:
+                raise
+            except OSError as error:
+                turn.refuse(f"this machine failed to start it: {error}")
+        os.chdir(self._workplace.scratch)  # So that the share can be unmounted.
+        turn.send(idle=True)
+
+    def _runner(self, chunk: Chunk) -> Runner:
+        setup, spec = chunk.setup, chunk.setup.spec
+        key: object = (setup.token, setup.slave, setup.edition, chunk.gpus)
+        if spec.action == "call":  # Workers stay warm from job to job while the code is the same.
+            env = tuple(spec.env.items())
+            key = (
+                spec.code and spec.code.digest,
+                setup.cwd,
+                env,
+                spec.terms.demand.cpus,
+                chunk.gpus,
+            )
+        runner = self._runners.pop(key, None)
+        if runner is None:
+            # A program that holds a GPU must not linger once that GPU may be another's.
+            for old, each in list(self._runners.items()):
+                if len(self._runners) >= RUNNERS_KEPT or each.setup.spec.terms.demand.gpus:
+                    self._runners.pop(old).close()
+            runner = _runner_class(setup)(self._workplace, setup, chunk.gpus)
+        self._runners[key] = runner
+        return runner
+
+
+def serve_slot(channel: Channel, scratch: str) -> bool:
+    """True if the slot ended for lack of work, and its pipes can serve another."""
+    os.makedirs(scratch, exist_ok=True)
+    processes.become_parent_of_orphans()
+    try:
+        Slot(channel, scratch).serve()
+    except (EOFError, BrokenPipeError):
+        return False
+    finally:
+        processes.kill_strays()
+    return True

@@ -1,0 +1,132 @@
+"""The parent behind `--preload`: imports modules once, then forks for each script.
+
+A forked script must not be able to tell. It gets its own `__main__`, arguments, folder and
+random state, and ends as the interpreter would, short of tearing down the preloaded modules.
+"""
+
+import atexit
+import builtins
+import gc
+import importlib
+import os
+import sys
+import time
+import types
+from contextlib import suppress
+from importlib.machinery import SourceFileLoader
+
+from fsdispatch.slot.commands import STRAY_GRACE_SECONDS
+from fsdispatch.slot.protocol import Channel
+from fsdispatch.system import processes
+
+
+def serve(modules: list[str], channel: Channel) -> None:
+    processes.become_parent_of_orphans()
+    sys.path.insert(0, os.getcwd())
+    problem = _preload(modules)
+    gc.freeze()  # The collector would otherwise touch, and so copy, every page in each child.
+    while True:
+        path, content, variables = channel.await_messages()[0]
+        if problem:
+            channel.send(problem)
+        elif pid := os.fork():
+            channel.send(_await_script(pid))
+        else:
+            channel.close()
+            os._exit(_run_script(path, content, variables))
+
+
+def _preload(modules: list[str]) -> str:
+    for module in modules:
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            return f"--preload {module} failed: {error!r}. Install it for {sys.executable}"
+    _flush()
+    return ""
+
+
+def _await_script(pid: int) -> int:
+    exit_code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    deadline = time.monotonic() + STRAY_GRACE_SECONDS
+    with suppress(ChildProcessError):
+        while time.monotonic() < deadline:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                time.sleep(0.01)
+        processes.kill_strays()
+    return exit_code
+
+
+def _run_script(path: str, content: bytes, variables: dict[str, str]) -> int:
+    os.setpgid(0, 0)
+    folder = os.path.dirname(path)
+    os.chdir(folder)
+    os.environ.update(variables, PWD=folder)
+    sys.argv[:] = [path]
+    sys.path[0] = os.path.dirname(os.path.realpath(path))
+    sys.path_importer_cache.pop(sys.path[0], None)
+    _reseed()
+    preloaded = set(sys.modules)
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(main).update(
+        __file__=path, __builtins__=builtins, __loader__=SourceFileLoader("__main__", path)
+    )
+    exit_code = 0
+    try:
+        exec(compile(content, path, "exec", dont_inherit=True), vars(main))
+    except SystemExit as stop:
+        if isinstance(stop.code, int | None):
+            exit_code = (stop.code or 0) & 0xFF
+        else:
+            print(stop.code, file=sys.stderr)
+            exit_code = 1
+    except BaseException as error:
+        trace = error.__traceback__ and error.__traceback__.tb_next
+        sys.excepthook(type(error), error.with_traceback(trace), trace)
+        exit_code = 1
+    _shut_down([main, *(sys.modules[name] for name in sys.modules.keys() - preloaded)])
+    return exit_code
+
+
+def _reseed() -> None:
+    """The standard `random` reseeds itself after a fork. These do not."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.seed()
+
+
+def _shut_down(modules: list[types.ModuleType]) -> None:
+    if threading := sys.modules.get("threading"):
+        threading._shutdown()
+    atexit._run_exitfuncs()
+    # Dropping the script's objects runs their finalizers, which flushes files left open.
+    for module in modules:
+        namespace = getattr(module, "__dict__", {})
+        for name, value in reversed(list(namespace.items())):
+            kept = isinstance(value, types.ModuleType | type | types.FunctionType)
+            if not kept and not name.startswith("__") and isinstance(namespace, dict):
+                del value
+                namespace[name] = None
+    gc.collect()
+    io_base = sys.modules["_io"]._IOBase
+    for found in gc.get_objects():
+        if issubclass(type(found), io_base):
+            with suppress(Exception):
+                found.flush()
+    _flush()
+
+
+def _flush() -> None:
+    import ctypes
+
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with suppress(Exception):
+            stream.flush()  # type: ignore[union-attr]
+    ctypes.CDLL(None).fflush(None)  # What compiled code printed.
+
+
+if __name__ == "__main__":
+    with suppress(EOFError):
+        names, *fds = sys.argv[1:]
+        serve(names.split(","), Channel(*map(processes.adopt_fd, fds)))

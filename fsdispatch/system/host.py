@@ -1,0 +1,36 @@
+"""What a master, slave or client asks of its machine. A simulation passes another."""
+
+import random
+import time
+
+from fsdispatch.system import identity
+from fsdispatch.system.identity import ProcessId
+
+
+class Host:
+    def __init__(self) -> None:
+        self.process = identity.this_process()
+        self._random = random.SystemRandom()
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def wall_time(self) -> float:
+        return time.time()
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def jitter(self, seconds: float) -> float:
+        """A little less than `seconds`, so that machines started together drift apart."""
+        return seconds * self._random.uniform(0.8, 1.0)
+
+    def new_token(self) -> str:
+        """A name never used before. Those made on one machine sort by age."""
+        return f"{int(self.wall_time() * 1000):011x}{self._random.getrandbits(36):09x}"
+
+    def is_local(self, process: ProcessId) -> bool:
+        return identity.is_local(process)
+
+    def is_proven_dead(self, process: ProcessId) -> bool:
+        return identity.is_proven_dead(process)

@@ -1,0 +1,210 @@
+"""Processes and pipes on Linux and macOS."""
+
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+
+CAN_FORK = True
+_PR_SET_CHILD_SUBREAPER = 36
+_RESET_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
+_KILL_SECONDS = 2.0  # A process stuck in a hung share's system call dies when that returns.
+_has_pidfd = hasattr(os, "pidfd_open")
+
+
+def make_pipe(*, reader_waits: bool = False, writer_waits: bool = True) -> tuple[int, int]:
+    reader, writer = os.pipe()
+    os.set_blocking(reader, reader_waits)
+    os.set_blocking(writer, writer_waits)
+    return reader, writer
+
+
+def read_now(fd: int) -> bytes | None:
+    """What a pipe holds: None if nothing yet, empty if it is closed."""
+    try:
+        return os.read(fd, 1 << 16)
+    except BlockingIOError:
+        return None
+
+
+def write_now(fd: int, data: bytes | bytearray) -> int:
+    try:
+        return os.write(fd, data)
+    except BlockingIOError:
+        return 0
+
+
+def wait_for(
+    readable: Sequence[int], seconds: float | None, writable: int | None = None
+) -> list[int]:
+    """Those of the pipes, or of `Child.exit_fd`, that are ready in time."""
+    poll = select.poll()
+    for fd in readable:
+        poll.register(fd, select.POLLIN)
+    if writable is not None:
+        poll.register(writable, select.POLLOUT)
+    return [fd for fd, _ in poll.poll(None if seconds is None else max(seconds, 0) * 1000)]
+
+
+class Child:
+    """A process in a group of its own, so that its `kill 0` reaches no neighbour."""
+
+    def __init__(
+        self,
+        program: str,
+        argv: Sequence[str],
+        env: Mapping[str, str],
+        streams: tuple[int | None, int, int],
+        extra_fds: Sequence[int] = (),
+    ) -> None:
+        """Each of `extra_fds` adds an argument, which the child passes to `adopt_fd`."""
+        global _has_pidfd
+        actions = [(os.POSIX_SPAWN_DUP2, fd, n) for n, fd in enumerate(streams) if fd is not None]
+        if extra_fds:
+            targets = range(max(extra_fds) + 1, max(extra_fds) + 1 + len(extra_fds))
+            actions += [
+                (os.POSIX_SPAWN_DUP2, *pair) for pair in zip(extra_fds, targets, strict=True)
+            ]
+            argv = [*argv, *map(str, targets)]
+        # The previous task may have made the pipes that it shared with this one non-blocking.
+        os.set_blocking(streams[1], True)
+        os.set_blocking(streams[2], True)
+        self.pid = os.posix_spawn(
+            program, list(argv), env, file_actions=actions, setpgroup=0, setsigdef=_RESET_SIGNALS
+        )
+        self.exit_code: int | None = None
+        self.exit_fd: int | None = None  # Readable once it has ended, where the system has that.
+        if _has_pidfd and sys.platform == "linux":
+            try:
+                self.exit_fd = os.pidfd_open(self.pid)
+            except OSError:
+                _has_pidfd = False
+
+    def poll(self) -> int | None:
+        """Its exit code, which is negative for a signal, or None while it runs."""
+        if self.exit_code is None:
+            pid, status = os.waitpid(self.pid, os.WNOHANG)
+            if pid:
+                self._ended(os.waitstatus_to_exitcode(status))
+        return self.exit_code
+
+    def kill(self, spared: Collection[int] = ()) -> None:
+        """End it, with every descendant of this process outside the trees of `spared`."""
+        if sys.platform != "linux" and self.exit_code is None:
+            _kill_all(_descendants(self.pid))
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        kill_strays(spared)
+        if self.exit_code is None:
+            self._ended(-signal.SIGKILL)
+
+    def _ended(self, exit_code: int) -> None:
+        self.exit_code = exit_code
+        if self.exit_fd is not None:
+            os.close(self.exit_fd)
+            self.exit_fd = None
+
+
+def adopt_fd(argument: str) -> int:
+    os.set_inheritable(int(argument), False)
+    return int(argument)
+
+
+def start_detached(
+    argv: list[str], env: Mapping[str, str], fds: Sequence[int]
+) -> subprocess.Popen[bytes]:
+    """Start a process out of reach of the terminal's signals. Each fd adds an argument."""
+    return subprocess.Popen(
+        [*argv, *map(str, fds)],
+        env=env,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        cwd="/",
+        pass_fds=fds,
+        start_new_session=True,
+    )
+
+
+def become_keeper(niceness: int) -> None:
+    """Lower this session's priority, and outlive the signals that a scheduler sends to all."""
+    with suppress(OSError):
+        os.nice(niceness)
+    # Linux shares the CPU between sessions first, and looks at `nice` only within each.
+    with suppress(OSError), open("/proc/self/autogroup", "w") as group:
+        group.write(str(os.nice(0)))
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda *_: None)
+
+
+def become_parent_of_orphans() -> None:
+    """Then no descendant can escape by forking twice or starting a session."""
+    if sys.platform == "linux":
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def has_strays(ended: Child, spared: Collection[int]) -> bool:
+    """Whether a child that has ended left processes behind."""
+    if sys.platform != "linux":
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(ended.pid, 0)
+            return True
+        return False
+    if spared:
+        return bool(_living_strays(spared))
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True
+
+
+def kill_strays(spared: Collection[int] = ()) -> None:
+    """End every descendant of this process, except the trees of `spared`."""
+    deadline = time.monotonic() + _KILL_SECONDS
+    while (strays := _living_strays(spared)) and time.monotonic() < deadline:
+        _kill_all([*strays, *(pid for stray in strays for pid in _descendants(stray))])
+        time.sleep(0.001)
+
+
+def _kill_all(pids: list[int]) -> None:
+    for pid in pids:
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, signal.SIGKILL)
+
+
+def _living_strays(spared: Collection[int]) -> list[int]:
+    while True:
+        strays = [pid for pid in _children(os.getpid()) if pid not in spared]
+        living = [pid for pid in strays if not os.waitpid(pid, os.WNOHANG)[0]]
+        # One that has just died may have handed us its own children after they were listed.
+        if living or not strays:
+            return living
+
+
+def _descendants(pid: int) -> list[int]:
+    found = _children(pid)
+    for child in found:
+        found += _children(child)
+    return found
+
+
+def _children(pid: int) -> list[int]:
+    if os.path.exists("/proc/thread-self/children"):
+        found: list[int] = []
+        with suppress(OSError):
+            for thread in os.listdir(f"/proc/{pid}/task"):
+                with open(f"/proc/{pid}/task/{thread}/children", "rb") as children:
+                    found += map(int, children.read().split())
+        return found
+    import psutil
+
+    with suppress(psutil.Error):
+        return [child.pid for child in psutil.Process(pid).children()]
+    return []

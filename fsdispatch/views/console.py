@@ -1,0 +1,226 @@
+"""The live console: slaves, progress, and the latest tasks to end."""
+
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from fsdispatch.client import presence
+from fsdispatch.core.job import Job
+from fsdispatch.core.messages import SlaveBeat
+from fsdispatch.service.session import Session
+from fsdispatch.views import overview
+from fsdispatch.views.overview import Counts, SlaveRow
+from fsdispatch.views.reporter import Ending, Reporter
+from fsdispatch.views.text import duration, inert, inert_block, plural
+
+FRAME_SECONDS = 0.2
+RATE_WINDOW_SECONDS = 30.0
+COMPLETED_SHOWN = 5
+FAILED_SHOWN = 3
+_STYLES = {
+    "busy": "green",
+    "idle": "dim",
+    "resting": "dim",
+    "left": "dim",
+    "leaving": "yellow",
+    "set aside": "yellow",
+    "stuck": "red",
+    "lost": "red",
+}
+_URGENCY = ("stuck", "set aside", "busy", "leaving", "lost", "idle", "resting", "left")
+
+
+class LiveConsole(Reporter):
+    def __init__(
+        self, session: Session, jobs: Callable[[], list[Job]], *, on_stdout: bool = False
+    ) -> None:
+        super().__init__(session, jobs)
+        self.footer = ""
+        self._console = Console(file=sys.stdout if on_stdout else sys.stderr, highlight=False)
+        self._live = Live(
+            console=self._console,
+            auto_refresh=False,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            vertical_overflow="crop",
+        )
+        self._completed: deque[Ending] = deque(maxlen=COMPLETED_SHOWN)
+        self._failed: deque[Ending] = deque(maxlen=FAILED_SHOWN)
+        self._samples: deque[tuple[float, int]] = deque()
+        self._beats: dict[str, SlaveBeat] = {}
+        self._beats_read = self._next_frame = float("-inf")
+        self._partial = {"out": b"", "err": b""}
+
+    def say(self, text: str) -> None:
+        self._console.print(Text(inert_block(text)), soft_wrap=True)
+
+    def write(self, stream: str, data: bytes) -> None:
+        if not self.streams[stream].is_terminal:
+            super().write(stream, data)
+            return
+        # Whole lines only: the console is drawn again below them.
+        lines, newline, self._partial[stream] = (self._partial[stream] + data).rpartition(b"\n")
+        if newline:
+            self.say(lines.decode(errors="surrogateescape"))
+
+    def refresh(self) -> None:
+        now = time.monotonic()
+        if now < self._next_frame:
+            return
+        for ending in self.digest(COMPLETED_SHOWN):
+            (self._failed if ending.reason else self._completed).append(ending)
+        session = self.session
+        if now - self._beats_read >= max(1.0, len(self._beats) / 100):
+            with suppress(OSError):
+                self._beats, self._beats_read = (
+                    presence.slave_beats(session.farm, session.state),
+                    now,
+                )
+        with session.changed:
+            jobs = self.jobs()
+            counts = overview.count_tasks(jobs)
+            rows = overview.slave_rows(session.state, self._beats, now - self._beats_read)
+            notice = inert(session.state.low_space) or self.hindrance() or self.footer
+        self._live.start()
+        self._live.update(self._frame(jobs, counts, rows, notice, now), refresh=True)
+        self._next_frame = time.monotonic() + FRAME_SECONDS
+
+    def close(self) -> None:
+        for rest in filter(None, self._partial.values()):
+            self.say(rest.decode(errors="surrogateescape"))
+        self._next_frame = float("-inf")
+        try:
+            self.refresh()
+        finally:
+            self.restore_terminal()
+
+    def restore_terminal(self) -> None:
+        self._live.stop()
+
+    def _frame(
+        self, jobs: list[Job], counts: Counts, rows: list[SlaveRow], notice: str, now: float
+    ) -> RenderableType:
+        still_failed = [e for e in self._failed if e.task in e.job.failures]
+        below: list[RenderableType] = [
+            *self._endings("Completed", list(self._completed), counts.done),
+            *self._endings("Failed", still_failed, counts.failed),
+            *([self._cell(notice, "yellow")] if notice else []),
+        ]
+        used = len(self._completed) + len(still_failed) + 10
+        slaves = self._slaves(rows, max(2, self._console.height - used))
+        return Group(self._title(jobs, counts), self._bar(counts, now), *slaves, *below)
+
+    def _cell(self, text: str, style: str = "") -> Text:
+        plain = self._console.options.ascii_only  # An ellipsis is not ASCII.
+        return Text(inert(text), style, no_wrap=True, overflow="crop" if plain else "ellipsis")
+
+    def _title(self, jobs: list[Job], counts: Counts) -> Text:
+        what = (
+            f"Job {jobs[0].number} ({inert(jobs[0].spec.name, 30)})"
+            if len(jobs) == 1
+            else plural(len(jobs), "job")
+        )
+        title = self._cell(f"{what}: {counts}")
+        title.stylize("bold", 0, len(what))
+        title.highlight_regex(r"[\d,]+ failed(?=,|$)", "bold red")
+        return title
+
+    def _bar(self, counts: Counts, now: float) -> Table:
+        samples = self._samples
+        if samples and counts.ended < samples[-1][1]:
+            samples.clear()
+        if counts.total and (not samples or counts.ended > samples[-1][1]):
+            samples.append((now, counts.ended))
+        while len(samples) > 10 and now - samples[0][0] > RATE_WINDOW_SECONDS:
+            samples.popleft()
+        facts = [f"{counts.ended * 100 // max(counts.total, 1):3}%"]
+        left = counts.total - counts.ended
+        if len(samples) > 1:
+            rate = (counts.ended - samples[0][1]) / (
+                (now if left else samples[-1][0]) - samples[0][0]
+            )
+            facts.append(_rate(rate))
+            facts += (
+                [f"{duration(max(1, round(left / rate))).replace('.0s', 's')} left"] if left else []
+            )
+        grid = Table.grid(expand=True, padding=(0, 1))
+        grid.add_column(ratio=1)
+        grid.add_column(width=30)
+        bar = ProgressBar(
+            max(counts.total, 1), counts.ended, complete_style="cyan", finished_style="green"
+        )
+        grid.add_row(bar, self._cell("  ".join(facts)))
+        return grid
+
+    def _slaves(self, rows: list[SlaveRow], room: int) -> list[RenderableType]:
+        rows = [row for row in rows if row.state != "left" or row.done] or rows
+        shown = rows
+        if len(rows) > room:
+            urgent = sorted(rows, key=lambda row: _URGENCY.index(row.state))[: room - 1]
+            shown = [row for row in rows if any(row is each for each in urgent)]
+        if not shown:
+            return []
+        overview.name_tasks(self.session.state, self.session.store, shown)
+        table = Table(
+            box=None, pad_edge=False, expand=True, header_style="bold dim", padding=(0, 1)
+        )
+        for name in ("SLAVE", "HOST", "STATE", "SLOTS", "DONE", "FOR"):
+            right = name in ("SLOTS", "DONE", "FOR")
+            table.add_column(name, no_wrap=True, max_width=14, justify="right" if right else "left")
+        table.add_column("TASK", no_wrap=True, ratio=1)
+        for row in shown:
+            table.add_row(*self._slave_cells(row))
+        parts: list[RenderableType] = [Text(), table]
+        if len(shown) < len(rows):
+            states = [row.state for row in rows]
+            tally = ", ".join(f"{states.count(s)} {s}" for s in _URGENCY if s in states)
+            parts.append(self._cell(f"and {len(rows) - len(shown)} more; in all {tally}", "dim"))
+        return parts
+
+    def _slave_cells(self, row: SlaveRow) -> list[Text]:
+        tasks = sorted(row.tasks, key=lambda task: -(task.seconds or 0))
+        holds = ", ".join(
+            inert(task.input, 60) + (f" [{task.progress}]" if task.progress else "")
+            for task in tasks
+        )
+        return [
+            self._cell(row.id, "bold"),
+            self._cell(row.host),
+            self._cell(row.state, _STYLES[row.state]),
+            self._cell(f"{len(tasks)}/{row.slots}"),
+            self._cell(f"{row.done:,}"),
+            self._cell(
+                duration(tasks[0].seconds) if tasks and tasks[0].seconds is not None else ""
+            ),
+            self._cell(row.note or holds, _STYLES[row.state] if row.note else ""),
+        ]
+
+    def _endings(self, title: str, endings: list[Ending], total: int) -> list[RenderableType]:
+        if not endings:
+            return []
+        lines: list[RenderableType] = [
+            self._cell(
+                f"{title}{f' (the last {len(endings)})' if total > len(endings) else ''}",
+                "bold dim",
+            )
+        ]
+        for ending in endings:
+            head = f"  {ending.job.label(ending.task)} {inert(self.name(ending), 36)}  "
+            line = self._cell(head + (ending.reason or self.where(ending)))
+            line.stylize("red" if ending.reason else "dim", len(head))
+            lines.append(line)
+        return [Text(), *lines] if title == "Completed" or not self._completed else lines
+
+
+def _rate(per_second: float) -> str:
+    if per_second >= 1:
+        return f"{per_second:,.0f}/s" if per_second >= 10 else f"{per_second:.1f}/s"
+    return f"{per_second * 60:.1f}/min" if per_second * 60 >= 1 else f"{per_second * 3600:.1f}/h"

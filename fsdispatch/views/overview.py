@@ -1,0 +1,183 @@
+"""Who holds what: the facts behind `status` and the live console."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct, field
+
+from fsdispatch.core import health, ranges
+from fsdispatch.core.job import Job
+from fsdispatch.core.messages import Profile, SlaveBeat
+from fsdispatch.core.state import Slave, State, slave_id
+from fsdispatch.core.tasks import CANCELLED, DONE, FAILED, HELD, first_of
+from fsdispatch.share.packs import Store
+from fsdispatch.system.identity import is_proven_dead
+
+ABSENT = ("lost", "left")
+
+
+class Counts(Struct):
+    total: int = 0
+    waiting: int = 0
+    running: int = 0
+    done: int = 0
+    failed: int = 0
+    cancelled: int = 0
+
+    @property
+    def ended(self) -> int:
+        return self.done + self.failed + self.cancelled
+
+    def __str__(self) -> str:
+        names = ("failed", "cancelled", "running", "waiting")
+        rest = (f", {count:,} {name}" for name in names if (count := getattr(self, name)))
+        return f"{self.done:,} of {self.total:,} done{''.join(rest)}"
+
+
+class HeldTask(Struct):
+    task: str
+    job: int
+    index: int
+    input: str = ""
+    seconds: float | None = None
+    progress: str = ""
+
+
+class SlaveRow(Struct, kw_only=True):
+    id: str
+    host: str
+    state: str
+    note: str = ""
+    slots: int
+    memory_mb: int
+    gpus: int
+    tags: tuple[str, ...]
+    done: int = 0
+    tasks: list[HeldTask] = field(default_factory=list)
+
+
+class JobRow(Struct):
+    id: int
+    name: str
+    state: str
+    note: str
+    priority: int
+    tasks: Counts
+
+
+def count_tasks(jobs: Iterable[Job]) -> Counts:
+    counts = Counts()
+    for job in jobs:
+        by_state = job.tasks.counts
+        running = min(job.lanes, by_state[HELD])
+        counts.total += job.tasks.total
+        counts.running += running
+        counts.waiting += job.tasks.unfinished - running
+        counts.done += by_state[DONE]
+        counts.failed += by_state[FAILED]
+        counts.cancelled += by_state[CANCELLED]
+    return counts
+
+
+def job_state(state: State, job: Job) -> str:
+    counts = job.tasks.counts
+    if job.tasks.unfinished and (obstacle := state.obstacle(job)):
+        return job.paused or obstacle.partition(":")[0].partition(" ")[0]
+    if not state.has_ended(job):
+        return "running" if job.lanes or job.unpublished else "waiting"
+    if counts[FAILED]:
+        return "failed"
+    if counts[CANCELLED] and (job.cancelled or not job.promises):
+        return "cancelled"
+    return "done" if job.complete else "incomplete"
+
+
+def job_row(state: State, job: Job) -> JobRow:
+    name = job_state(state, job)
+    note = health.why_waiting(state, job) if job.tasks.unfinished and not job.lanes else ""
+    if name == "incomplete":
+        note = "its submitter stopped before all the inputs were in"
+    return JobRow(
+        job.number, job.spec.name, name, note, job.spec.terms.priority, count_tasks([job])
+    )
+
+
+def slave_rows(state: State, beats: dict[str, SlaveBeat], beats_age: float = 0.0) -> list[SlaveRow]:
+    """A row for each id's newest incarnation. It reads no file; `name_tasks` does."""
+    rows: dict[str, SlaveRow] = {}
+    for key in dict.fromkeys([*state.slaves, *beats]):
+        slave, beat = state.slaves.get(key), beats.get(key)
+        profile = slave.profile if slave else beats[key].profile
+        row = _blank_row(key, profile)
+        if slave:
+            row.tasks = _held_tasks(slave, beat, beats_age)
+            row.done = slave.done + (rows[row.id].done if row.id in rows else 0)
+        row.state, row.note = _condition(state, slave, beat, profile)
+        rows[row.id] = row
+    return sorted(rows.values(), key=lambda row: (len(row.id), row.id))
+
+
+def name_tasks(state: State, store: Store, rows: list[SlaveRow]) -> None:
+    for held in (task for row in rows for task in row.tasks):
+        held.input = label_or_blank(store, state.jobs[held.job], held.index)
+
+
+def label_or_blank(store: Store, job: Job, task: int) -> str:
+    try:
+        return store.label(job, task)
+    except OSError:
+        return ""
+
+
+def _blank_row(key: str, profile: Profile) -> SlaveRow:
+    capacity = profile.capacity
+    return SlaveRow(
+        id=slave_id(key),
+        host=profile.process.host,
+        state="",
+        slots=capacity.cpus,
+        memory_mb=capacity.memory_mb,
+        gpus=capacity.gpus,
+        tags=profile.tags,
+    )
+
+
+def _held_tasks(slave: Slave, beat: SlaveBeat | None, age: float) -> list[HeldTask]:
+    held: list[HeldTask] = []
+    for stint in slave.stints:
+        job = stint.job
+        running = {
+            each.task: HeldTask(
+                job.label(each.task), job.number, each.task, "", each.seconds + age, each.progress
+            )
+            for each in (beat.running if beat else ())
+            if each.ticket in stint.tickets
+            and ranges.contains(stint.tickets[each.ticket].open, each.task)
+        }
+        # A heartbeat is up to a second old. Tasks start in order, so the ledger tells the rest.
+        for ticket in stint.tickets.values():
+            for task in first_of(ticket.open, stint.lanes):
+                if len(running) < stint.lanes:
+                    running.setdefault(task, HeldTask(job.label(task), job.number, task))
+        held += running.values()
+    return held
+
+
+def _condition(
+    state: State, slave: Slave | None, beat: SlaveBeat | None, profile: Profile
+) -> tuple[str, str]:
+    if slave and slave.gone:
+        return ("lost", slave.gone.lost) if slave.gone.lost else ("left", "")
+    if beat and beat.gone:
+        return "left", ""
+    if is_proven_dead(profile.process):
+        return "lost", "its process ended"
+    if beat and beat.trouble:
+        return "stuck", beat.trouble
+    if (slave and slave.leaving) or (beat and beat.leaving):
+        return "leaving", ""
+    if slave and slave.tickets:
+        return "busy", ""
+    for job in state.active.values():
+        if slave and (reason := health.set_aside(state, job, slave)):
+            return "set aside", reason
+    return ("resting", beat.resting) if beat and beat.resting else ("idle", "")

@@ -1,0 +1,178 @@
+"""Telling a person how the work goes: in plain lines here, or live in `console`."""
+
+import shlex
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from fsdispatch.core import health, ranges, records
+from fsdispatch.core.job import Job
+from fsdispatch.core.state import State, slave_id
+from fsdispatch.core.tasks import CANCELLED, FAILED
+from fsdispatch.service.session import Session
+from fsdispatch.views import overview
+from fsdispatch.views.history import Narrator
+from fsdispatch.views.text import DataStream, duration, inert, plural, say
+
+PROGRESS_SECONDS = 5.0
+STUCK_SECONDS = 2.0
+FAILURES_NAMED = 50
+SKIPPED_NAMED = 4
+
+
+class Ending(NamedTuple):
+    job: Job
+    task: int
+    completion: records.Completed | None
+    reason: str  # Empty for a success.
+
+
+class Reporter:
+    """Plain lines on standard error."""
+
+    def __init__(self, session: Session, jobs: Callable[[], list[Job]]) -> None:
+        self.session = session
+        self.jobs = jobs  # Those to report on. Call it with the session's lock held.
+        self.began = time.monotonic()
+        self.streams = {name: DataStream(name) for name in ("out", "err")}
+        self._news: deque[records.Record] = deque()
+        self._failures_told: dict[int, set[int]] = {}
+        self._next_progress = self.began + PROGRESS_SECONDS
+        self._last_progress = self._last_hindrance = ""
+        self._hindered_since: float | None = None
+
+    def note(self, record: records.Record) -> None:
+        if self.session.has_caught_up and isinstance(
+            record, records.Completed | records.Noted | records.SlaveJoined | records.SlaveGone
+        ):
+            self._news.append(record)
+
+    def say(self, text: str) -> None:
+        say(text)
+
+    def write(self, stream: str, data: bytes) -> None:
+        self.streams[stream].write(data)
+
+    def refresh(self) -> None:
+        for ending in self.digest():
+            if ending.reason or ending.job.spec.source == "folder":
+                self.say(self._line(ending))
+        now = time.monotonic()
+        with self.session.changed:
+            progress, hindrance = str(overview.count_tasks(self.jobs())), self.hindrance()
+        if now >= self._next_progress and progress != self._last_progress:
+            self._next_progress, self._last_progress = now + PROGRESS_SECONDS, progress
+            self.say(progress)
+        self._hindered_since = (self._hindered_since or now) if hindrance else None
+        if (
+            hindrance != self._last_hindrance
+            and now - (self._hindered_since or now) > STUCK_SECONDS
+        ):
+            self._last_hindrance = hindrance
+            self.say(hindrance)
+
+    def close(self) -> None:
+        self.refresh()
+
+    def restore_terminal(self) -> None:
+        """For an exit that cannot wait for `close`."""
+
+    def hindrance(self) -> str:
+        state = self.session.state
+        for job in self.jobs():
+            if job.tasks.unfinished and not job.lanes and not state.has_ended(job):
+                held = job.paused or state.prerequisites(job)
+                why = health.why_waiting(state, job) if held else health.lack_of_slaves(state, job)
+                if why:
+                    return inert(f"Job {job.number} waits: {why}.")
+        return ""
+
+    def digest(self, successes_per_record: int | None = None) -> Iterator[Ending]:
+        """The tasks that have ended since the last call. Other news is said at once."""
+        session = self.session
+        with session.changed:
+            jobs = {job.number: job for job in self.jobs()}
+            news = [self._news.popleft() for _ in range(len(self._news))]
+            failed = [ending for job in jobs.values() for ending in self._new_failures(job)]
+        for record in news:
+            if not isinstance(record, records.Completed):
+                if self._is_newsworthy(session.state, record):
+                    for line in Narrator(session.state, session.store).tell(record):
+                        self.say(inert(line))
+            elif job := jobs.get(record.job):
+                wanted = successes_per_record or (None if job.spec.source == "folder" else 0)
+                for task in islice(ranges.each(record.done), wanted):
+                    yield Ending(job, task, record, "")
+        yield from failed
+
+    def name(self, ending: Ending) -> str:
+        return inert(overview.label_or_blank(self.session.store, ending.job, ending.task), 80)
+
+    def where(self, ending: Ending) -> str:
+        if ending.completion is None:
+            return ""
+        slave = f"slave {slave_id(ending.completion.slave)}"
+        try:
+            outcome = self.session.store.outcome(ending.job, ending.completion, ending.task)
+        except OSError:
+            return slave
+        return f"{slave}, {duration(outcome.seconds)}"
+
+    def _new_failures(self, job: Job) -> list[Ending]:
+        told = self._failures_told.setdefault(job.number, set())
+        if len(told) == len(job.failures) or not job.batches[job.listing_start :]:
+            return []
+        told.intersection_update(job.failures)
+        fresh = [task for task in job.failures.keys() - told if job.tasks.is_listed(task)]
+        told.update(fresh)
+        return [
+            Ending(job, task, job.completion_of(task), job.failures[task].reason)
+            for task in sorted(fresh)[:FAILURES_NAMED]
+        ]
+
+    @staticmethod
+    def _is_newsworthy(state: State, record: records.Record) -> bool:
+        slave = state.slaves.get(getattr(record, "slave", ""))
+        return slave is None or not slave.profile.only_for
+
+    def _line(self, ending: Ending) -> str:
+        where = f" ({where})" if (where := self.where(ending)) else ""
+        verdict, why = ("FAILED", f": {inert(ending.reason)}") if ending.reason else ("done", "")
+        return f"{verdict} {ending.job.label(ending.task)} {self.name(ending)}{where}{why}"
+
+
+def opening_line(job: Job) -> str:
+    total = job.tasks.total
+    return (
+        f"Job {job.number} ({inert(job.spec.name)}): {plural(total, 'task')}: {job.kept:,} already "
+        f"done, {job.adopted:,} still running, {total - job.kept - job.adopted:,} to run."
+    )
+
+
+def skipped_lines(skipped: dict[str, list[str]]) -> Iterator[str]:
+    for reason, names in skipped.items():
+        more = f" and {len(names) - SKIPPED_NAMED:,} more" if len(names) > SKIPPED_NAMED else ""
+        yield inert(f"Skipped ({reason}): {', '.join(names[:SKIPPED_NAMED])}{more}")
+
+
+def summary(session: Session, job: Job, seconds: float, flags: str | None) -> Iterator[str]:
+    """How a job ended. `flags` is what the user must type to reach this farm, if anything."""
+    state, counts = session.state, overview.count_tasks([job])
+    farm = f" --flags {shlex.quote(flags)}" if flags else ""
+    yield f"Job {job.number} ({inert(job.spec.name)}): {counts} in {duration(seconds)}."
+    for task in islice(ranges.each(job.tasks.find(FAILED)), FAILURES_NAMED):
+        name = inert(overview.label_or_blank(session.store, job, task), 80)
+        yield f"  {name} failed: {inert(job.failures[task].reason)}"
+        yield f"    fsdispatch show {job.label(task)}{farm}"
+    if counts.failed > FAILURES_NAMED:
+        yield f"  To list all {counts.failed:,}: fsdispatch results {job.number} --failed{farm}"
+    if job.paused == "interrupted" and job.tasks.unfinished:
+        yield "Interrupted. Type the same command again to go on."
+    elif job.tasks.unfinished:
+        yield f"The rest wait: {inert(health.why_waiting(state, job))}."
+    elif not job.complete and not job.tasks.counts[CANCELLED]:
+        yield "Its submitter stopped before all the inputs were in. Submit it again."
+    if counts.failed:
+        yield f"To run the failed tasks again: fsdispatch retry {job.number}{farm}"

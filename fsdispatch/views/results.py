@@ -1,0 +1,138 @@
+"""`fsdispatch results`, in each of its formats."""
+
+import codecs
+import csv
+import io
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from fsdispatch.client.results import Row, output
+from fsdispatch.core.job import Job
+from fsdispatch.core.messages import FIELD_SEPARATOR
+from fsdispatch.core.state import State, slave_id
+from fsdispatch.core.tasks import DONE, STATE_NAMES
+from fsdispatch.share.codec import encode_text
+from fsdispatch.share.packs import Store, input_text
+from fsdispatch.views.text import inert, timestamp
+
+CSV_COLUMNS = (
+    "task",
+    "input",
+    "state",
+    "exit_code",
+    "stdout",
+    "stderr",
+    "slave",
+    "attempts",
+    "seconds",
+    "reason",
+)
+_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+# A spreadsheet set to another separator would start a new cell, or row, at these.
+_FORMULA_WITHIN = re.compile(
+    r"(?<=[;\t\n\r])(?=[ \"]*(?:[=@]|[+-](?![\d.]+(?:[eE][+-]?\d+)?(?:[;\t\n\r]|$))))"
+)
+
+
+class ResultsView:
+    def __init__(self, state: State, store: Store, job: Job) -> None:
+        self._state = state
+        self._store = store
+        self._job = job
+
+    def render(self, form: str, rows: Iterable[Row]) -> Iterator[bytes]:
+        forms: dict[str, Callable[[Iterable[Row]], Iterator[bytes]]] = {
+            "text": self._text,
+            "failures": self._failures,
+            "jsonl": self._jsonl,
+            "csv": self._csv,
+            "dispense": self._dispense,
+        }
+        return forms[form](rows)
+
+    def _output(self, row: Row, stream: str) -> Iterator[bytes]:
+        return output(self._store, self._job, row, stream)
+
+    def _facts(self, row: Row) -> dict[str, Any]:
+        job, task = self._job, row.task
+        failure, state = job.failures.get(task), job.tasks[task]
+        return {
+            "task": job.label(task),
+            "input": input_text(job.spec, row.input),
+            "state": STATE_NAMES[state],
+            "exit_code": failure.exit_code if failure else 0 if state == DONE else None,
+            "slave": slave_id(row.completion.slave) if row.completion else None,
+            "attempts": job.attempts_of(task),
+            "seconds": round(row.outcome.seconds, 6) if row.outcome else None,
+            "reason": failure.reason if failure else None,
+        }
+
+    def _text(self, rows: Iterable[Row]) -> Iterator[bytes]:
+        for row in rows:
+            yield from self._output(row, "out")
+
+    def _failures(self, rows: Iterable[Row]) -> Iterator[bytes]:
+        for facts in map(self._facts, rows):
+            cells = (inert(facts[key] or "") for key in ("task", "input", "reason"))
+            yield "\t".join(cells).encode() + b"\n"
+
+    def _jsonl(self, rows: Iterable[Row]) -> Iterator[bytes]:
+        for row in rows:
+            facts, outcome = self._facts(row), row.outcome
+            if outcome is None or not outcome.detail.spilled:
+                facts["stdout"] = outcome.stdout.decode(errors="replace") if outcome else ""
+                facts["stderr"] = outcome.detail.stderr.decode(errors="replace") if outcome else ""
+                yield encode_text(facts) + b"\n"
+                continue
+            yield encode_text(facts)[:-1]
+            for stream in ("out", "err"):  # In pieces, since it may be larger than memory.
+                yield b',"std%b":"' % stream.encode()
+                pieces = codecs.iterdecode(self._output(row, stream), "utf-8", "replace")
+                yield from (encode_text(piece)[1:-1] for piece in pieces)
+                yield b'"'
+            yield b"}\n"
+
+    def _csv(self, rows: Iterable[Row]) -> Iterator[bytes]:
+        buffer = io.StringIO()
+        writer = csv.writer(buffer)
+
+        def line(cells: Iterable[object]) -> bytes:
+            buffer.seek(0)
+            buffer.truncate()
+            writer.writerow(_as_text(cell) if isinstance(cell, str) else cell for cell in cells)
+            return buffer.getvalue().encode(errors="replace")
+
+        columns = self._job.spec.columns
+        yield line([*CSV_COLUMNS, *(f"input.{c}" if c in CSV_COLUMNS else c for c in columns)])
+        for row in rows:
+            facts = self._facts(row)
+            for stream in ("out", "err"):
+                text = b"".join(self._output(row, stream)).decode(errors="replace")
+                facts[f"std{stream}"] = text.removesuffix("\n")
+            values = row.input.split(FIELD_SEPARATOR) if columns else []
+            yield line(
+                [*map(facts.get, CSV_COLUMNS), *(v.decode(errors="replace") for v in values)]
+            )
+
+    def _dispense(self, rows: Iterable[Row]) -> Iterator[bytes]:
+        job = self._job
+        yield f"Starting [{timestamp(job.opened_time)}]\n".encode()
+        for row in rows:
+            if row.completion is None or job.tasks[row.task] != DONE:
+                continue
+            slave = self._state.slaves[row.completion.slave]
+            host, when = inert(slave.profile.process.host), timestamp(row.completion.time)
+            yield f"Data from {host} ({slave.id}) [{when}]\n".encode()
+            text = input_text(job.spec, row.input).encode(errors="surrogateescape")
+            for data in (text, b"".join(self._output(row, "out"))):
+                yield b" ".join(data.splitlines()) + b"\n"
+        if not job.tasks.unfinished:
+            yield f"Finished [{timestamp(job.last_time)}]\n".encode()
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet shows a cell that starts with an apostrophe as it is, and never runs it."""
+    cell = _FORMULA_WITHIN.sub("'", cell)
+    return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell

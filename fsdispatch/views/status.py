@@ -1,0 +1,100 @@
+"""`fsdispatch status`, for people and for scripts."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from fsdispatch.client import presence
+from fsdispatch.client.follower import Follower
+from fsdispatch.share import feeds
+from fsdispatch.share.farm import Farm
+from fsdispatch.share.packs import Store
+from fsdispatch.system.host import Host
+from fsdispatch.views import overview
+from fsdispatch.views.overview import Counts, HeldTask, JobRow, SlaveRow
+from fsdispatch.views.text import duration, inert, plural
+
+ENDED_JOBS_SHOWN = 10
+TASKS_SHOWN = 3
+
+
+class MasterRow(Struct):
+    host: str
+    pid: int
+
+
+class Status(Struct):
+    farm: str
+    master: MasterRow | None
+    tasks: Counts
+    slaves: list[SlaveRow]
+    jobs: list[JobRow]
+    warnings: list[str]
+
+
+def read_status(farm: Farm) -> Status:
+    follower = Follower(farm)
+    state = follower.catch_up()
+    master = presence.live_master(farm, Host())
+    slaves = overview.slave_rows(state, presence.slave_beats(farm, state))
+    overview.name_tasks(state, Store(farm), slaves)
+    warnings = [*follower.damage, *filter(None, [state.low_space])]
+    unread = set(feeds.announcements(farm).values()) - state.feeds.keys()
+    if unread and not master:
+        warnings.append(f"{plural(len(unread), 'request')} in the inbox, for the next master.")
+    return Status(
+        farm.root,
+        MasterRow(master.process.host, master.process.pid) if master else None,
+        overview.count_tasks(state.jobs.values()),
+        slaves,
+        [overview.job_row(state, job) for job in state.jobs.values()],
+        warnings,
+    )
+
+
+def describe(status: Status) -> str:
+    master = status.master
+    lines = _table(
+        [
+            ("Farm", status.farm),
+            ("Master", f"on {master.host}, process {master.pid}" if master else "none is running"),
+            ("Tasks", str(status.tasks)),
+            *(("Warning", warning) for warning in status.warnings),
+        ]
+    )
+    over = [job.id for job in status.jobs if not job.tasks.waiting and not job.tasks.running]
+    hidden = set(over[:-ENDED_JOBS_SHOWN])
+    jobs = [
+        (str(job.id), job.name, job.state, f"{job.tasks}{f'; {job.note}' if job.note else ''}")
+        for job in status.jobs
+        if job.id not in hidden
+    ]
+    if jobs:
+        lines += ["", *_table([("JOB", "NAME", "STATE", "TASKS"), *jobs])]
+    if hidden:
+        lines.append(f"and {plural(len(hidden), 'older job')}; --json lists all")
+    slaves = [
+        (row.id, row.host, row.state, f"{len(row.tasks)}/{row.slots}", f"{row.done:,}", holds(row))
+        for row in status.slaves
+    ]
+    header = ("SLAVE", "HOST", "STATE", "SLOTS", "DONE", "HOLDS")
+    lines += ["", *_table([header, *slaves])] if slaves else ["", "No slave has joined yet."]
+    return "\n".join(lines)
+
+
+def holds(row: SlaveRow) -> str:
+    shown = ", ".join(map(_held, row.tasks[:TASKS_SHOWN]))
+    more = len(row.tasks) - TASKS_SHOWN
+    return row.note or (f"{shown} and {more} more" if more > 0 else shown)
+
+
+def _held(task: HeldTask) -> str:
+    facts = [] if task.seconds is None else [duration(task.seconds)]
+    facts += [task.progress] if task.progress else []
+    return inert(task.input, 40) + (f" ({', '.join(facts)})" if facts else "")
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    cells = [[inert(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

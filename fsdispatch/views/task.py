@@ -1,0 +1,174 @@
+"""`fsdispatch show`: one task's attempts and output, and why it failed or still waits."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+
+from fsdispatch.client import presence
+from fsdispatch.client.follower import Follower
+from fsdispatch.client.results import output, read_from, row_of
+from fsdispatch.core import health, ranges, records
+from fsdispatch.core.job import Job
+from fsdispatch.core.state import State, slave_id, tickets_of
+from fsdispatch.core.tasks import DONE, HELD, STATE_NAMES
+from fsdispatch.share.packs import Store
+from fsdispatch.system.host import Host
+from fsdispatch.views import overview
+from fsdispatch.views.text import DataStream, duration, inert, inert_block, say, timestamp
+
+TAIL_BYTES = 16_000
+EMISSIONS_SHOWN = 10
+FOLLOW_SECONDS = 0.25
+
+
+def describe_task(state: State, store: Store, job: Job, task: int) -> Iterator[str]:
+    yield f"Task      {job.label(task)} of job {job.number} ({inert(job.spec.name)})"
+    yield f"Input     {inert(store.label(job, task), 2000)}"
+    if job.spec.command:
+        yield f"Action    {inert(job.spec.command, 2000)}"
+    yield f"State     {inert(_standing(state, store, job, task), 1000)}"
+    for number, attempt in enumerate(_attempts(store, job.number, task), 1):
+        yield f"Attempt {number} {inert(attempt)}"
+    emitted = _emitted(store, job, task, 0)
+    if len(emitted) > EMISSIONS_SHOWN:
+        yield f"Emitted   {len(emitted) - EMISSIONS_SHOWN:,} earlier results, then:"
+    yield from (f"Emitted   {inert(text)}" for text in emitted[-EMISSIONS_SHOWN:])
+    for stream in ("out", "err"):
+        tail, size = b"", 0
+        for data in _output_so_far(store, job, task, stream, 0):
+            tail, size = (tail + data)[-TAIL_BYTES:], size + len(data)
+        if size:
+            part = f" (the end of {size:,} bytes)" if size > TAIL_BYTES else ""
+            yield f"\n--- std{stream}{part} ---"
+            yield inert_block(tail.decode(errors="surrogateescape")).removesuffix("\n")
+
+
+def follow_task(follower: Follower, store: Store, number: int, task: int) -> bool:
+    """Print the task's output as it comes, until it ends. True if it succeeded."""
+    streams = {name: DataStream(name) for name in ("out", "err")}
+    offsets, attempt, emitted, progress = dict.fromkeys(streams, 0), None, 0, ""
+    while job := follower.catch_up().jobs.get(number):
+        if (current := _attempt_of(job, task)) not in (None, attempt):
+            if attempt is not None:
+                say(f"--- attempt {job.attempts_of(task)} ---")
+            offsets, attempt = dict.fromkeys(streams, 0), current
+        for name, stream in streams.items():
+            for data in _output_so_far(store, job, task, name, offsets[name]):
+                offsets[name] += len(data)
+                stream.write(data)
+            stream.flush()
+        for text in _emitted(store, job, task, emitted):
+            emitted += 1
+            say(f"emitted: {inert(text)}")
+        running = _running(follower.state, store, job, task)
+        if running and running[1].progress not in ("", progress):
+            progress = running[1].progress
+            say(f"progress: {inert(progress)}")
+        if job.tasks[task] >= DONE:
+            say(f"{job.label(task)} {inert(_standing(follower.state, store, job, task))}")
+            return job.tasks[task] == DONE
+        Host().sleep(FOLLOW_SECONDS)
+    return False
+
+
+def _standing(state: State, store: Store, job: Job, task: int) -> str:
+    if failure := job.failures.get(task):
+        return f"failed: {failure.reason}"
+    if job.tasks[task] >= DONE:
+        return STATE_NAMES[job.tasks[task]]
+    no_master = "" if presence.live_master(store.farm, Host()) else "; no master is running"
+    if job.tasks[task] != HELD:
+        return f"waiting: {health.why_waiting(state, job, task)}{no_master}"
+    if running := _running(state, store, job, task):
+        row, held = running
+        lasted = "" if held.seconds is None else f" for {duration(held.seconds)}"
+        progress = f"; progress: {held.progress}" if held.progress else ""
+        return f"running on slave {row.id} ({row.host}){lasted}{progress}{no_master}"
+    return f"waiting: it is queued on a slave, behind other tasks{no_master}"
+
+
+def _running(
+    state: State, store: Store, job: Job, task: int
+) -> tuple[overview.SlaveRow, overview.HeldTask] | None:
+    rows = overview.slave_rows(state, presence.slave_beats(store.farm, state))
+    return next(((r, held) for r in rows for held in r.tasks if held.task == job.label(task)), None)
+
+
+def _attempt_of(job: Job, task: int) -> tuple[str, int] | None:
+    if completion := job.completion_of(task):
+        return completion.slave, completion.ticket
+    holders = (t.record for t in tickets_of(job) if ranges.contains(t.open, task))
+    return next(((record.slave, record.ticket) for record in holders), None)
+
+
+def _output_so_far(store: Store, job: Job, task: int, stream: str, offset: int) -> Iterator[bytes]:
+    raw = store.input_of(job, task)
+    if job.completion_of(task):
+        for data in output(store, job, row_of(store, job, task, raw), stream):
+            yield data[offset:]
+            offset = max(0, offset - len(data))
+    elif attempt := _attempt_of(job, task):
+        path = store.files(job).spill(*attempt, task, stream, os.fsdecode(raw))
+        with suppress(FileNotFoundError):
+            if os.path.basename(path) in store.farm.disk.list(os.path.dirname(path)):
+                yield from read_from(store, path, offset)
+
+
+def _emitted(store: Store, job: Job, task: int, skip: int) -> list[str]:
+    texts: list[str] = []
+    for record in (each for each in job.emitted if each.task == task):
+        if skip < record.count:
+            texts += (emission.text for emission in store.emissions(job, record)[skip:])
+        skip = max(0, skip - record.count)
+    return texts
+
+
+def _attempts(store: Store, number: int, task: int) -> list[str]:
+    """The state keeps only the last attempt, so this reads the ledger again."""
+    follower = Follower(store.farm)
+    starts: dict[tuple[str, int], str] = {}
+    ends: dict[tuple[str, int], str] = {}
+
+    def note(record: records.Record) -> None:
+        state = follower.state
+        if isinstance(record, records.Allocated):
+            if (
+                record.job == number
+                and ranges.contains(record.tasks, task)
+                and record.slave in state.slaves
+            ):
+                host = state.slaves[record.slave].profile.process.host
+                where = f"slave {slave_id(record.slave)} ({host})"
+                starts[record.slave, record.ticket] = f"{timestamp(record.time)} on {where}"
+            return
+        for key in starts.keys() - ends.keys():
+            slave = state.live.get(key[0])
+            ticket = slave.tickets.get(key[1]) if slave else None
+            if ticket is None or not ranges.contains(ticket.open, task):
+                ends[key] = _how_it_ended(store, state.jobs.get(number), record, key, task)
+
+    follower.catch_up(note)
+    return [
+        f"{start}: {ends.get(key, 'under way')}"
+        for key, start in starts.items()
+        if ends.get(key) != ""
+    ]
+
+
+def _how_it_ended(
+    store: Store, job: Job | None, record: records.Record, key: tuple[str, int], task: int
+) -> str:
+    """Empty for a task that was handed back before it started."""
+    match record:
+        case records.Completed() if job and (record.slave, record.ticket) == key:
+            failures = (each for each in (*record.failed, *record.retried) if each.task == task)
+            verdict = next((each.reason for each in failures), "succeeded")
+            with suppress(OSError, KeyError):
+                verdict += f" ({duration(store.outcome(job, record, task).seconds)})"
+            return verdict
+        case records.HandedBack():
+            stopped = "handed back when its slave was stopped" if record.started else ""
+            return f"could not start: {record.unable}" if record.unable else stopped
+        case records.SlaveGone():
+            return f"its slave was lost: {record.lost}" if record.lost else ""
+    return "stopped"

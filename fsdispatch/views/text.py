@@ -1,0 +1,70 @@
+"""Making names and output from tasks safe to show, and numbers easy to read."""
+
+import codecs
+import re
+import sys
+import time
+
+# Terminal escapes and other controls, marks that reorder text, and undecodable bytes.
+_ACTIVE = "\0-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
+_ACTIVE_IN_BLOCK = re.compile(f"[{_ACTIVE}]")
+_ACTIVE_IN_LINE = re.compile(f"[\t\n{_ACTIVE}]")
+_COLOUR = re.compile("\x1b\\[[0-9;]*[mK]")
+
+
+def _spelled(match: re.Match[str]) -> str:
+    code = ord(match[0])
+    return f"\\x{code - 0xDC00:02x}" if 0xDC80 <= code <= 0xDCFF else ascii(match[0])[1:-1]
+
+
+def inert(text: str, limit: int = 400) -> str:
+    """One line that can do nothing to a terminal."""
+    shortened = text if len(text) <= limit else text[: limit - 3] + "..."
+    return _ACTIVE_IN_LINE.sub(_spelled, _COLOUR.sub("", shortened))
+
+
+def inert_block(text: str) -> str:
+    plain = _COLOUR.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
+    return _ACTIVE_IN_BLOCK.sub(_spelled, plain)
+
+
+def say(text: str) -> None:
+    """A message for people, on standard error."""
+    sys.stderr.write(inert_block(text) + "\n")
+    sys.stderr.flush()
+
+
+class DataStream:
+    """Byte for byte into a file or pipe, and as inert text onto a terminal."""
+
+    def __init__(self, name: str = "out") -> None:
+        self._stream = sys.stdout if name == "out" else sys.stderr
+        self.is_terminal = self._stream.isatty()
+        self._decode = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode
+
+    def write(self, data: bytes) -> None:
+        if self.is_terminal:
+            self._stream.write(inert_block(self._decode(data)))
+        else:
+            self._stream.buffer.write(data)
+
+    def flush(self) -> None:
+        self._stream.flush()
+
+
+def duration(seconds: float) -> str:
+    if seconds < 10:
+        return f"{seconds:.2f}s" if seconds < 1 else f"{seconds:.1f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes < 60:
+        return f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h{minutes:02}m" if hours < 48 else f"{hours // 24}d{hours % 24:02}h"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def timestamp(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
