@@ -14,6 +14,16 @@ INPUTS is one of:
   ::: a b ::: 1 2   one task per combination
 Typing the same command again resumes it."""
 
+_notify_option = click.option(
+    "--notify",
+    metavar="COMMAND",
+    help="Run this when a job ends, first fails or emits a result, "
+    "with the event as JSON on its input.",
+)
+_report_option = click.option(
+    "--report", type=click.Path(), metavar="FILE", help="Keep this page fresh while serving."
+)
+
 
 class _InWrittenOrder(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
@@ -37,6 +47,8 @@ def cli() -> None:
 @options.job_options
 @options.lease_option
 @options.keep_slaves_option
+@_notify_option
+@_report_option
 def run(**given: Any) -> int:
     """Run a job here. Slaves on other machines may join in."""
     from fsdispatch.cli import jobs
@@ -48,6 +60,8 @@ def run(**given: Any) -> int:
 @options.job_options
 @options.lease_option
 @options.keep_slaves_option
+@_notify_option
+@_report_option
 @click.option("--watch", is_flag=True, help="Serve until stopped, not only until all jobs end.")
 @click.option("--standby", is_flag=True, help="Wait, and take over if the master dies.")
 def master(**given: Any) -> int:
@@ -83,6 +97,7 @@ def slave(**given: Any) -> int:
 @cli.command(cls=JobCommand, epilog=_INPUTS_HELP)
 @options.job_options
 @click.option("--wait", is_flag=True, help="Stay until the job has ended.")
+@_notify_option
 def submit(**given: Any) -> int:
     """Add a job, whether or not a master is up."""
     from fsdispatch.cli import jobs
@@ -152,6 +167,23 @@ def log(**given: Any) -> int:
     from fsdispatch.cli import reading
 
     return reading.log(**given)
+
+
+@cli.command()
+@farm_options
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(),
+    default="report.html",
+    metavar="FILE",
+    help="Its suffix picks the form: .html, .dot or .svg. Default: report.html.",
+)
+def report(**given: Any) -> int:
+    """Write a page about the farm's jobs, or the graph of their tasks."""
+    from fsdispatch.cli import reporting
+
+    return reporting.report(**given)
 
 
 @cli.command()
