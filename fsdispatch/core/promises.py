@@ -43,19 +43,26 @@ class Promises:
         self.free: dict[str, Value | Broken | None] = {}
         self.news: list[str] | None = None  # If a list, free promises are added as they settle.
         self.call_counts: dict[str, int] = {}
-        self._calls: dict[str, list[tuple[int, int]]] = {}  # Per feed: (serial, task) per batch.
+        self._calls: dict[
+            str, tuple[list[int], Ranges]
+        ] = {}  # Each batch's first serial and tasks.
         self._named: dict[str, int] = {}
         self._causes: dict[int, Node] = {}
         self._waiters: dict[Node, list[int]] = {}
         self._missing: dict[int, int] = {}
         self._holders: dict[str, set[Node]] = {}  # Tasks, and feeds by name.
 
-    def task_of_call(self, feed: str, serial: int) -> int | None:
+    def span_of_call(self, feed: str, serial: int) -> tuple[int, int] | None:
+        """A client's call as a task, and the end of the batch of tasks that it came in."""
         if not 0 <= serial < self.call_counts.get(feed, 0):
             return None
-        starts = self._calls[feed]
-        first_serial, first_task = starts[bisect_right(starts, serial, key=lambda s: s[0]) - 1]
-        return first_task + serial - first_serial
+        serials, spans = self._calls[feed]
+        index = bisect_right(serials, serial) - 1
+        return spans[index][0] + serial - serials[index], spans[index][1]
+
+    def task_of_call(self, feed: str, serial: int) -> int | None:
+        span = self.span_of_call(feed, serial)
+        return span[0] if span else None
 
     def node(self, name: str) -> Node:
         task = self._named.get(name)
@@ -96,7 +103,9 @@ class Promises:
     def add_calls(self, feed: str, tasks: Ranges, links: list[Link]) -> None:
         first, count = tasks[0][0], ranges.count(tasks)
         serial = self.call_counts.get(feed, 0)
-        self._calls.setdefault(feed, []).append((serial, first))
+        serials, spans = self._calls.setdefault(feed, ([], []))
+        serials.append(serial)
+        spans.append((first, first + count))
         self.call_counts[feed] = serial + count
         for link in links:
             self.links[first + link.position] = link

@@ -15,6 +15,9 @@ from fsdispatch.core.messages import (
 
 Owner = str | AttemptId
 
+# The first character of a field's text says what the rest is.
+LITERAL, PICKLED = "=", "p"
+
 
 class Transaction(NamedTuple):
     feed: str
@@ -67,6 +70,7 @@ class Spaces:
     def __init__(self) -> None:
         self.named: dict[str, Space] = {}
         self.transactions: dict[Owner, Transaction] = {}
+        self._rolled_back: set[str] = set()  # Without their client's knowledge.
         # Only for the feed that a client listens to. None answers a withdrawn request.
         self.listener = ""
         self.answers: dict[str, Fields | None] = {}
@@ -76,8 +80,10 @@ class Spaces:
             case Put(space, tuples, None):
                 for fields in tuples:
                     self.put(space, fields)
-            case Put(space, tuples, str(name)):
+            case Put(space, tuples, str(name)) if name not in self._rolled_back:
                 self._transaction(name, feed).written.extend((space, each) for each in tuples)
+            case Seek(name, owner=owner) if owner in self._rolled_back:
+                self.answer(feed, name, None)
             case Seek():
                 self._seek(feed, request)
             case Withdraw(name):
@@ -85,6 +91,9 @@ class Spaces:
                     if each.seekers.pop(name, None):
                         self.answer(feed, name, None)
             case Settle(name, commit):
+                if commit:
+                    self.answer(feed, name, None if name in self._rolled_back else [])
+                self._rolled_back.discard(name)
                 self.settle(name, commit=commit)
 
     def put(self, name: str, fields: Fields) -> None:
@@ -110,6 +119,7 @@ class Spaces:
         self._dismiss(of_feed=feed)
         for owner, transaction in list(self.transactions.items()):
             if transaction.feed == feed and isinstance(owner, str):
+                self._rolled_back.add(owner)
                 self.settle(owner, commit=False)
 
     def answer(self, feed: str, name: str, fields: Fields | None) -> None:

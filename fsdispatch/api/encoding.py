@@ -1,0 +1,215 @@
+"""Turning a call into a task's input: its name, its pickled function, and its pickled arguments.
+
+What is large, or used again, is stored once in a file of the job, and the input points at it.
+"""
+
+import io
+import pickle
+import threading
+from collections.abc import Callable
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from fsdispatch.api.steadiness import IMMUTABLE, steadiness_test
+from fsdispatch.api.travel import Stored, Ties, journey
+from fsdispatch.core.messages import FIELD_SEPARATOR
+from fsdispatch.core.spec import Location
+from fsdispatch.share.logs import Log
+from fsdispatch.share.packs import JobFiles
+
+LARGE_BYTES = 1 << 14
+REPEATED_BYTES = 256  # A function larger than this is stored once it is used twice.
+LENGTH_BYTES = 4
+_REMEMBERED = 256
+_CONTAINER_ITEMS = 16
+_CONTAINER_DEPTH = 3
+_PROTOCOL = 5
+
+
+class Head(NamedTuple):
+    """The part of an input that is the same for every call of one function."""
+
+    data: bytes
+    ties: Ties
+    is_current: Callable[[], bool]
+
+
+class _Large(NamedTuple):
+    value: object  # Kept, so that its id is not reused.
+    stored: Stored
+    ties: Ties
+
+
+def pickle_result(value: object) -> bytes:
+    if type(value) in IMMUTABLE:
+        return pickle.dumps(value, _PROTOCOL)
+    pickled: bytes = cloudpickle.dumps(value, _PROTOCOL)
+    return pickled
+
+
+def split_input(raw: bytes) -> tuple[int, int]:
+    """Where the function's pickle starts, and where the arguments' does."""
+    start = raw.index(FIELD_SEPARATOR) + 1 + LENGTH_BYTES
+    return start, start + int.from_bytes(raw[start - LENGTH_BYTES : start], "little")
+
+
+class Blobs:
+    """One writer's file of stored objects for one job."""
+
+    def __init__(self, files: JobFiles, writer: str) -> None:
+        self._files = files
+        self._writer = writer
+        self._log: Log | None = None
+        self._known: dict[bytes, Location] = {}
+        self._lock = threading.Lock()
+
+    def store(self, data: bytes) -> Location:
+        digest = sha256(data).digest()
+        with self._lock:
+            if digest not in self._known:
+                self._log = self._log or self._files.create_log(self._writer, "data")
+                self._known[digest] = self._log.add_frame(data)
+            return self._known[digest]
+
+    @property
+    def unflushed_bytes(self) -> int:
+        return self._log.size - self._log.flushed if self._log else 0
+
+    def flush(self) -> None:
+        """It must succeed before any input that points here is sent."""
+        with self._lock:
+            if self._log:
+                self._log.flush()
+
+    def close(self) -> None:
+        if self._log:
+            self._log.close()
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Finds large arrays however deep they are."""
+
+    outsource: Callable[[object], object]
+    root: object
+
+    def reducer_override(self, value: Any) -> Any:
+        is_array = hasattr(type(value), "__array_interface__") and value is not self.root
+        if is_array and getattr(value, "nbytes", 0) >= LARGE_BYTES:
+            stored = self.outsource(value)
+            if stored is not value:
+                return stored.__reduce__()
+        return super().reducer_override(value)
+
+
+class Encoder:
+    def __init__(self, job: str, blobs: Blobs) -> None:
+        self.blobs = blobs
+        self.on_new_function: Callable[[object], None] = lambda _: None
+        self._job = job
+        self._heads: dict[int, tuple[object, Head]] = {}
+        self._functions_seen: set[int] = set()
+        self._immutables: dict[int, _Large] = {}
+
+    def head(self, function: Callable[..., Any], *, repeated: bool = False) -> Head:
+        known = self._heads.get(id(function))
+        if known and known[1].is_current():
+            return known[1]
+        self.on_new_function(function)
+        ties = Ties()
+        pickled = self._pickle(function, ties, {})
+        repeated = repeated or hash(pickled) in self._functions_seen
+        is_final = repeated or not REPEATED_BYTES < len(pickled) < LARGE_BYTES
+        if len(pickled) > (REPEATED_BYTES if repeated else LARGE_BYTES):
+            pickled = pickle.dumps(Stored(self.blobs.store(pickled)), _PROTOCOL)
+        elif not is_final:
+            _make_room(self._functions_seen)
+            self._functions_seen.add(hash(pickled))
+        length = len(pickled).to_bytes(LENGTH_BYTES, "little")
+        head = Head(
+            _label(function) + FIELD_SEPARATOR + length + pickled, ties, steadiness_test(function)
+        )
+        if is_final:
+            _make_room(self._heads)
+            self._heads[id(function)] = function, head
+        return head
+
+    def encode(
+        self,
+        head: Head,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any] | None,
+        unchanging: dict[int, _Large] | None = None,
+    ) -> tuple[bytes, Ties]:
+        """`unchanging` is shared by calls whose arguments cannot change between them."""
+        if not kwargs:
+            for value in args:
+                kind = type(value)
+                if kind not in IMMUTABLE or (kind in (str, bytes) and len(value) >= LARGE_BYTES):
+                    break
+            else:
+                return head.data + pickle.dumps(args, _PROTOCOL), head.ties
+        ties, large = Ties(), {} if unchanging is None else unchanging
+        ties.add(head.ties)
+        values = (*args, *kwargs.values()) if kwargs else args
+        any_known = any(id(value) in large or id(value) in self._immutables for value in values)
+        whole = [args, kwargs] if kwargs else args
+        pickled = b"" if any_known else self._pickle(whole, ties, large)
+        if any_known or len(pickled) >= LARGE_BYTES:
+            args = tuple(self._lighten(value, ties, large) for value in args)
+            kwargs = kwargs and {k: self._lighten(v, ties, large) for k, v in kwargs.items()}
+            pickled = self._pickle([args, kwargs] if kwargs else args, ties, large)
+        return head.data + pickled, ties
+
+    def _pickle(self, value: object, ties: Ties, large: dict[int, _Large]) -> bytes:
+        outer = journey.ties, journey.job
+        journey.ties, journey.job = ties, self._job
+        try:
+            file = io.BytesIO()
+            pickler = _Pickler(file, _PROTOCOL)
+            pickler.root, pickler.outsource = value, lambda v: self._outsource(v, ties, large)
+            pickler.dump(value)
+            return file.getvalue()
+        finally:
+            journey.ties, journey.job = outer
+
+    def _lighten(self, value: Any, ties: Ties, large: dict[int, _Large], depth: int = 0) -> object:
+        """The value with its large parts outsourced. Small containers are often made per call."""
+        kind = type(value)
+        if (
+            kind in (tuple, list, dict)
+            and len(value) <= _CONTAINER_ITEMS
+            and depth < _CONTAINER_DEPTH
+        ):
+            parts = list(value.values() if kind is dict else value)
+            lighter = [self._lighten(part, ties, large, depth + 1) for part in parts]
+            if all(new is old for new, old in zip(lighter, parts, strict=True)):
+                return value
+            return dict(zip(value, lighter, strict=True)) if kind is dict else kind(lighter)
+        return self._outsource(value, ties, large)
+
+    def _outsource(self, value: object, ties: Ties, large: dict[int, _Large]) -> object:
+        cache = self._immutables if type(value) in IMMUTABLE else large
+        if id(value) not in cache:
+            own = Ties()
+            pickled = self._pickle(value, own, large)
+            if len(pickled) < LARGE_BYTES:
+                return value
+            if len(cache) >= _CONTAINER_ITEMS:
+                del cache[next(iter(cache))]
+            cache[id(value)] = _Large(value, Stored(self.blobs.store(pickled)), own)
+        entry = cache[id(value)] = cache.pop(id(value))
+        ties.add(entry.ties)
+        return entry.stored
+
+
+def _label(function: object) -> bytes:
+    named = getattr(function, "func", function)  # Of a partial.
+    name = getattr(named, "__name__", None) or type(named).__name__
+    return str(name)[:80].replace("\0", "").encode(errors="replace")
+
+
+def _make_room(cache: set[int] | dict[int, Any]) -> None:
+    if len(cache) >= _REMEMBERED:
+        cache.clear()

@@ -1,0 +1,128 @@
+"""Futures that other calls can depend on."""
+
+import pickle
+from concurrent.futures import Future
+from typing import Any, Generic, Protocol, Self, TypeVar
+
+from fsdispatch.api import travel
+from fsdispatch.api.travel import journey
+
+T = TypeVar("T")
+
+
+class Keeper(Protocol):
+    """What a client's promises need from it."""
+
+    def is_running(self, promise: "Promise[Any]") -> bool: ...
+    def cancelled(self, promise: "Promise[Any]") -> None: ...
+    def about_to_wait(self, promise: "Promise[Any]") -> None: ...
+    def let_go(self, promise: "Promise[Any]") -> None: ...
+
+
+class Promise(Future[T]):
+    """A `Future` that can be an argument of another call, which then gets its value.
+
+    A task cannot wait for one. It passes it on to `spawn`, or returns it as its own result.
+    """
+
+    def __init__(self, job: str, name: str, keeper: Keeper | None) -> None:
+        super().__init__()
+        self._job = job
+        self._name = name
+        self._keeper = keeper
+
+    def result(self, timeout: float | None = None) -> T:
+        self._before_waiting()
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._before_waiting()
+        return super().exception(timeout)
+
+    def running(self) -> bool:
+        return self._keeper is not None and not self.done() and self._keeper.is_running(self)
+
+    def cancel(self) -> bool:
+        if self._keeper is None or self.running():
+            return False
+        if self._mark_cancelled():
+            self._keeper.cancelled(self)
+        return self.cancelled()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._job != journey.job:
+            if not self.done():
+                raise pickle.PicklingError("A future of another Executor must be done first.")
+            return travel.itself, (self.result(),)
+        if journey.ties is None:
+            return travel.promise_named, (self._name,)
+        journey.ties.needs[self._name] = None
+        return travel.value_of, (self._name,)
+
+    def _mark_cancelled(self) -> bool:
+        """True for the one caller that did it."""
+        if not super().cancel():
+            return False
+        with self._condition:
+            first = self._state == "CANCELLED"
+            if first:
+                self.set_running_or_notify_cancel()  # Only this wakes `wait` and `as_completed`.
+        return first
+
+    def _before_waiting(self) -> None:
+        if self._keeper is None:
+            raise RuntimeError(
+                "A task cannot wait for a promise, because it would hold its slot meanwhile. "
+                "Pass the promise to fsdispatch.spawn as an argument, or return it."
+            )
+        self._keeper.about_to_wait(self)
+
+
+class Sender(Generic[T]):
+    """The right to deliver a promise. Pass it to the tasks that are to race for it."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def deliver(self, value: T) -> None:
+        """Takes effect when this task returns. The first wins, and cancels the other holders."""
+        from fsdispatch.api.task import running_call
+
+        running_call("Sender.deliver").deliver(self._name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if journey.ties is None:
+            raise pickle.PicklingError("A sender can only be passed on as a call's argument.")
+        journey.ties.senders[self._name] = None
+        return Sender, (self._name,)
+
+
+class OpenPromise(Promise[T]):
+    """A promise that belongs to no one call: any task that holds its `sender` may deliver it.
+
+    It is broken once the last holder has ended without doing so. Its maker counts as a holder
+    until it leaves the `with` block, waits for the promise, or ends.
+    """
+
+    def __init__(self, job: str, name: str, keeper: Keeper | None) -> None:
+        super().__init__(job, name, keeper)
+        self.sender = Sender[T](name)
+        self._waiters = _Waiters(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._keeper:
+            self._keeper.let_go(self)
+
+
+class _Waiters(list[Any]):
+    """`wait` and `as_completed` call no method of a future, but they do join this list."""
+
+    def __init__(self, promise: OpenPromise[Any]) -> None:
+        self._promise = promise
+
+    def append(self, waiter: Any) -> None:
+        super().append(waiter)
+        self._promise.__exit__()

@@ -1,0 +1,166 @@
+"""Giving a client's futures their results as the ledger names them."""
+
+import pickle
+import sys
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import InvalidStateError
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from fsdispatch.api.errors import BrokenPromise, TaskError, unpack_exception
+from fsdispatch.api.promise import Promise
+from fsdispatch.api.travel import journey
+from fsdispatch.client.results import Row, output
+from fsdispatch.core import ranges
+from fsdispatch.core.job import Job
+from fsdispatch.core.messages import Value
+from fsdispatch.core.promises import Broken, Node, Promises
+from fsdispatch.core.state import slave_id
+from fsdispatch.service.session import Session
+from fsdispatch.share.disk import TRANSIENT
+from fsdispatch.share.packs import SUCCESS, Outcome
+from fsdispatch.views.text import inert_block
+
+
+class _Due(NamedTuple):
+    promise: Promise[Any]
+    own: Node
+    outcome: Value | Broken
+
+
+class Settlement:
+    """`step` runs on the session's thread. `watch` may be called from any."""
+
+    def __init__(self, session: Session, promise_named: Callable[[str], Promise[Any]]) -> None:
+        self._session = session
+        self._promise_named = promise_named
+        self._job: Job | None = None
+        self._unplaced: deque[Promise[Any]] = deque()  # The ledger does not know them yet.
+        self._waiting: dict[Node, list[tuple[Promise[Any], Node]]] = {}
+        self._due: deque[_Due] = deque()
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._unplaced or self._waiting or self._due)
+
+    def watch(self, promise: Promise[Any]) -> None:
+        self._unplaced.append(promise)
+
+    def unsettled(self) -> list[Promise[Any]]:
+        with self._session.changed:
+            placed = [promise for each in self._waiting.values() for promise, _ in each]
+            return [*placed, *self._unplaced.copy(), *(due.promise for due in self._due.copy())]
+
+    def step(self) -> None:
+        with self._session.changed:
+            job = self._session.job
+            if job is None or job.promises is None or not self._session.has_caught_up:
+                return
+            self._collect(job, job.promises)
+        while self._due:
+            try:
+                self._settle(job, self._due[0])
+            except OSError as error:
+                if error.errno in TRANSIENT or not self._session.farm.is_mounted():
+                    return
+                fail(self._due[0].promise, TaskError(f"Its result cannot be read: {error}"))
+            self._due.popleft()
+        if self._unplaced:
+            with self._session.changed:
+                self._collect(job, job.promises)  # Promises that those results held.
+            if self._due:
+                self._session.wake()
+
+    def load(self, pickled: bytes) -> Any:
+        journey.promise_named = self._promise_named
+        return pickle.loads(pickled)
+
+    def relay_output(self, job: Job, task: int, outcome: Outcome) -> None:
+        """Print here what the call printed, as a local pool would have."""
+        row = Row(task, b"", job.completion_of(task), outcome)
+        for name, stream in (("out", sys.stdout), ("err", sys.stderr)):
+            if name == "out" or not outcome.detail.reason:
+                for data in output(self._session.store, job, row, name):
+                    with suppress(ValueError, AttributeError, BrokenPipeError):
+                        text = data.decode(errors="replace")
+                        stream.write(inert_block(text) if stream.isatty() else text)
+
+    def _collect(self, job: Job, promises: Promises) -> None:
+        if job is not self._job:  # The first look, or the ledger was read anew.
+            self._unplaced.extendleft(p for each in self._waiting.values() for p, _ in each)
+            self._job, self._waiting, job.news, promises.news = job, {}, [], []
+        ended, job.news = job.news or [], []
+        settled, promises.news = promises.news or [], []
+        nodes: list[Node] = [*ranges.each(ended), *settled] if self._waiting else []
+        for node in nodes:
+            for promise, own in self._waiting.pop(node, ()):
+                self._place(promises, promise, own, node)
+        for _ in range(len(self._unplaced)):
+            promise = self._unplaced[0]
+            node = promises.node(promise._name)
+            if isinstance(node, int) or node in promises.free:
+                self._place(promises, promise, node, node)
+            else:
+                self._unplaced.append(promise)
+            self._unplaced.popleft()
+
+    def _place(self, promises: Promises, promise: Promise[Any], own: Node, node: Node) -> None:
+        root = promises.root(node) if promises.forwards else node
+        outcome = promises.outcome(root)
+        if outcome is None:
+            self._waiting.setdefault(root, []).append((promise, own))
+        else:
+            self._due.append(_Due(promise, own, outcome))
+
+    def _settle(self, job: Job, due: _Due) -> None:
+        promise, own, outcome = due
+        if isinstance(outcome, Broken):
+            error = self._error(job, own, outcome.cause)
+            if error is None:
+                promise._mark_cancelled()
+            else:
+                fail(promise, error)
+            return
+        stored = self._session.store.frame(job, outcome.at).outcome(outcome.task)
+        if stored.stdout or stored.detail is not SUCCESS:
+            self.relay_output(job, outcome.task, stored)
+        try:
+            value = self.load(
+                stored.detail.delivered[outcome.delivered] if outcome.delivered else stored.value
+            )
+        except Exception as problem:
+            fail(promise, problem)
+            return
+        try:
+            promise.set_result(value)
+        except InvalidStateError:  # It was cancelled here meanwhile.
+            return
+
+    def _error(self, job: Job, own: Node, cause: Node) -> BaseException | None:
+        """None for a cancellation."""
+        if isinstance(cause, str):
+            return BrokenPromise(
+                "Every task that could deliver the promise ended without doing so."
+            )
+        failure, completion = job.failures.get(cause), job.completion_of(cause)
+        if failure is None:
+            return None
+        where = f"task {job.label(cause)}"
+        stored = self._session.store.outcome(job, completion, cause) if completion else None
+        if completion and stored:
+            where += f" on slave {slave_id(completion.slave)}"
+            if own == cause:
+                self.relay_output(job, cause, stored)
+        if stored and stored.value:
+            error = unpack_exception(stored.value, where)
+        else:
+            error = TaskError(f"{where.capitalize()} failed: {failure.reason}")
+        if own != cause:
+            error.add_note(f"Raised by {where}, which this call depends on.")
+        return error
+
+
+def fail(promise: Promise[Any], error: BaseException) -> None:
+    with suppress(InvalidStateError):
+        promise.set_exception(error)

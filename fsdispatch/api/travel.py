@@ -1,0 +1,66 @@
+"""What pickling and unpickling need to know about the call that they are part of."""
+
+import pickle
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from fsdispatch.core.spec import Location
+
+
+class Ties:
+    """The promises met while pickling one call's function and arguments."""
+
+    __slots__ = ("needs", "senders")
+
+    def __init__(self) -> None:
+        self.needs: dict[str, None] = {}
+        self.senders: dict[str, None] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self.needs or self.senders)
+
+    def add(self, other: "Ties") -> None:
+        self.needs.update(other.needs)
+        self.senders.update(other.senders)
+
+
+def _nowhere(*_: object) -> Any:
+    raise pickle.UnpicklingError("Only a task, or the Executor of its job, can load this.")
+
+
+class _Journey(threading.local):
+    ties: Ties | None = None  # None while a result is pickled: a promise then stays a promise.
+    job: str = ""  # The token of the job that the call belongs to.
+    read_stored: Callable[[Location], bytes] = staticmethod(_nowhere)
+    value_of: Callable[[str], Any] = staticmethod(_nowhere)
+    promise_named: Callable[[str], Any] = staticmethod(_nowhere)
+
+
+journey = _Journey()
+
+
+class Stored:
+    """Stands for an object that was pickled into a file, to be shared by many calls."""
+
+    def __init__(self, at: Location) -> None:
+        self.at = at
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load_stored, (self.at.file, self.at.offset, self.at.size)
+
+
+def load_stored(file: str, offset: int, size: int) -> Any:
+    return pickle.loads(journey.read_stored(Location(file, offset, size)))
+
+
+def value_of(name: str) -> Any:
+    return journey.value_of(name)
+
+
+def promise_named(name: str) -> Any:
+    return journey.promise_named(name)
+
+
+def itself(value: Any) -> Any:
+    return value

@@ -1,0 +1,281 @@
+"""The warm process that runs Python calls for one slot. `slot/calls.py` is its other half."""
+
+import io
+import os
+import pickle
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from fsdispatch.api import task as task_api
+from fsdispatch.api.encoding import Blobs, Encoder, pickle_result, split_input
+from fsdispatch.api.errors import one_line, pack_exception
+from fsdispatch.api.promise import Promise
+from fsdispatch.api.snapshot import SnapshotImporter
+from fsdispatch.api.steadiness import IMMUTABLE
+from fsdispatch.api.travel import journey
+from fsdispatch.core.messages import Effect
+from fsdispatch.core.spec import Location
+from fsdispatch.errors import FarmError
+from fsdispatch.share.disk import FULL, TRANSIENT
+from fsdispatch.share.logs import read_frame
+from fsdispatch.share.opening import open_farm
+from fsdispatch.share.packs import Frame, JobFiles
+from fsdispatch.slot import calls
+from fsdispatch.slot.calls import BRAKE, ENTRY, USED, Eventful, Leg, LegEnd
+from fsdispatch.slot.protocol import Channel, Chunk
+from fsdispatch.system import processes
+from fsdispatch.system.host import Host
+
+if TYPE_CHECKING:
+    from fsdispatch.api.space import SpaceLink
+
+T = TypeVar("T")
+IDLE_SECONDS = 5.0
+STORED_CACHE_BYTES = 1 << 28
+FUNCTIONS_KEPT = 256
+
+
+class _Unable(BaseException):
+    """This machine cannot reach what the call needs. A call's own `except` must not catch it."""
+
+
+class _WatchedStream(io.FileIO):
+    """Standard output or error, which tells the worker that the running call has used it."""
+
+    def write(self, data: Any) -> int:
+        if task_api.worker:
+            task_api.worker.needs_attention = True
+        return super().write(data)
+
+
+class Worker:
+    def __init__(self, slate_path: str, chunk: Chunk) -> None:
+        setup = chunk.setup
+        self.chunk = chunk
+        self.chunk_arrived = time.monotonic()
+        self.needs_attention = False  # The slot must collect this call's output before the next.
+        self.farm = open_farm(setup.farm, setup.key_file)
+        self._slate = calls.open_slate(slate_path)
+        self._host = Host()
+        self._name = self._host.new_token()[-12:]
+        self._names_made = 0
+        self._position = 0
+        self._call: task_api.Call | None = None
+        self._encoder: tuple[str, Encoder] | None = None
+        self._functions: dict[bytes, Callable[..., Any]] = {}
+        self._stored: dict[Location, bytes] = {}
+        self._frame = lru_cache(8)(lambda at: Frame(self._read(at)))
+        self._link: SpaceLink | None = None
+        if setup.spec.code:
+            SnapshotImporter(self.farm, pickle.loads(self._read(setup.spec.code.at))).install()
+        journey.read_stored, journey.value_of = self._read_stored, self._value_of
+        journey.promise_named = lambda name: Promise(journey.job, name, None)
+
+    @property
+    def call(self) -> task_api.Call:
+        """Made only for a call that asks, so that the others pay nothing."""
+        self._call = self._call or task_api.Call(self, self.chunk.items[self._position][0])
+        return self._call
+
+    @property
+    def encoder(self) -> Encoder:
+        setup = self.chunk.setup
+        if self._encoder is None or self._encoder[0] != setup.token:
+            if self._encoder:
+                self._encoder[1].blobs.close()
+            blobs = Blobs(JobFiles(self.farm, setup.token, setup.spec), self.new_name())
+            self._encoder = setup.token, Encoder(setup.token, blobs)
+        return self._encoder[1]
+
+    def new_name(self) -> str:
+        self._names_made += 1
+        return f"{self._name}-{self._names_made}"
+
+    def link_to_spaces(self) -> "SpaceLink":
+        from fsdispatch.api.space import SpaceLink
+        from fsdispatch.service.session import Session
+
+        if self._link is None:
+            session = Session(self.farm)
+            session.start()
+            session.watch_ledger()
+            self._link = SpaceLink(session, lambda: self.call)
+        return self._link
+
+    def rest(self) -> None:
+        """Let go of what is only worth keeping between calls that follow closely."""
+        link, self._link = self._link, None
+        if link:
+            link.session.close()
+        self._stored.clear()
+        self._frame.cache_clear()
+
+    def run_leg(self, leg: Leg) -> LegEnd:
+        if leg.chunk:
+            self.chunk, self.chunk_arrived = leg.chunk, time.monotonic()
+        journey.job = self.chunk.setup.token
+        # The folder that a client on another machine stood in need not exist here.
+        folder = (
+            self.chunk.setup.cwd if os.path.isdir(self.chunk.setup.cwd) else os.path.expanduser("~")
+        )
+        with suppress(OSError):
+            os.chdir(folder)
+        folder = os.getcwd()
+        items, slate, clock = self.chunk.items, self._slate, time.perf_counter
+        words, used = memoryview(slate).cast("q"), calls.FIRST_ENTRY
+        head, skip, function = b"\0\0", 0, print
+        for self._position in range(leg.start, len(items)):
+            raw, began = items[self._position][1], clock()
+            self.needs_attention, self._call = False, None
+            result: Eventful | bytes
+            try:
+                if not raw.startswith(head):
+                    start, skip = split_input(raw)
+                    function, head = self._function(raw[start:skip]), raw[:skip]
+                arguments = pickle.loads(raw[skip:])
+                if type(arguments) is tuple:
+                    value = function(*arguments)
+                else:
+                    value = function(*arguments[0], **arguments[1])
+                plain = self._call is None and type(value) in IMMUTABLE
+                result = pickle.dumps(value) if plain else self._conclude(value)
+            except _Unable as lack:
+                return LegEnd(refusal=str(lack))
+            except BaseException as error:
+                head, result = b"\0\0", _failure(error)
+            arguments = value = None
+            seconds = clock() - began
+            if _flush_streams() or _current_folder() != folder:
+                self.needs_attention = True
+            payload = result if isinstance(result, bytes) else pickle.dumps(result)
+            end = used + ENTRY.size + len(payload)
+            if self.needs_attention or end > calls.SLATE_BYTES:
+                return LegEnd(seconds, Eventful(result) if isinstance(result, bytes) else result)
+            slate[used:end] = ENTRY.pack(seconds, payload is not result, len(payload)) + payload
+            words[USED] = used = end
+            if words[BRAKE]:
+                break
+        return LegEnd()
+
+    def _function(self, pickled: bytes) -> Callable[..., Any]:
+        function = self._functions.get(pickled)
+        if function is None:
+            function = pickle.loads(pickled)
+            if type(function) is FunctionType and not function.__closure__:
+                if len(self._functions) >= FUNCTIONS_KEPT:
+                    self._functions.clear()
+                self._functions[pickled] = function
+        return function
+
+    def _conclude(self, value: object) -> Eventful | bytes:
+        if isinstance(value, Promise):
+            self.call.effect.forward, value = value._name, None
+        try:
+            pickled = pickle_result(value)
+        except Exception as error:
+            kind = type(value).__name__
+            raise pickle.PicklingError(
+                f"The result, a {kind}, cannot be pickled: {error}"
+            ) from error
+        call = self._call
+        if call is None or call.effect == Effect(call.effect.task):
+            return pickled
+        if call.children:
+            self._patiently(self.encoder.blobs.flush)
+        return Eventful(pickled, "", call.effect, call.children, call.delivered)
+
+    def _value_of(self, name: str) -> Any:
+        value = self.chunk.values[self.chunk.items[self._position][0]][name]
+        outcome = self._frame(value.at).outcome(value.task)
+        return pickle.loads(
+            outcome.detail.delivered[value.delivered] if value.delivered else outcome.value
+        )
+
+    def _read_stored(self, at: Location) -> bytes:
+        data = self._stored[at] = self._stored.pop(at, b"") or self._read(at)
+        while (
+            len(self._stored) > 1 and sum(each.size for each in self._stored) > STORED_CACHE_BYTES
+        ):
+            del self._stored[next(iter(self._stored))]
+        return data
+
+    def _read(self, at: Location) -> bytes:
+        return self._patiently(lambda: read_frame(self.farm, at))
+
+    def _patiently(self, operation: Callable[[], T]) -> T:
+        while True:
+            try:
+                return operation()
+            except OSError as error:
+                if error.errno not in FULL | TRANSIENT and self.farm.is_mounted():
+                    raise _Unable(f"cannot use {error.filename}: {error.strerror}") from None
+            time.sleep(0.5)
+
+
+def _failure(error: BaseException) -> Eventful:
+    frames = error.__traceback__ and error.__traceback__.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    with suppress(Exception):
+        sys.stderr.write(text)
+    return Eventful(pack_exception(error, text), one_line(error))
+
+
+def _flush_streams() -> bool:
+    """True if a call has spoiled them."""
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    except Exception:
+        _open_streams()
+        return True
+    return False
+
+
+def _current_folder() -> str:
+    try:
+        return os.getcwd()
+    except OSError:
+        return ""
+
+
+def _open_streams() -> None:
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(
+            io.BufferedWriter(_WatchedStream(fd, "w", closefd=False)),
+            "utf-8",
+            "backslashreplace",
+            line_buffering=True,
+        )
+        for fd in (1, 2)
+    )
+
+
+def serve(slate_path: str, channel: Channel) -> None:
+    _open_streams()
+    while True:
+        for leg in channel.await_messages(IDLE_SECONDS) or [None]:
+            worker = task_api.worker
+            if leg is None:
+                if worker:
+                    worker.rest()
+                continue
+            try:
+                worker = task_api.worker = worker or Worker(slate_path, leg.chunk)
+            except (_Unable, FarmError, OSError) as lack:
+                channel.send(LegEnd(refusal=str(lack)))
+                continue
+            channel.send(worker.run_leg(leg))
+
+
+if __name__ == "__main__":
+    with suppress(EOFError, BrokenPipeError):
+        slate_file, *fds = sys.argv[1:]
+        del sys.argv[1:]
+        serve(slate_file, Channel(*map(processes.adopt_fd, fds)))
+    os._exit(0)
