@@ -1,7 +1,6 @@
 """`retry`, `cancel`, `pause`, `resume` and `quit`."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from fsdispatch.cli import SOME_FAILED
@@ -135,15 +134,9 @@ def _targets(farm: Farm, names: Sequence[str]) -> dict[Job, Ranges | None]:
     }
 
 
-@contextmanager
-def _session(farm: Farm) -> Iterator[Session]:
+def _session(farm: Farm) -> Session:
     route_messages(say)
-    session = Session(farm)
-    session.start()
-    try:
-        yield session
-    finally:
-        session.close()
+    return Session(farm)
 
 
 def _send(farm: Farm, requests: Sequence[Request]) -> int:

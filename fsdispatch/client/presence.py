@@ -1,9 +1,11 @@
 """Who is there right now, from the heartbeats. The ledger knows that only while a master is up."""
 
+from contextlib import suppress
+
 from fsdispatch.core.messages import MasterBeat, SlaveBeat
 from fsdispatch.core.silence import Silence
 from fsdispatch.core.state import State
-from fsdispatch.share import masters, slaves
+from fsdispatch.share import feeds, masters, slaves
 from fsdispatch.share.farm import Farm
 from fsdispatch.share.flags import QUIT, Flag, FlagFile
 from fsdispatch.share.slaves import Incarnation
@@ -25,6 +27,24 @@ def live_master(farm: Farm, host: Host) -> MasterBeat | None:
             return beat
         host.sleep(0.04)
     return None
+
+
+def live_clients(farm: Farm, host: Host, names: list[str]) -> set[str]:
+    """Those of the feeds that someone still beats in. Takes a moment for another machine's."""
+    live, sizes = set(), {}
+    for name in names:
+        with suppress(FileNotFoundError):
+            author = feeds.read_author(farm, name)
+            if author is None or not host.is_local(author):
+                sizes[name] = feeds.stored_bytes(farm, name)
+            elif not host.is_proven_dead(author):
+                live.add(name)
+    deadline = host.now() + 3 * feeds.BEAT_SECONDS
+    while sizes.keys() - live and host.now() < deadline:
+        host.sleep(0.1)
+        with suppress(FileNotFoundError):
+            live.update(name for name in sizes if feeds.stored_bytes(farm, name) > sizes[name])
+    return live
 
 
 def slave_beats(farm: Farm, state: State) -> dict[str, SlaveBeat]:

@@ -11,9 +11,8 @@ from fsdispatch.core.records import Completed
 from fsdispatch.core.tasks import UNFINISHED
 from fsdispatch.share import beside
 from fsdispatch.share.feeds import feed_file
+from fsdispatch.share.logs import read_pieces
 from fsdispatch.share.packs import Outcome, Store
-
-READ_BYTES = 1 << 20
 
 
 class Row(NamedTuple):
@@ -63,18 +62,12 @@ def output(store: Store, job: Job, row: Row, stream: str) -> Iterator[bytes]:
     # With a key, nothing is passed on before all of it is known to be genuine.
     for passing_on in (False, True) if farm.manifest.key_check else (True,):
         check = farm.seal.running_check()
-        for data in read_from(store, path, 0):
+        for data in read_pieces(farm, path):
             check.update(data)
             if passing_on:
                 yield data
         if check.hexdigest() != expected:
             raise OSError(errno.EBADMSG, "Damaged or altered", path)
-
-
-def read_from(store: Store, path: str, offset: int) -> Iterator[bytes]:
-    while data := store.farm.disk.read(path, offset, READ_BYTES):
-        offset += len(data)
-        yield data
 
 
 class Cursor:

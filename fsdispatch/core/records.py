@@ -41,7 +41,7 @@ class TermEnded(Record, kw_only=True):
 
 
 class Noted(Record, kw_only=True):
-    kind: Literal["warning", "damage", "low_space", "space_freed"]
+    kind: Literal["warning", "damage", "low_space", "space_freed", "compacted"]
     text: str
 
 

@@ -122,6 +122,10 @@ class State:
         earlier = filter(None, map(self.jobs.get, job.after))
         return [each for each in earlier if not each.succeeded or each.unpublished]
 
+    def held_back_by(self, job: Job) -> list[Job]:
+        waiting = (other for other in self.active.values() if other.tasks.unfinished)
+        return [other for other in waiting if job in self.prerequisites(other)]
+
     def has_ended(self, job: Job) -> bool:
         """Nothing more will happen to the job unless someone acts. A pause is not an end."""
         if job.lanes or job.unpublished:
@@ -234,7 +238,7 @@ class State:
                 job.complete = job.complete and not job.promises
             case "upgrade":
                 job.spec = structs.replace(job.spec, code=control.code)
-            case "forget" if self.has_ended(job):
+            case "forget" if self.has_ended(job) and not self.held_back_by(job):
                 del self.jobs[job.number]
                 if self.latest is job:
                     self.latest = next(reversed(self.jobs.values()), None)
@@ -392,7 +396,7 @@ class State:
     def _noted(self, record: records.Noted) -> None:
         if record.kind == "damage":
             self.damage_noted.add(record.text)
-        elif record.kind != "warning":
+        elif record.kind in ("low_space", "space_freed"):
             self.low_space = record.text if record.kind == "low_space" else ""
 
     # ---- Shared steps

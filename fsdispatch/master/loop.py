@@ -87,6 +87,8 @@ class MasterLoop:
                     journal.add(record)
             journal.commit()
         except OSError as error:
+            with suppress(OSError):  # `clean` removes the files of a master that was deposed.
+                self._seat.ledger.check_term()
             context.trouble(error)
             return RETRY_SECONDS
         self.roster.act(now)
@@ -100,13 +102,11 @@ class MasterLoop:
 
     def resign(self, *, finished: bool) -> None:
         """End the term in good order."""
-        farm = self._context.farm
         with suppress(OSError):
             self._journal.add(TermEnded(finished=finished))
             self._journal.commit()
-        with suppress(OSError):
-            self._seat.heartbeat.close()
-            farm.disk.remove(farm.path(masters.heartbeat_name(self._context.term)))
+        self._seat.heartbeat.close()
+        masters.remove_heartbeat(self._context.farm, self._context.term)
 
     def close(self) -> None:
         self.roster.close()

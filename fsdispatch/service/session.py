@@ -47,6 +47,13 @@ class Session(Service):
         if self._feed:
             self.state.spaces.listener = self._feed.name
 
+    def __enter__(self) -> "Session":
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     @property
     def state(self) -> State:
         return self._follower.state

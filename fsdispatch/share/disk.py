@@ -119,6 +119,11 @@ class Disk:
     def exists(self, path: str) -> bool:
         return os.path.exists(path)
 
+    def size(self, path: str) -> int:
+        """Opening makes NFS ask the server, where stat alone may answer from its cache."""
+        with open(path, "rb", buffering=0) as file:
+            return file.seek(0, os.SEEK_END)
+
     def space(self, path: str) -> tuple[int, int]:
         """Free and total bytes."""
         usage = shutil.disk_usage(path)

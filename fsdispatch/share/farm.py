@@ -16,6 +16,7 @@ FORMAT = 1
 MANIFEST = "farm.json"
 FOLDERS = ("inbox", "feeds", "jobs", "ledger", "masters", "slaves", "tickets")
 SLAVE_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}")
+TOKEN = re.compile(r"[0-9a-f]{20}")  # Names a feed, and the files of the job that it opened.
 _ESCAPES = re.compile(r"(^|/)\.{0,2}(/|$)|[\\:\0]")
 
 

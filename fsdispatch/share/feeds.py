@@ -10,13 +10,13 @@ from contextlib import suppress
 from fsdispatch.core.messages import Alive, AnyRequest, Batch, Request
 from fsdispatch.core.spec import Location
 from fsdispatch.share import codec
-from fsdispatch.share.farm import Farm
+from fsdispatch.share.farm import TOKEN, Farm
 from fsdispatch.share.logs import READ_BYTES, Log, read_frames
 from fsdispatch.system.identity import ProcessId
 
 BEAT_SECONDS = 1.0
-_ANNOUNCEMENT = re.compile(r"([0-9a-f]{20})\.\d+")
-_FEED = re.compile(r"([0-9a-f]{20})\.feed")
+_ANNOUNCEMENT = re.compile(rf"({TOKEN.pattern})\.\d+")
+_FEED = re.compile(rf"({TOKEN.pattern})\.feed")
 
 
 def feed_file(feed: str) -> str:
@@ -56,6 +56,10 @@ def withdraw(farm: Farm, announcement: str) -> None:
 
 def stored_feeds(farm: Farm) -> list[str]:
     return sorted(match[1] for match in map(_FEED.fullmatch, farm.list("feeds")) if match)
+
+
+def stored_bytes(farm: Farm, feed: str) -> int:
+    return farm.disk.size(farm.path(feed_file(feed)))
 
 
 def read_author(farm: Farm, feed: str) -> ProcessId | None:

@@ -8,6 +8,7 @@ after it was written shows no newer segment.
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 
 from fsdispatch.core.records import AnyRecord, Record, TermBegan
@@ -38,6 +39,14 @@ def list_terms(farm: Farm) -> list[int]:
     return sorted(int(match[1]) for match in names if match)
 
 
+def stored_bytes(farm: Farm) -> int:
+    total = 0
+    for term in list_terms(farm):
+        with suppress(FileNotFoundError):
+            total += farm.disk.size(farm.path(segment_name(term)))
+    return total
+
+
 class LedgerWriter:
     def __init__(self, farm: Farm, term: int) -> None:
         """Begin a term. Raises FileExistsError if another master got there first."""
@@ -57,6 +66,26 @@ class LedgerWriter:
         self._log.flush()
         self.check_term()
 
+    def replace_older_segments(
+        self, opening: TermBegan, carried: list[Record], closing: Record
+    ) -> None:
+        """Make this segment the whole ledger. No reader uses it until `closing` is in it."""
+        farm = self._farm
+        opening.carries = len(carried) + 1
+        for record in (opening, *carried):
+            self.add(record)
+        try:
+            self.commit()
+        except OSError:
+            self.close()  # Give the room back, but keep the name: it fences off older masters.
+            farm.open(segment_name(self.term), "replace").close()
+            raise
+        self.add(closing)
+        self.commit()
+        for term in list_terms(farm):
+            if term < self.term:
+                farm.disk.remove(farm.path(segment_name(term)))
+
     def check_term(self) -> None:
         if max(list_terms(self._farm), default=0) > self.term:
             raise DeposedError
@@ -73,12 +102,23 @@ class LedgerReader:
         self.term = 0
         self.offset = 0
         self.damage: list[str] = []
+        self._terms: list[int] = []  # As last listed.
         self._seq = 0
 
     def read(self, before_term: int | None = None) -> Iterator[Record]:
         """The records not read yet. A new master passes its term, which fences off the rest."""
+        try:
+            yield from self._read(before_term)
+        except FileNotFoundError:
+            terms = list_terms(self._farm)
+            if set(terms).issuperset(self._terms):
+                raise
+            raise Rewritten if before_term is None else DeposedError from None
+
+    def _read(self, before_term: int | None) -> Iterator[Record]:
         while True:
-            terms = [t for t in list_terms(self._farm) if before_term is None or t < before_term]
+            self._terms = list_terms(self._farm)
+            terms = [term for term in self._terms if before_term is None or term < before_term]
             chain = self._chain(terms)
             for term, end in chain:
                 if term != self.term:

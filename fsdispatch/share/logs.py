@@ -53,6 +53,12 @@ class Entry(NamedTuple):
     content: Any  # None for a line that is not sound.
 
 
+def read_pieces(farm: Farm, path: str, offset: int = 0) -> Iterator[bytes]:
+    while data := farm.disk.read(path, offset, READ_BYTES):
+        offset += len(data)
+        yield data
+
+
 def read_lines(
     farm: Farm, name: str, offset: int, kind: Any, end: int | None = None
 ) -> Iterator[Entry]:

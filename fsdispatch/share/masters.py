@@ -15,6 +15,15 @@ def heartbeat_name(term: int) -> str:
     return f"masters/{term:06}"
 
 
+def terms_with_heartbeats(farm: Farm) -> list[int]:
+    return [int(name) for name in farm.list("masters") if name.isascii() and name.isdecimal()]
+
+
+def remove_heartbeat(farm: Farm, term: int) -> None:
+    with suppress(OSError):
+        farm.disk.remove(farm.path(heartbeat_name(term)))
+
+
 def look_for_master(farm: Farm) -> tuple[int, bool, MasterBeat | None]:
     """The newest term, whether its heartbeat is still there, and what that says."""
     term = max(list_terms(farm), default=0)

@@ -28,10 +28,15 @@ class Incarnation(NamedTuple):
         return cls(slave_id, int(number))
 
 
+def incarnations(farm: Farm) -> list[Incarnation]:
+    """Those that have a folder, the oldest of each id first."""
+    found = [Incarnation.of(name) for name in farm.list("slaves") if _KEY.fullmatch(name)]
+    return sorted(found, key=lambda each: each.number)
+
+
 def newest_incarnations(farm: Farm) -> dict[str, Incarnation]:
     """By id in lower case, since SMB cannot tell flagA.txt from flaga.txt."""
-    found = [Incarnation.of(name) for name in farm.list("slaves") if _KEY.fullmatch(name)]
-    return {each.id.lower(): each for each in sorted(found, key=lambda each: each.number)}
+    return {each.id.lower(): each for each in incarnations(farm)}
 
 
 def read_beat(farm: Farm, key: str) -> SlaveBeat | None:
@@ -59,6 +64,8 @@ def begin_incarnation(farm: Farm, who: Incarnation) -> tuple[Log, HeartbeatFile]
     farm.restore_folders()
     farm.ensure_folder(f"tickets/{who.id}")
     farm.disk.make_folder(farm.path(f"slaves/{who.key}"), farm.folder_mode)
+    if newest_incarnations(farm).get(who.id.lower(), who).number > who.number:
+        raise FileExistsError(who.key)  # It has been used, and `clean` has removed its folder.
     name = f"slaves/{who.key}/report.jsonl"
     report = Log(farm, name, farm.open(name, "new"))
     return report, HeartbeatFile(farm, f"slaves/{who.key}/heartbeat")

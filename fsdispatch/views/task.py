@@ -6,11 +6,12 @@ from contextlib import suppress
 
 from fsdispatch.client import presence
 from fsdispatch.client.follower import Follower
-from fsdispatch.client.results import output, read_from, row_of
+from fsdispatch.client.results import output, row_of
 from fsdispatch.core import health, ranges, records
 from fsdispatch.core.job import Job
 from fsdispatch.core.state import State, slave_id, tickets_of
 from fsdispatch.core.tasks import DONE, HELD, STATE_NAMES
+from fsdispatch.share.logs import read_pieces
 from fsdispatch.share.packs import Store
 from fsdispatch.system.host import Host
 from fsdispatch.views import overview
@@ -111,7 +112,7 @@ def _output_so_far(store: Store, job: Job, task: int, stream: str, offset: int) 
         path = store.files(job).spill(*attempt, task, stream, os.fsdecode(raw))
         with suppress(FileNotFoundError):
             if os.path.basename(path) in store.farm.disk.list(os.path.dirname(path)):
-                yield from read_from(store, path, offset)
+                yield from read_pieces(store.farm, path, offset)
 
 
 def _emitted(store: Store, job: Job, task: int, skip: int) -> list[str]:

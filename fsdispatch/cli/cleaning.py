@@ -1,0 +1,65 @@
+"""`clean`."""
+
+from collections.abc import Sequence
+
+from fsdispatch.cli import SOME_FAILED
+from fsdispatch.cli.supervision import route_messages
+from fsdispatch.client import naming
+from fsdispatch.core.job import Job
+from fsdispatch.errors import FarmError
+from fsdispatch.service.cleaning import Cleaning
+from fsdispatch.share.opening import open_farm
+from fsdispatch.views.text import inert, plural, say, size
+
+
+def clean(
+    flags: str | None, key_file: str | None, names: Sequence[str], everything: bool, dry_run: bool
+) -> int:
+    if names and everything:
+        raise FarmError("Name the jobs to remove, or give --all, but not both.")
+    route_messages(say)
+    preview = (lambda path: print(inert(path, 4096))) if dry_run else None
+    cleaning = Cleaning(open_farm(flags, key_file), preview)
+    jobs = _choose(cleaning, names, everything=everything)
+    cleaning.run(jobs)
+
+    sweeper, status = cleaning.sweeper, 0
+    for job in reversed(jobs):
+        what = f"job {job.number} ({inert(job.spec.name)})"
+        if dry_run or job.number not in cleaning.survey.state.jobs:
+            say(f"{'Would remove' if dry_run else 'Removed'} {what} and its results.")
+        else:
+            say(f"Kept {what}: it has been started again.")
+            status = SOME_FAILED
+    gains = [f"{size(sweeper.bytes)} in {plural(sweeper.files, 'file')}"] if sweeper.files else []
+    if cleaning.ledger_bytes_freed:
+        gains.append(f"{size(cleaning.ledger_bytes_freed)} of the ledger")
+    if gains:
+        say(f"{'Would free' if dry_run else 'Freed'} {' and '.join(gains)}.")
+    elif not jobs and not sweeper.errors:
+        say("There are no leftovers.")
+    if cleaning.survey.state.jobs and not (names or everything):
+        say("Every result is kept. To remove those too, name their jobs or give --all.")
+    if sweeper.errors:
+        path, error = next(iter(sweeper.errors.items()))
+        say(
+            f"{plural(len(sweeper.errors), 'file')} could not be removed, such as {inert(path)}: "
+            f"{error.strerror}. Check that you may write there, and run `fsdispatch clean` again."
+        )
+        status = SOME_FAILED
+    return status
+
+
+def _choose(cleaning: Cleaning, names: Sequence[str], *, everything: bool) -> list[Job]:
+    """Newest first, since a job can wait only for an older one."""
+    state = cleaning.survey.state
+    asked = state.jobs.values() if everything else {naming.find_job(state, n) for n in names}
+    going: list[Job] = []
+    for job in sorted(asked, key=lambda job: -job.number):
+        if not (reason := cleaning.reason_to_keep(job, going)):
+            going.append(job)
+        elif everything:
+            say(f"Kept job {job.number} ({inert(job.spec.name)}): {reason}.")
+        else:
+            raise FarmError(f"Job {job.number} cannot be removed: {reason}.")
+    return going

@@ -1,0 +1,124 @@
+"""A shorter ledger that says the same about every job, feed and slave that still matters.
+
+Records are copied, never summarised, so `show` and `log` keep the whole history of what is kept.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from msgspec import structs
+
+from fsdispatch.core import records
+from fsdispatch.core.messages import AttemptId, Seek
+from fsdispatch.core.records import Record
+from fsdispatch.core.state import State
+
+
+class _Wanted(NamedTuple):
+    jobs: set[int]
+    feeds: set[str]
+    slaves: set[str]
+    spaces: bool
+
+
+def compact(
+    history: list[Record], state: State, stored_feeds: set[str], stored_slaves: set[str]
+) -> list[Record] | None:
+    """The records to carry over, or None if no shorter ledger would give the same `state`.
+
+    A feed or slave that still has files must stay known, or a master would take it for new.
+    """
+    wanted = _wanted(history, state, stored_feeds, stored_slaves)
+    carried = list(_carry(history, state, wanted))
+    replayed = State()
+    for record in carried:
+        replayed.apply(record)
+    return carried if _essence(replayed, wanted) == _essence(state, wanted) else None
+
+
+def _wanted(history: list[Record], state: State, feeds: set[str], slaves: set[str]) -> _Wanted:
+    spaces = any(_space_contents(state).values()) or bool(state.spaces.transactions)
+    wanted = _Wanted(set(state.jobs), set(feeds), slaves | state.live.keys(), spaces)
+    for record in history:
+        match record:
+            case records.JobOpened() if record.feed in feeds:
+                wanted.jobs.add(record.job)  # Forgotten, perhaps, but not all its files are gone.
+            case records.Completed() if spaces and any(each.puts for each in record.effects):
+                wanted.jobs.add(record.job)
+            case records.SpaceUsed(request=request) if spaces:
+                wanted.feeds.add(record.feed)
+                if isinstance(request, Seek) and isinstance(request.owner, AttemptId):
+                    wanted.jobs.add(request.owner.job)
+    for record in history:
+        if getattr(record, "job", 0) in wanted.jobs:
+            if isinstance(record, records.FromFeed):
+                wanted.feeds.add(record.feed)
+            elif isinstance(record, records.Allocated):
+                wanted.slaves.add(record.slave)
+    return wanted
+
+
+def _carry(history: list[Record], state: State, wanted: _Wanted) -> Iterator[Record]:
+    oldest = _first_term_of_interest(history, wanted)
+    term: records.TermBegan | None = None
+    for position, record in enumerate(history):
+        job = getattr(record, "job", 0)
+        is_needed = job in wanted.jobs if job else not isinstance(record, records.SpaceUsed)
+        is_recent = position >= oldest
+        match record:
+            case records.TermBegan() | records.TermEnded():
+                term = record if isinstance(record, records.TermBegan) else term
+                if is_recent and term and term.role != "clerk":
+                    yield record
+            case records.Noted():
+                if record.text == state.low_space or (is_recent and record.kind != "compacted"):
+                    yield record
+            case records.FeedClosed() | records.FromFeed() if record.feed not in wanted.feeds:
+                pass
+            case records.SpaceUsed() if wanted.spaces:
+                yield record
+            case records.FromFeed() if not is_needed:  # Its feed's serials must have no gap.
+                yield records.Answered(
+                    time=record.time, feed=record.feed, serial=record.serial, end=record.end
+                )
+            case _ if hasattr(record, "slave") and record.slave not in wanted.slaves:
+                pass
+            case records.Allocated() if not is_needed:
+                slave = state.live.get(record.slave)
+                if record.stop or record.recall or (slave and slave.last_offer is record):
+                    yield structs.replace(record, job=0, tasks=[], lanes=0, refill_at=0)
+            case _ if is_needed:
+                yield record
+
+
+def _first_term_of_interest(history: list[Record], wanted: _Wanted) -> int:
+    """The position of the record that began it."""
+    began = 0
+    for position, record in enumerate(history):
+        if isinstance(record, records.TermBegan):
+            began = position
+        elif getattr(record, "job", 0) in wanted.jobs:
+            return began
+    return len(history)
+
+
+def _space_contents(state: State) -> dict[str, object]:
+    spaces = state.spaces.named.items()
+    return {name: [*s.tuples.values(), *s.seekers] for name, s in spaces if s.tuples or s.seekers}
+
+
+def _essence(state: State, wanted: _Wanted) -> object:
+    jobs = {
+        number: (job.tasks.counts, job.batches, job.unpublished, job.paused, job.lanes)
+        for number, job in state.jobs.items()
+    }
+    feeds = {
+        name: (feed.serial, feed.end, feed.closed)
+        for name, feed in state.feeds.items()
+        if name in wanted.feeds
+    }
+    slaves = {
+        key: (slave.last_ticket, list(slave.tickets), slave.to_stop)
+        for key, slave in state.live.items()
+    }
+    return jobs, feeds, slaves, _space_contents(state), state.spaces.transactions, state.low_space
