@@ -17,6 +17,15 @@ PATIENCE_SECONDS = 180 if IN_LAB else 60
 SCRIPTS = os.path.dirname(sys.executable)
 
 
+# Shell text for tasks. `site.marks()` lists what they have marked, and `site.open_gate()` ends the
+# wait. Both go through the local disk, so they work while a share hangs.
+AT_GATE = 'until [ -e "$SCRATCH/gate" ]; do sleep 0.1; done'
+
+
+def mark(word):
+    return f'echo {word} >> "$SCRATCH/marks"'
+
+
 def wait_until(condition, what="the condition", seconds=PATIENCE_SECONDS):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
@@ -80,6 +89,7 @@ class Site:
             **{name: value for name, value in os.environ.items() if "FSDISPATCH" not in name},
             "PATH": SCRIPTS + os.pathsep + os.environ["PATH"],
             "FSDISPATCH_FLAGS": str(folder / "flags"),
+            "SCRATCH": str(self.scratch),
             **(env or {}),
         }
         process = Started(
@@ -117,6 +127,21 @@ class Site:
 
     def events(self, name):
         return [record for record in self.ledger() if record["event"] == name]
+
+    def await_events(self, name, count=1):
+        wait_until(lambda: len(self.events(name)) >= count, f"{count} of {name} in the ledger")
+        return self.events(name)
+
+    def marks(self):
+        path = self.scratch / "marks"
+        return path.read_text().split("\n")[:-1] if path.exists() else []
+
+    def await_marks(self, count):
+        wait_until(lambda: len(self.marks()) >= count, f"{count} marks")
+        return self.marks()
+
+    def open_gate(self):
+        (self.scratch / "gate").touch()
 
     def close(self):
         for process in self._started:
