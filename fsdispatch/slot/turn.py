@@ -9,7 +9,7 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 
-from fsdispatch.core.messages import Detail, Emission
+from fsdispatch.core.messages import Detail, Emission, Results
 from fsdispatch.slot.posts import PostBox
 from fsdispatch.slot.protocol import Channel, Chunk, Stop, Update
 from fsdispatch.system import processes
@@ -40,6 +40,7 @@ class Turn:
         # A runner whose program works ahead by itself sets this. It must stop that program from
         # starting more, and bring `position` up to date.
         self.catch_up: Callable[[], None] | None = None
+        self.holds_results = False  # Until the chunk ends, since they may yet prove wrong.
         self._channel = channel
         self._posts = posts
         self._next_tick = self.started + TICK_SECONDS
@@ -159,6 +160,8 @@ class Turn:
     def send(self, *, idle: bool = False) -> None:
         update, self.update = self.update, Update()
         update.idle = idle
+        if self.holds_results and not idle:
+            self.update.results, update.results = update.results, Results()
         if self.has_more:
             update.running, update.running_seconds = self.task, time.monotonic() - self.started
             self._announced = self.position
