@@ -6,6 +6,7 @@ import click
 
 from fsdispatch.cli import options
 from fsdispatch.cli.options import JobCommand, farm_options
+from fsdispatch.cli.swarm_commands import InWrittenOrder, swarm
 
 _INPUTS_HELP = """\b
 INPUTS is one of:
@@ -25,12 +26,7 @@ _report_option = click.option(
 )
 
 
-class _InWrittenOrder(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)
-
-
-@click.group(cls=_InWrittenOrder, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=InWrittenOrder, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="fsdispatch")
 def cli() -> None:
     """A task farm that needs only a shared folder.
@@ -87,6 +83,27 @@ def master(**given: Any) -> int:
     default="15m",
     help="Leave after this long without work; 0 is never. Default: 15m.",
 )
+@click.option(
+    "--background/--foreground", help="Detach from the terminal, and keep a log in the farm."
+)
+@click.option("--when-idle", is_flag=True, help="Take work only while the machine is quiet.")
+@click.option(
+    "--idle-load",
+    type=click.FloatRange(min=0, min_open=True),
+    metavar="CORES",
+    help="What other programs may use while it counts as quiet. Default: 0.5.",
+)
+@click.option(
+    "--wall-time",
+    type=options.DURATION,
+    help="Be gone after this long, and start no task unlikely to end by then.",
+)
+@click.option(
+    "--allocation",
+    type=click.Choice(["slurm", "gridengine"]),
+    help="Take the id, slots and wall time from the batch job that this runs in.",
+)
+@click.option("--origin", hidden=True, default="")
 def slave(**given: Any) -> int:
     """Run the farm's tasks on this machine."""
     from fsdispatch.cli import slaving
@@ -253,6 +270,18 @@ def clean(**given: Any) -> int:
     from fsdispatch.cli import cleaning
 
     return cleaning.clean(**given)
+
+
+cli.add_command(swarm)
+
+
+@cli.command()
+@farm_options
+def doctor(**given: Any) -> int:
+    """Test this machine against the share, and ping the slaves."""
+    from fsdispatch.cli import doctoring
+
+    return doctoring.doctor(**given)
 
 
 @cli.command(context_settings={"ignore_unknown_options": True})

@@ -15,6 +15,7 @@ from fsdispatch.system import machine
 from fsdispatch.views.text import plural, say
 
 LOOK_SECONDS = 0.25
+QUIET_CORES = 0.5
 _FAREWELLS = {
     "quit": "it was told to quit",
     "idle": "there was no work for --idle-timeout",
@@ -38,11 +39,24 @@ def settings_from(given: dict[str, Any]) -> SlaveSettings:
 
 
 def slave(given: dict[str, Any]) -> int:
-    settings = settings_from(given)
+    if given["allocation"]:
+        given = _within_allocation(given)
+    settings = settings_from(given)._replace(origin=given["origin"])
     if settings.id is not None and not SLAVE_ID.fullmatch(settings.id):
         raise FarmError("--id may have up to 40 letters, digits, - and _. Try --id 02.")
     if not settings.capacity.cpus:
         raise FarmError("A slave needs at least one slot. Give -j 1 or more.")
+    if given["background"]:
+        from fsdispatch.cli import backgrounding
+
+        return backgrounding.start_slave(given)
+    if given["wall_time"] is not None:
+        settings = settings._replace(deadline=time.monotonic() + given["wall_time"])
+    if given["when_idle"] or given["idle_load"]:
+        from fsdispatch.system.quietness import Quietness
+
+        quietness = Quietness(given["idle_load"] or QUIET_CORES)
+        settings = settings._replace(why_resting=quietness.why_resting)
     route_messages(say, logging.INFO)
     supervisor = Supervisor()
 
@@ -51,6 +65,32 @@ def slave(given: dict[str, Any]) -> int:
         return _serve(SlaveService(farm, settings), supervisor) if farm else 0
 
     return supervisor.run(work)
+
+
+def _within_allocation(given: dict[str, Any]) -> dict[str, Any]:
+    """Fill in from the batch job what the command line leaves open."""
+    from fsdispatch.swarm.kinds import BATCH_SYSTEMS
+    from fsdispatch.swarm.launcher import origin
+
+    kind, limits = given["allocation"], [given["wall_time"]]
+    try:
+        allocation = BATCH_SYSTEMS[kind].allocation()
+        try:
+            limits.append(BATCH_SYSTEMS[kind].seconds_left(allocation))
+        except FarmError as error:
+            say(f"Could not ask for this job's wall time, so only --wall-time counts. {error}")
+    except KeyError as missing:
+        raise FarmError(
+            f"This is no {kind} job: ${missing.args[0]} is not set. "
+            f"Drop --allocation, or submit slaves with `fsdispatch swarm {kind} start`."
+        ) from None
+    return given | {
+        "slave_id": given["slave_id"] or allocation.slave_id,
+        "slots": given["slots"] or allocation.slots,
+        "memory": given["memory"] or allocation.memory_mb,
+        "origin": origin(kind, allocation.name),
+        "wall_time": min((limit for limit in limits if limit is not None), default=None),
+    }
 
 
 def _await_farm(

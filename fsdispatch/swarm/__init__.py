@@ -1,0 +1,1 @@
+"""Starting slaves on other machines: through Slurm, Grid Engine or SSH."""

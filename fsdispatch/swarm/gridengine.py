@@ -1,0 +1,103 @@
+"""Slaves as the tasks of Grid Engine array jobs."""
+
+import getpass
+import os
+import re
+import time
+from collections.abc import Sequence
+from math import ceil
+from xml.etree import ElementTree
+
+import psutil
+
+from fsdispatch.errors import FarmError
+from fsdispatch.share.launches import LOGS
+from fsdispatch.swarm.launcher import Allocation, Call, Member, clock_seconds
+from fsdispatch.swarm.recipe import SHELL, Recipe
+
+_JOB = re.compile(r"\d+(\.\d+)?")
+_TIME_LIMIT = re.compile(r"\b[hs]_rt[= ]+([\d:]+)")
+
+
+class GridEngine:
+    kind = "gridengine"
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+
+    def submission(self, count: int) -> Call:
+        recipe = self.recipe
+        if odd := re.search(r"[,:$\n]", recipe.root):
+            raise FarmError(
+                f"Grid Engine cannot keep logs under a path with {odd[0]!r}. Rename it."
+            )
+        # -notify sends a signal ahead of a kill or a suspension, on which the slave hands back.
+        argv = ["qsub", "-S", f"/bin/{SHELL}", "-notify", "-C", "", "-j", "y"]
+        argv += ["-o", f"{recipe.root}/{LOGS}/g$JOB_ID-$TASK_ID.log"]
+        if (recipe.slots or 1) > 1:
+            argv += ["-pe", recipe.parallel_environment, str(recipe.slots)]
+        if recipe.wall_seconds:
+            argv += ["-l", f"h_rt={ceil(recipe.wall_seconds)}"]
+        if recipe.queue:
+            argv += ["-q", recipe.queue]
+        argv += [*recipe.site_options, "-terse", "-N", recipe.job_name, "-t", f"1-{count}"]
+        return Call(argv, recipe.script(f"--allocation={self.kind}"))
+
+    def submit(self, count: int) -> list[str]:
+        said = self.submission(count).run()
+        if not (job := re.search(r"^(\d+)\.\d+-\d+:\d+$", said, re.MULTILINE)):
+            raise FarmError(f"qsub named no job. Check the options after `--`. {said[:400]}")
+        return [f"{job[1]}.{index + 1}" for index in range(count)]
+
+    def members(self) -> list[Member]:
+        jobs = _qstat("-g", "d", "-u", getpass.getuser()).iter("job_list")
+        return [_member(job) for job in jobs if job.findtext("JB_name") == self.recipe.job_name]
+
+    def cancellations(self, members: Sequence[Member]) -> list[Call]:
+        jobs = [member.name for member in members if _JOB.fullmatch(member.name)]
+        return [Call(["qdel", *jobs])] if jobs else []
+
+    def idle_cpus(self) -> int:
+        """In the queue that was named, else in all."""
+        queues = _qstat("-g", "c", *(["-q", self.recipe.queue] if self.recipe.queue else []))
+        return sum(int(free.text or 0) for free in queues.iter("available"))
+
+    @staticmethod
+    def allocation() -> Allocation:
+        job, task = os.environ["JOB_ID"], os.environ["SGE_TASK_ID"]
+        name = job if task == "undefined" else f"{job}.{task}"
+        return Allocation(name, "g" + name.replace(".", "-"), int(os.environ["NSLOTS"]))
+
+    @staticmethod
+    def seconds_left(allocation: Allocation) -> float | None:
+        """The job's or the queue's limit, less the time since this process began as the job."""
+        job = Call(["qstat", "-j", allocation.name.partition(".")[0]]).run(20)
+        queue = Call(["qconf", "-sq", os.environ["QUEUE"]]).run(20)
+        limits = [
+            limit
+            for line in (job + queue).splitlines()
+            if line.startswith(("hard resource_list", "h_rt", "s_rt"))
+            for limit in _TIME_LIMIT.findall(line)
+        ]
+        age = time.time() - psutil.Process().create_time()
+        return min(map(clock_seconds, limits)) - age if limits else None
+
+
+def _qstat(*options: str) -> ElementTree.Element:
+    said = Call(["qstat", "-xml", *options]).run()
+    try:
+        return ElementTree.fromstring(said)
+    except ElementTree.ParseError:
+        raise FarmError(f"qstat gave no XML. Is this Grid Engine? {said[:400]}") from None
+
+
+def _member(job: ElementTree.Element) -> Member:
+    number, state = job.findtext("JB_job_number"), job.findtext("state", "")
+    name = f"{number}.{job.findtext('tasks')}"
+    if "d" in state:
+        return Member(name, "leaving")
+    if "E" in state:
+        return Member(name, "error", f"`qstat -j {number}` says why")
+    if job.get("state") == "running":
+        return Member(name, "starting")
+    return Member(name, "queued", "held" if "h" in state else "")

@@ -1,0 +1,91 @@
+"""Slaves as the elements of Slurm array jobs."""
+
+import os
+import re
+from collections.abc import Sequence
+from math import ceil
+
+from fsdispatch.errors import FarmError
+from fsdispatch.share.launches import LOGS
+from fsdispatch.swarm.launcher import Allocation, Call, Member, clock_seconds
+from fsdispatch.swarm.recipe import Recipe
+
+_JOB = re.compile(r"\d+(_\d+)?")
+
+
+class Slurm:
+    kind = "slurm"
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+
+    def submission(self, count: int) -> Call:
+        recipe = self.recipe
+        if "\\" in recipe.root:
+            raise FarmError("Slurm cannot keep logs under a path with a backslash. Rename it.")
+        values = {
+            "output": f"{recipe.root.replace('%', '%%')}/{LOGS}/s%A-%a.log",
+            "open-mode": "append",  # A job that was preempted and requeued keeps its log.
+            "nodes": 1,
+            "cpus-per-task": recipe.slots or 1,
+            "mem": recipe.memory_mb and f"{recipe.memory_mb}M",
+            "gres": recipe.gpus and f"gpu:{recipe.gpus}",
+            "time": recipe.wall_seconds and ceil(recipe.wall_seconds / 60),
+            "partition": recipe.queue,
+        }
+        defaults = [f"--{name}={value}" for name, value in values.items() if value]
+        # The last of two equal options wins, and these must.
+        fixed = ["--parsable", f"--job-name={recipe.job_name}", f"--array=1-{count}"]
+        script = recipe.script(f"--allocation={self.kind}")
+        return Call(["sbatch", *defaults, *recipe.site_options, *fixed], script)
+
+    def submit(self, count: int) -> list[str]:
+        said = self.submission(count).run()
+        if not (job := re.search(r"^(\d+)(;.*)?$", said, re.MULTILINE)):
+            raise FarmError(f"sbatch named no job. Check the options after `--`. {said[:400]}")
+        return [f"{job[1]}_{index + 1}" for index in range(count)]
+
+    def members(self) -> list[Member]:
+        query = ["squeue", "--noheader", "--all", "--array", "--me", "--format=%i|%T|%r"]
+        lines = Call([*query, f"--name={self.recipe.job_name}"]).run().splitlines()
+        return [_member(*line.split("|", 2)) for line in lines if line.count("|") >= 2]
+
+    def cancellations(self, members: Sequence[Member]) -> list[Call]:
+        jobs = [member.name for member in members if _JOB.fullmatch(member.name)]
+        return [Call(["scancel", "--quiet", *jobs])] if jobs else []
+
+    def idle_cpus(self) -> int:
+        """In the partition that was named, else in the default one."""
+        queue = self.recipe.queue
+        query = ["sinfo", "--noheader", "--Node", "--format=%N %P %C"]
+        said = Call([*query, f"--partition={queue}"] if queue else query).run()
+        rows = re.findall(r"^(\S+) (\S+) \d+/(\d+)/", said, re.MULTILINE)
+        by_node = {node: int(idle) for node, part, idle in rows if queue or part.endswith("*")}
+        return sum(by_node.values())
+
+    @staticmethod
+    def allocation() -> Allocation:
+        env = os.environ
+        job, cpus = env["SLURM_JOB_ID"], int(env["SLURM_CPUS_ON_NODE"])
+        if "SLURM_ARRAY_JOB_ID" in env:
+            job = f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
+        memory = int(env.get("SLURM_MEM_PER_NODE", 0)) or cpus * int(
+            env.get("SLURM_MEM_PER_CPU", 0)
+        )
+        return Allocation(job, "s" + job.replace("_", "-"), cpus, memory or None)
+
+    @staticmethod
+    def seconds_left(allocation: Allocation) -> float | None:
+        query = ["squeue", "--noheader", "--format=%L", f"--jobs={allocation.name}"]
+        left = Call(query).run(20).strip()
+        return clock_seconds(left) if re.fullmatch(r"[\d:-]+", left) else None  # Or UNLIMITED.
+
+
+def _member(job: str, state: str, reason: str) -> Member:
+    if state in ("RUNNING", "CONFIGURING"):
+        return Member(job, "starting")
+    if state == "COMPLETING":
+        return Member(job, "leaving")
+    if "requeued held" in reason.replace("_", " "):  # Its launch failed.
+        return Member(job, "error", reason)
+    return Member(job, "queued", "" if reason == "None" else reason)
