@@ -158,6 +158,11 @@ class SlaveLoop:
         return self._bench.wants_work
 
     @property
+    def _holds_work(self) -> bool:
+        unstored = self._vault.waiting_since is not None
+        return bool(self._bench.assignments or self._unopened) or unstored
+
+    @property
     def _presence(self) -> Presence:
         if not self.ending:
             return "serving"
@@ -183,7 +188,7 @@ class SlaveLoop:
         if settings.deadline is not None and now > settings.deadline - WALL_TIME_MARGIN_SECONDS:
             self.abort("wall time")
         limit = settings.idle_timeout_seconds
-        if self._bench.assignments or self._vault.waiting_since is not None:
+        if self._holds_work:
             self._last_work = now
         elif limit is not None and now - self._last_work >= limit:
             self.leave("idle")
@@ -305,6 +310,6 @@ class SlaveLoop:
 
     def _tidy(self, now: float) -> None:
         self._vault.write_spills(everything=True)  # For `show --follow`.
-        if now - self._last_work > slaves.BEAT_SECONDS:
+        if not self._holds_work and now - self._last_work > slaves.BEAT_SECONDS:
             self._vault.close_packs(set())
             self._store.batch.cache_clear()
