@@ -6,7 +6,8 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from rich.console import Console, Group, RenderableType
+from rich.cells import cell_len, set_cell_size
+from rich.console import Console, Group, OverflowMethod, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
@@ -15,6 +16,8 @@ from rich.text import Text
 from fsdispatch.client import presence
 from fsdispatch.core.job import Job
 from fsdispatch.core.messages import SlaveBeat
+from fsdispatch.core.records import Record, SlaveGone, SlaveJoined
+from fsdispatch.core.state import slave_id
 from fsdispatch.service.session import Session
 from fsdispatch.views import overview
 from fsdispatch.views.overview import Counts, SlaveRow
@@ -25,6 +28,7 @@ FRAME_SECONDS = 0.2
 RATE_WINDOW_SECONDS = 30.0
 COMPLETED_SHOWN = 5
 FAILED_SHOWN = 3
+NAME_CELLS = 32
 _STYLES = {
     "busy": "green",
     "idle": "dim",
@@ -58,6 +62,8 @@ class LiveConsole(Reporter):
         self._beats: dict[str, SlaveBeat] = {}
         self._beats_read = self._next_frame = float("-inf")
         self._partial = {"out": b"", "err": b""}
+        self._seen_present: set[str] = set()  # Slaves that went before this began get no row.
+        self._first_seen: dict[tuple[str, str], float] = {}  # By slave and task.
 
     def say(self, text: str) -> None:
         self._console.print(Text(inert_block(text)), soft_wrap=True)
@@ -80,15 +86,16 @@ class LiveConsole(Reporter):
         session = self.session
         if now - self._beats_read >= max(1.0, len(self._beats) / 100):
             with suppress(OSError):
-                self._beats, self._beats_read = (
-                    presence.slave_beats(session.farm, session.state),
-                    now,
-                )
+                self._beats = presence.slave_beats(session.farm, session.state)
+                self._beats_read = now
         with session.changed:
             jobs = self.jobs()
             counts = overview.count_tasks(jobs)
             rows = overview.slave_rows(session.state, self._beats, now - self._beats_read)
             notice = inert(session.state.low_space) or self.hindrance() or self.footer
+        self._seen_present.update(row.id for row in rows if row.state not in overview.ABSENT)
+        rows = [row for row in rows if row.id in self._seen_present]
+        self._time_new_tasks(rows, now)
         self._live.start()
         self._live.update(self._frame(jobs, counts, rows, notice, now), refresh=True)
         self._next_frame = time.monotonic() + FRAME_SECONDS
@@ -105,26 +112,62 @@ class LiveConsole(Reporter):
     def restore_terminal(self) -> None:
         self._live.stop()
 
+    def note(self, record: Record) -> None:
+        if isinstance(record, SlaveJoined) and self.session.has_caught_up:
+            self._seen_present.add(slave_id(record.slave))
+        super().note(record)
+
+    def is_newsworthy(self, record: Record) -> bool:
+        """The table shows who has come and gone."""
+        routine = isinstance(record, SlaveJoined | SlaveGone) and not getattr(record, "lost", "")
+        return not routine and super().is_newsworthy(record)
+
+    def _time_new_tasks(self, rows: list[SlaveRow], now: float) -> None:
+        """Those that have started since their slave's last heartbeat."""
+        held = {(row.id, task.task): task for row in rows for task in row.tasks}
+        self._first_seen = {key: self._first_seen.get(key, now) for key in held}
+        for key, task in held.items():
+            if task.seconds is None:
+                task.seconds = now - self._first_seen[key]
+
     def _frame(
         self, jobs: list[Job], counts: Counts, rows: list[SlaveRow], notice: str, now: float
     ) -> RenderableType:
         still_failed = [e for e in self._failed if e.task in e.job.failures]
-        below: list[RenderableType] = [
-            *self._endings("Completed", list(self._completed), counts.done),
+        above: list[RenderableType] = [self._title(jobs, counts), self._bar(counts, now)]
+        above += [self._cell(notice, "yellow")] if notice else []
+        completed = list(self._completed)
+        if len(rows) + len(completed) + len(still_failed) + 10 > self._console.height:
+            del completed[:-2]  # The slaves need the room more.
+        below = [
+            *self._endings("Completed", completed, counts.done),
             *self._endings("Failed", still_failed, counts.failed),
-            *([self._cell(notice, "yellow")] if notice else []),
+            Text(),  # A ^C echoed at the end of a full line would push the next frame down.
         ]
-        used = len(self._completed) + len(still_failed) + 10
-        slaves = self._slaves(rows, max(2, self._console.height - used))
-        return Group(self._title(jobs, counts), self._bar(counts, now), *slaves, *below)
+        room = self._console.height - len(above) - len(below) - 3
+        return Group(*above, *self._slaves(rows, max(2, room)), *below)
+
+    def _printable(self, text: str) -> str:
+        """Spelled as it will be written, so that its width is known."""
+        encoding = self._console.encoding
+        return inert(text).encode(encoding, "backslashreplace").decode(encoding)
+
+    def _short_name(self, name: str, cells: int = NAME_CELLS) -> str:
+        """Without its middle, since the names of a job's tasks tend to differ at the end."""
+        name = self._printable(name)
+        if cell_len(name) <= cells:
+            return name
+        tail = set_cell_size(name[::-1], cells // 3).rstrip()[::-1]
+        return f"{set_cell_size(name, cells - cell_len(tail) - 3)}...{tail}"
 
     def _cell(self, text: str, style: str = "") -> Text:
         plain = self._console.options.ascii_only  # An ellipsis is not ASCII.
-        return Text(inert(text), style, no_wrap=True, overflow="crop" if plain else "ellipsis")
+        overflow: OverflowMethod = "crop" if plain else "ellipsis"
+        return Text(self._printable(text), style, no_wrap=True, overflow=overflow)
 
     def _title(self, jobs: list[Job], counts: Counts) -> Text:
         what = (
-            f"Job {jobs[0].number} ({inert(jobs[0].spec.name, 30)})"
+            f"Job {jobs[0].number} ({self._short_name(jobs[0].spec.name, 24)})"
             if len(jobs) == 1
             else plural(len(jobs), "job")
         )
@@ -161,7 +204,6 @@ class LiveConsole(Reporter):
         return grid
 
     def _slaves(self, rows: list[SlaveRow], room: int) -> list[RenderableType]:
-        rows = [row for row in rows if row.state != "left" or row.done] or rows
         shown = rows
         if len(rows) > room:
             urgent = sorted(rows, key=lambda row: _URGENCY.index(row.state))[: room - 1]
@@ -188,7 +230,9 @@ class LiveConsole(Reporter):
     def _slave_cells(self, row: SlaveRow) -> list[Text]:
         tasks = sorted(row.tasks, key=lambda task: -(task.seconds or 0))
         holds = ", ".join(
-            inert(task.input, 60) + (f" [{task.progress}]" if task.progress else "")
+            f"{self._short_name(task.input, 18)} [{task.progress}]"
+            if task.progress
+            else self._short_name(task.input)
             for task in tasks
         )
         return [
@@ -212,8 +256,11 @@ class LiveConsole(Reporter):
                 "bold dim",
             )
         ]
-        for ending in endings:
-            head = f"  {ending.job.label(ending.task)} {inert(self.name(ending), 36)}  "
+        labels = [ending.job.label(ending.task) for ending in endings]
+        names = [self._short_name(self.name(ending)) for ending in endings]
+        label_cells, name_cells = max(map(len, labels)), max(map(cell_len, names))
+        for ending, label, name in zip(endings, labels, names, strict=True):
+            head = f"  {label:{label_cells}}  {set_cell_size(name, name_cells)}  "
             line = self._cell(head + (ending.reason or self.where(ending)))
             line.stylize("red" if ending.reason else "dim", len(head))
             lines.append(line)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from fsdispatch.core import health, ranges, records
 from fsdispatch.core.job import Job
-from fsdispatch.core.state import State, slave_id
+from fsdispatch.core.state import slave_id
 from fsdispatch.core.tasks import CANCELLED, FAILED
 from fsdispatch.service.session import Session
 from fsdispatch.views import overview
@@ -98,17 +98,18 @@ class Reporter:
             failed = [ending for job in jobs.values() for ending in self._new_failures(job)]
         for record in news:
             if not isinstance(record, records.Completed):
-                if self._is_newsworthy(session.state, record):
+                if self.is_newsworthy(record):
                     for line in Narrator(session.state, session.store).tell(record):
                         self.say(inert(line))
-            elif job := jobs.get(record.job):
-                wanted = successes_per_record or (None if job.spec.source == "folder" else 0)
-                for task in islice(ranges.each(record.done), wanted):
-                    yield Ending(job, task, record, "")
+            elif (job := jobs.get(record.job)) and (
+                successes_per_record or job.spec.source == "folder"
+            ):
+                latest = deque(ranges.each(record.done), successes_per_record)
+                yield from (Ending(job, task, record, "") for task in latest)
         yield from failed
 
     def name(self, ending: Ending) -> str:
-        return inert(overview.label_or_blank(self.session.store, ending.job, ending.task), 80)
+        return inert(overview.label_or_blank(self.session.store, ending.job, ending.task), 200)
 
     def where(self, ending: Ending) -> str:
         if ending.completion is None:
@@ -132,9 +133,8 @@ class Reporter:
             for task in sorted(fresh)[:FAILURES_NAMED]
         ]
 
-    @staticmethod
-    def _is_newsworthy(state: State, record: records.Record) -> bool:
-        slave = state.slaves.get(getattr(record, "slave", ""))
+    def is_newsworthy(self, record: records.Record) -> bool:
+        slave = self.session.state.slaves.get(getattr(record, "slave", ""))
         return slave is None or not slave.profile.only_for
 
     def _line(self, ending: Ending) -> str:
