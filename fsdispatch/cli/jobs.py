@@ -31,7 +31,7 @@ def run(given: dict[str, Any]) -> int:
     source = JobSource(order_from(given))
     if given["dry_run"]:
         return _preview(source)
-    interpreter = shlex.split(source.order.interpreter or "")[:1] if os.name == "posix" else []
+    interpreter = source.order.interpreter and script_command("", b"", source.order.interpreter)
     if interpreter and given["slots"] != 0 and not _is_program(interpreter[0], str(source.path)):
         raise FarmError(
             f"--interpreter {interpreter[0]} was not found. Install it, or correct the name."

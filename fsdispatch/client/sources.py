@@ -11,6 +11,7 @@ from typing import NamedTuple
 from zlib import crc32
 
 from fsdispatch.actions.programs import ProgramStamps
+from fsdispatch.actions.scripts import script_command
 from fsdispatch.actions.shell import named_programs
 from fsdispatch.actions.stamps import content_stamp
 from fsdispatch.actions.template import Template
@@ -206,6 +207,8 @@ class JobSource:
             raise FarmError("The program to run is empty. Check the quotes around it.")
         if self.kind != "folder" and (order.globs or order.recursive or order.interpreter):
             raise FarmError("--glob, --recursive and --interpreter go with a folder. Name one.")
+        if order.interpreter:
+            script_command("", b"", order.interpreter)  # Raises if it cannot be split into words.
         runs_scripts = self.kind == "folder" and not (order.command or order.filter)
         if order.preload and not runs_scripts:
             raise FarmError("--preload goes with a folder of Python scripts. Name one.")

@@ -65,6 +65,6 @@ def lack_of_slaves(state: State, job: Job) -> str:
     demand = job.spec.terms.demand
     wants = [f"{demand.cpus} cpus"] if demand.cpus > 1 else []
     wants += [f"{demand.memory_mb} MB of memory"] if demand.memory_mb else []
-    wants += [f"{demand.gpus} gpus"] if demand.gpus else []
+    wants += [f"{demand.gpus} GPU{'s' * (demand.gpus > 1)}"] if demand.gpus else []
     wants += [f"the tag {tag}" for tag in job.spec.terms.needs]
     return f"no slave has {' and '.join(wants)}; start one that does, or ask for less"

@@ -51,9 +51,8 @@ class SlaveService(Service):
         if self.stopping.is_set():
             self.stop(at_once=False)
         farm.listeners.append(loop.hear)
-        log.info(
-            "Slave %s is ready with %d slots on %s.", loop.who.id, settings.capacity.cpus, farm.root
-        )
+        slots = f"{settings.capacity.cpus} slot{'s' * (settings.capacity.cpus > 1)}"
+        log.info("Slave %s is ready with %s on %s.", loop.who.id, slots, farm.root)
         # One that serves a single client nearly always has its master in the same process.
         unwatch = (
             None if settings.only_for else watching.watch(farm, {flag_name(loop.who.id): False})
