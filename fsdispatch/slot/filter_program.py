@@ -58,6 +58,7 @@ class FilterProgram:
     def __init__(self, runner: Runner, argv: list[str], env: dict[str, str], how: Plumbing) -> None:
         self.plumbing = how
         self.answers = 0
+        self.answered_at = 0.0
         self.is_on_task = True  # Otherwise nothing that it writes is kept.
         self.was_seen_reading = False
         self.is_trusted = True  # It was seen to starve after the last line.
@@ -162,6 +163,7 @@ class FilterProgram:
                     self.collect(turn, printed)  # Only after the look is it known to be all.
                     if self.child.poll() is not None:
                         continue
+                    self.answered_at = moved
                     return outcome
             # Nothing signals that a program has come to rest, so look again, ever less often.
             pause = (now - moved) / 8

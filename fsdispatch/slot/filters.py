@@ -164,7 +164,9 @@ class FilterRunner(Runner):
             if outcome is not Outcome.STARVED or program.lost_a_stage:
                 self.close()
         turn.holds_results = bool(self._unconfirmed)
-        return self._accept(turn, printed)
+        # The wait for a surplus is no part of the task: counting it would keep chunks tiny.
+        seconds = program.answered_at - turn.started if outcome is Outcome.QUIET else None
+        return self._accept(turn, printed, seconds)
 
     def _force_answer(
         self, turn: Turn, program: FilterProgram, printed: Printed, rest: Outcome
@@ -201,11 +203,11 @@ class FilterRunner(Runner):
             self.close()
         return self._empty_run
 
-    def _accept(self, turn: Turn, printed: Printed) -> None:
+    def _accept(self, turn: Turn, printed: Printed, seconds: float | None = None) -> None:
         if printed.surplus:
             return self._fail(turn, f"printed more than one line: {printed.excerpt}. {_RULE}")
         turn.output("out", bytes(printed.data) + (b"" if printed.newlines else b"\n"))
-        return turn.finish(seen=self._seen(turn))
+        return turn.finish(seen=self._seen(turn), seconds=seconds)
 
     def _fail(self, turn: Turn, what: str, exit_code: int | None = None) -> None:
         turn.finish(exit_code, f"the filter {what}", seen=self._seen(turn))
@@ -214,6 +216,8 @@ class FilterRunner(Runner):
         """Fail the line that the program ended on."""
         exit_code = program.child.exit_code or 0
         self.close()
+        if printed.surplus:
+            self._doubt(turn)
         how = describe_exit(exit_code, turn.last_error_line)
         allow_for_shutdown(turn, exit_code)
         if printed.size and exit_code:
