@@ -14,6 +14,9 @@ import traceback
 from fsdispatch.slot.protocol import Channel
 from fsdispatch.slot.serving import serve_slot
 from fsdispatch.system import processes
+from fsdispatch.system.identity import is_being_killed
+
+WATCH_SECONDS = 0.5
 
 
 class Keeper:
@@ -25,8 +28,9 @@ class Keeper:
 
     def serve(self) -> None:
         while self._vacant or self._working:
-            ready = processes.wait_for([self._lifeline, *self._vacant, *self._working], None)
-            if self._lifeline in ready:
+            fds = [self._lifeline, *self._vacant, *self._working]
+            ready = processes.wait_for(fds, WATCH_SECONDS if self._working else None)
+            if self._lifeline in ready or is_being_killed(os.getppid()):
                 return
             for fd in ready:
                 if fd in self._vacant:
