@@ -1,0 +1,98 @@
+"""`report`, and the thread behind `--report`."""
+
+import logging
+import os
+import secrets
+import time
+from contextlib import suppress
+
+from fsdispatch.errors import FarmError
+from fsdispatch.service.threads import Service
+from fsdispatch.share.farm import Farm
+from fsdispatch.share.opening import open_farm
+from fsdispatch.views.report.page import FORMS, Report
+from fsdispatch.views.text import say
+
+log = logging.getLogger("fsdispatch")
+PAUSE_SECONDS = 2.0
+CPU_SHARE = 0.05
+LAST_WRITE_SECONDS = 120.0  # NFSv4 holds up a rename for 104 s if a reader was cut off.
+
+
+def report(flags: str | None, key_file: str | None, output: str) -> int:
+    form = form_of(output)
+    made = Report(open_farm(flags, key_file))
+    made.chronicle.catch_up()
+    content = made.render(form)
+    try:
+        write_whole(output, content)
+    except OSError as error:
+        raise FarmError(f"Cannot write {output}: {error.strerror}. Name another file.") from None
+    say(f"Wrote {output}.")
+    return 0
+
+
+def form_of(path: str) -> str:
+    """Raises FarmError unless a report could go there."""
+    form = os.path.splitext(path)[1].lower()
+    if form not in FORMS:
+        raise FarmError(
+            f"Cannot tell what to write to {path}. End its name in .html, .dot or .svg."
+        )
+    if os.path.isdir(path):
+        raise FarmError(f"{path} is a folder. Name a file for the report.")
+    if not os.path.isdir(folder := os.path.dirname(path) or "."):
+        raise FarmError(f"There is no folder {folder} for the report. Make it, or name another.")
+    return form
+
+
+def write_whole(path: str, content: str) -> None:
+    """A reader sees the old file or the new one. Its mode is left to the umask."""
+    draft = os.path.join(os.path.dirname(path), f".fsdispatch-report-{secrets.token_hex(6)}")
+    try:
+        with open(draft, "xb") as file:
+            file.write(content.encode())
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    finally:
+        with suppress(OSError):
+            os.unlink(draft)
+
+
+class ReportKeeper(Service):
+    """It follows the ledger by itself, so it holds no lock while it draws or a write hangs."""
+
+    def __init__(self, farm: Farm, path: str) -> None:
+        super().__init__("report")
+        self._path = path
+        self._form = form_of(path)
+        self._report = Report(farm)
+        self._trouble = ""
+
+    def finish(self) -> None:
+        self.stopping.set()
+        self.join(LAST_WRITE_SECONDS)
+        if self.is_alive():
+            log.warning("Gave up waiting to write %s. `fsdispatch report` makes it.", self._path)
+        self.check()
+
+    def serve(self) -> None:
+        is_first = True
+        while True:
+            is_last, began = self.stopping.is_set(), time.thread_time()
+            self._refresh(anyway=is_first or is_last, reloads=not is_last)
+            if is_last:
+                return
+            is_first, cost = False, time.thread_time() - began
+            self.stopping.wait(max(PAUSE_SECONDS, cost / CPU_SHARE - cost))
+
+    def _refresh(self, *, anyway: bool, reloads: bool) -> None:
+        try:
+            if self._report.chronicle.catch_up() or anyway or self._trouble:
+                write_whole(self._path, self._report.render(self._form, reloads=reloads))
+            self._trouble = ""
+        except OSError as error:
+            if self._trouble != (trouble := error.strerror or str(error)):
+                log.warning("Cannot write %s: %s. The work goes on.", self._path, trouble)
+            self._trouble = trouble

@@ -1,0 +1,81 @@
+"""Throughput, and each machine's share of the work."""
+
+from collections import defaultdict
+
+from fsdispatch.views.console import _rate
+from fsdispatch.views.report.axis import Axis
+from fsdispatch.views.report.chronicle import Span, Stay
+from fsdispatch.views.report.markup import meter, note, percent, table, tag, text
+from fsdispatch.views.text import duration, plural
+
+HEIGHT = 96
+MACHINES_SHOWN = 10
+
+
+def throughput(spans: list[Span], axis: Axis) -> str:
+    ended = [span for span in spans if span.completion]
+    if not ended:
+        return ""
+    columns = min(100, max(20, len(ended) // 4))
+    seconds = axis.seconds / columns
+    tried = axis.spread(((span, span.count) for span in ended), columns)
+    failed = axis.spread(
+        (
+            (span, len(span.completion.failed + span.completion.retried))
+            for span in ended
+            if span.completion and span.fate == "failed"
+        ),
+        columns,
+    )
+    peak = max(tried)
+    bars = [
+        tag(
+            "rect",
+            f"bar {kind}",
+            tag("title", "", f"{_rate(count / seconds)} {words}"),
+            x=percent(column / columns),
+            width=percent(1 / columns),
+            y=percent(1 - count / peak),
+            height=percent(count / peak),
+        )
+        for kind, words, counts in (("rate", "ended", tried), ("failed", "failed", failed))
+        for column, count in enumerate(counts)
+        if count > peak / 1000
+    ]
+    scale = (
+        tag("text", "strong", f"{_rate(peak / seconds)} peak", y=11),
+        tag("text", "", f"{_rate(sum(tried) / axis.busy)} mean", y=27),
+    )
+    plot = tag("svg", "plot", *axis.backdrop(), *bars, height=HEIGHT, aria_label="Throughput")
+    return tag("div", "chart", tag("svg", "names", *scale, height=HEIGHT), plot, axis.labels())
+
+
+def machines(stays: list[Stay]) -> str:
+    """With only one machine to show, its slaves are compared instead."""
+    alone = len({stay.slave.profile.process.host for stay in stays}) == 1
+    groups: dict[str, list[Stay]] = defaultdict(list)
+    for stay in stays:
+        host = stay.slave.profile.process.host
+        groups[f"{stay.slave.id} on {host}" if alone else host].append(stay)
+    work = sorted(((*_work(group), name) for name, group in groups.items()), reverse=True)
+    total = sum(seconds for seconds, _, _ in work)
+    if not total:
+        return ""
+    rows = []
+    for seconds, tasks, name in work[:MACHINES_SHOWN]:
+        lost = sum(bool(stay.lost) for stay in groups[name])
+        remark = tag("small", "failed", " lost" if alone else f" {lost} lost") if lost else ""
+        bar = meter(("rate", seconds / work[0][0]))
+        share = f"{seconds / total:.{0 if len(work) <= MACHINES_SHOWN else 1}%}"
+        rows.append([text(name, 40) + remark, bar, share, duration(seconds), f"{tasks:,}"])
+    heads = {"Slave" if alone else "Machine": "name", "": "fill"}
+    shown = table(heads | {"Share": "number", "Time": "number wide", "Attempts": "number"}, rows)
+    if rest := work[MACHINES_SHOWN:]:
+        others = plural(len(rest), "more slave" if alone else "more machine")
+        shown += note(f"{others} did {sum(each[0] for each in rest) / total:.0%}.")
+    return shown
+
+
+def _work(stays: list[Stay]) -> tuple[float, int]:
+    ended = [(s.completion.seconds, s.count) for stay in stays for s in stay.spans if s.completion]
+    return sum(seconds for seconds, _ in ended), sum(count for _, count in ended)
