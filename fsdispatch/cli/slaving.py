@@ -1,6 +1,7 @@
 """`slave`."""
 
 import logging
+import os
 import time
 from typing import Any
 
@@ -84,6 +85,8 @@ def _within_allocation(given: dict[str, Any]) -> dict[str, Any]:
             f"This is no {kind} job: ${missing.args[0]} is not set. "
             f"Drop --allocation, or submit slaves with `fsdispatch swarm {kind} start`."
         ) from None
+    if given["gpus"] is None and "CUDA_VISIBLE_DEVICES" not in os.environ:
+        given = given | {"gpus": 0}  # The node's own GPUs were not given to this job.
     return given | {
         "slave_id": given["slave_id"] or allocation.slave_id,
         "slots": given["slots"] or allocation.slots,

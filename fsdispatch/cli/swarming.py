@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable
 from math import ceil
@@ -255,7 +256,7 @@ def _survey(kind: str, given: Given) -> tuple[Farm, Launcher, list[Member], bool
 
 def _names(member: Member) -> set[str]:
     """Its own, its slave's, and that of its whole array job."""
-    array = member.name.replace("_", ".").partition(".")[0]
+    array = re.sub(r"^(\d+)[._]\d+$", r"\1", member.name)
     return {member.name, member.key and Incarnation.of(member.key).id, array} - {""}
 
 

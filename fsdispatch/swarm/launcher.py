@@ -11,8 +11,8 @@ from fsdispatch.errors import FarmError
 from fsdispatch.swarm.recipe import Recipe
 
 PATIENCE_SECONDS = 120
-# A user's own defaults would hide our jobs, and a surrounding job's memory would pass for ours.
-_MISLEADING_VARIABLES = ("SQUEUE_", "SINFO_", "SCANCEL_", "SLURM_MEM_PER_")
+# A user's own defaults would hide our jobs, and what this machine has would pass for theirs.
+_MISLEADING_VARIABLES = ("SQUEUE_", "SINFO_", "SCANCEL_", "SLURM_MEM_PER_", "CUDA_VISIBLE_DEVICES")
 
 
 class Call(NamedTuple):
