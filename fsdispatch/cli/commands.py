@@ -204,6 +204,16 @@ def report(**given: Any) -> int:
 
 
 @cli.command()
+@click.argument("space", required=False)
+@farm_options
+def tuples(**given: Any) -> int:
+    """List the tuple spaces, or the tuples in one."""
+    from fsdispatch.cli import tuples
+
+    return tuples.tuples(**given)
+
+
+@cli.command()
 @click.argument("names", nargs=-1, metavar="[JOB|TASK]...")
 @farm_options
 @options.slot_options
