@@ -1,0 +1,131 @@
+"""Starting a workflow's job, or taking up the one that already runs it."""
+
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import closing
+
+from fsdispatch.api.encoding import Blobs, Encoder
+from fsdispatch.api.flows.plan import Plan
+from fsdispatch.api.flows.results import SUFFIX, ResultsFolder
+from fsdispatch.api.flows.stamping import stamp_of
+from fsdispatch.api.flows.tasks import KEPT, Labelled, Setting, lay_out
+from fsdispatch.client.results import rows
+from fsdispatch.client.sources import Order, _environment
+from fsdispatch.core.job import Job
+from fsdispatch.core.messages import Batch, Control, Listed, Request, Submit
+from fsdispatch.core.spec import JobSpec
+from fsdispatch.core.tasks import CANCELLED, DONE, FAILED
+from fsdispatch.errors import FarmError
+from fsdispatch.service.session import Session
+from fsdispatch.share.packs import JobFiles
+from fsdispatch.slot.calls import PYTHON
+
+Wait = Callable[[Callable[[], object]], None]
+
+
+class FlowSubmission:
+    def __init__(self, session: Session, plan: Plan, order: Order, *, attached: bool) -> None:
+        farm, name = session.farm, os.path.basename(plan.path)
+        base = os.path.abspath(os.path.dirname(plan.path))
+        self.plan = plan
+        self.results = ResultsFolder(farm, base, name + SUFFIX)
+        self.is_adopted = False
+        self._session = session
+        env = _environment(order.env)
+        self._spec = JobSpec(
+            name=order.name or name,
+            source="python",
+            action="call",
+            cwd=farm.place(base),
+            path=farm.place(plan.path),
+            env=env,
+            terms=order.terms,
+            again=order.again,
+            attached=attached,
+            patient=not attached,
+            signature=stamp_of((plan._replace(path=name), order.name, order.terms, env)),
+            python=PYTHON,
+        )
+
+    def begin(self, wait: Wait, let_finish: Callable[[Job], None]) -> Job:
+        """`wait` returns once its condition holds. `let_finish` returns once an earlier version
+        of the workflow has no task running, since what those make may still be good.
+        """
+        session = self._session
+
+        def ask(*requests: Request) -> None:
+            serial = session.send(*requests)
+            wait(lambda: session.feed.is_answered(session.state, serial))
+            session.check_refusal()
+
+        ask(Control("attach"))  # Answered after all that earlier clients left unanswered.
+        while True:
+            if earlier := self._unfinished_job():
+                wait(lambda: earlier.complete or not session.state.is_listing(earlier))
+                if self._may_adopt(earlier):
+                    with session.changed:
+                        number, failed = earlier.number, earlier.tasks.find(FAILED, CANCELLED)
+                    ask(Control("attach", number), Control("retry", number, failed), Listed())
+                    self.is_adopted = True
+                    return earlier
+                if earlier.lanes and not self._spec.again:
+                    let_finish(earlier)
+                ask(Control("cancel", earlier.number))
+                continue
+            ask(Submit(self._spec))
+            job = session.job
+            assert job is not None
+            if self._unfinished_job(before=job.number) is None:
+                ask(self._first_call(job), Listed())
+                return job
+            ask(Listed(), Control("forget"))  # It was typed twice at once, and the other was first.
+
+    def tidy(self, job: Job) -> None:
+        """Remove what killed attempts have left."""
+        drafts = self.results.drafts(job.token)
+        with self._session.changed:
+            is_idle = not job.lanes
+        for path in drafts if is_idle else ():
+            shutil.rmtree(path, ignore_errors=True)
+
+    def count_kept(self, job: Job) -> int:
+        outcomes = (row.outcome for row in rows(self._session.store, job, DONE))
+        return sum(each.stdout.startswith(KEPT.encode()) for each in outcomes if each)
+
+    def _unfinished_job(self, before: float = float("inf")) -> Job | None:
+        state = self._session.state
+        with self._session.changed:
+            for job in state.active.values():
+                is_live = job.tasks.unfinished or (state.is_listing(job) and not job.cancelled)
+                if job.number < before and is_live and _place(job.spec) == _place(self._spec):
+                    return job
+        return None
+
+    def _may_adopt(self, job: Job) -> bool:
+        is_same = job.spec.signature == self._spec.signature and not self._spec.again
+        return is_same and bool(job.tasks.unfinished) and self.results.belongs_to(job.token)
+
+    def _first_call(self, job: Job) -> Batch:
+        farm, plan = self._session.farm, self.plan
+        try:
+            self.results.begin_job(job.token, plan.outputs)
+        except OSError as error:
+            self._session.send(Listed(), Control("forget"))
+            raise FarmError(
+                f"Cannot write in {plan.path}{SUFFIX}: {error.strerror}. "
+                "Keep the workflow in a folder where you can make that one."
+            ) from None
+        folders = {os.path.dirname(item.path) for p in plan.given.values() for item in p.whole}
+        folders.update(step.folder for step in plan.steps)
+        places = {folder: farm.place(folder) for folder in filter(os.path.isabs, folders)}
+        with closing(Blobs(JobFiles(farm, job.token, job.spec), job.token)) as blobs:
+            encoder = Encoder(job.token, blobs)
+            head = encoder.head(Labelled("(plan)", lay_out))
+            raw, _ = encoder.encode(head, (Setting(self.results.name, places), plan), None)
+            blobs.flush()
+        return Batch([raw])
+
+
+def _place(spec: JobSpec) -> tuple[object, ...]:
+    return spec.action, spec.cwd.key, spec.path and spec.path.key
