@@ -10,19 +10,22 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
 
+from fsdispatch.api.callbacks import Callbacks
 from fsdispatch.api.connection import Connection
 from fsdispatch.api.encoding import Blobs, Encoder
+from fsdispatch.api.holds import Holds
 from fsdispatch.api.outbox import Outbox
 from fsdispatch.api.promise import OpenPromise, Promise
+from fsdispatch.api.session import SHUT_DOWN
 from fsdispatch.api.settlement import Settlement, fail
-from fsdispatch.api.snapshot import Photographer, Snapshot
+from fsdispatch.api.snapshot import Photographer, Snapshot, SnapshotImporter
 from fsdispatch.api.travel import Ties
 from fsdispatch.core import health, ranges
 from fsdispatch.core.job import Job
-from fsdispatch.core.messages import Control, Hold, Listed, Submit
+from fsdispatch.core.messages import Control, Listed, Submit
 from fsdispatch.core.promises import call_name
 from fsdispatch.core.spec import Code, JobSpec
-from fsdispatch.core.tasks import HELD, first_of
+from fsdispatch.core.tasks import BLOCKED, HELD, first_of
 from fsdispatch.errors import FarmError
 from fsdispatch.share.logs import read_frame
 from fsdispatch.share.packs import JobFiles
@@ -45,11 +48,12 @@ class Client:
         self.blobs = Blobs(JobFiles(connection.farm, self.token, spec), session.feed.name)
         self.encoder = Encoder(self.token, self.blobs)
         self.outbox = Outbox(session, self.blobs)
+        self.holds = Holds(self.outbox)
+        self.callbacks = Callbacks()
         self.settlement = Settlement(session, self.promise_named)
         self._connection = connection
         self._spec = spec
         self._error: BaseException | None = None
-        self._held: dict[str, bool] = {}  # Open promises, and whether any call needs each.
         self._promises_made = 0
         self._winding_up = False
         self._code_lock = threading.RLock()
@@ -58,6 +62,7 @@ class Client:
         earlier = pickle.loads(read_frame(connection.farm, spec.code.at)) if spec.code else None
         self._photographer = Photographer(connection.farm, earlier)
         self.encoder.on_new_function = self.prepare
+        self.callbacks.start()
         session.on_step = self._step
 
     @property
@@ -70,15 +75,21 @@ class Client:
         """Open the job, and see that its snapshot has the modules that are in use by now."""
         if function is None and self._modules_seen == len(sys.modules):
             return
+        if SnapshotImporter.importing:  # Each worker would start workers of its own, without end.
+            raise RuntimeError(
+                f"The module {SnapshotImporter.importing[-1]} submits calls when it is imported, "
+                "and slaves must import it. Move that code into a function or the main script."
+            )
         with self._code_lock:
-            grown = self._modules_seen != len(sys.modules) and self._photographer.look()
+            modules = len(sys.modules)  # Another thread may be importing more.
+            grown = self._modules_seen != modules and self._photographer.look()
             grown = (function is not None and self._photographer.look(function)) or grown
             if not self.is_open:
                 self.outbox.add(Submit(structs.replace(self._spec, code=self._store_code())))
                 self.is_open = True
             elif grown:
                 self.outbox.add(Control("upgrade", code=self._store_code()))
-            self._modules_seen = len(sys.modules)
+            self._modules_seen = modules
 
     def update_code(self) -> None:
         self.prepare()
@@ -94,13 +105,19 @@ class Client:
     def send(self, calls: list[tuple[bytes, Ties]]) -> int:
         """Returns the serial number of the first."""
         self.check()
-        for _, ties in calls if self._held else ():
-            self._held.update((name, True) for name in ties.needs if name in self._held)
-        return self.outbox.add_calls(calls)
+        first = self.outbox.add_calls(calls)
+        if self.holds.dependants:
+            for serial, (_, ties) in enumerate(calls, first):
+                self.holds.note_call(call_name(self.session.feed.name, serial), ties.needs)
+        return first
 
     def promise_named(self, name: str) -> Promise[Any]:
         promise: Promise[Any] = Promise(self.token, name, self)
+        if self.holds.dependants:
+            promise._notice_waiters()
         self.settlement.watch(promise)
+        if self.is_closed or self._error:
+            fail(promise, self._error or RuntimeError(SHUT_DOWN))
         self.session.wake()
         return promise
 
@@ -110,8 +127,7 @@ class Client:
             self._promises_made += 1
             name = f"{self.session.feed.name}-p{self._promises_made}"
         promise: OpenPromise[Any] = OpenPromise(self.token, name, self)
-        self._held[name] = False
-        self.outbox.add(Hold(name, held=True))
+        self.holds.hold(name)
         self.settlement.watch(promise)
         return promise
 
@@ -129,7 +145,9 @@ class Client:
 
     def is_answered(self) -> bool:
         feed = self.session.feed
-        return self.outbox.is_sent and feed.is_answered(self.session.state, feed.serial)
+        return self.outbox.is_sent and (
+            not feed.serial or feed.is_answered(self.session.state, feed.serial)
+        )
 
     def has_ended(self) -> bool:
         """Every task so far has ended. Call it with the session's lock held."""
@@ -145,9 +163,15 @@ class Client:
         if self._error:
             raise self._error
 
-    def let_go_of_all(self) -> None:
-        for name in list(self._held):
-            self._let_go(name)
+    def is_stalled(self) -> bool:
+        """Only this client could give the job anything to run. Hold the session's lock."""
+        job = self.session.job
+        return (
+            bool(self.holds.dependants)
+            and self.is_answered()
+            and job is not None
+            and 0 < job.tasks.unfinished == job.tasks.counts[BLOCKED]
+        )
 
     def running_tasks(self) -> list[int]:
         """A slave starts its tasks in order, so the first on each of its lanes are running."""
@@ -206,16 +230,17 @@ class Client:
             self.outbox.add(Control("cancel", tasks=[(task, task + 1)]))
 
     def about_to_wait(self, promise: Promise[Any]) -> None:
-        for name, is_needed in list(self._held.items()) if self._held else ():
-            if is_needed or name == promise._name:
-                self._let_go(name)
+        if self.holds.dependants:
+            self.holds.about_to_wait(promise._name)
 
     def let_go(self, promise: Promise[Any]) -> None:
-        self._let_go(promise._name)
+        self.holds.let_go(promise._name)
 
-    def _let_go(self, name: str) -> None:
-        if self._held.pop(name, None) is not None:
-            self.outbox.add(Hold(name, held=False))
+    def call_back(self, callback: Callable[[Any], object], promise: Promise[Any]) -> None:
+        if threading.current_thread() is self.session:
+            self.callbacks.add(lambda: callback(promise))
+        else:
+            callback(promise)
 
     def _store_code(self) -> Code:
         snapshot: Snapshot = self._photographer.snapshot
@@ -223,6 +248,7 @@ class Client:
 
     def _step(self) -> None:
         try:
+            self.session.check()
             self._connection.check()
             self.session.check_refusal()
             self.outbox.flush()
@@ -233,7 +259,7 @@ class Client:
         if self._error:
             for promise in self.settlement.unsettled():
                 fail(promise, self._error)
-        if self._error or self._winding_up or self.session.stopping.is_set():
+        if self._error or self._winding_up:
             with self.session.changed:
                 self.session.changed.notify_all()
 

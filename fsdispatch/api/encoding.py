@@ -17,11 +17,14 @@ from fsdispatch.api.travel import Stored, Ties, journey
 from fsdispatch.core.messages import FIELD_SEPARATOR
 from fsdispatch.core.spec import Location
 from fsdispatch.share.logs import Log
+from fsdispatch.share.opening import explained
 from fsdispatch.share.packs import JobFiles
 
 LARGE_BYTES = 1 << 14
 REPEATED_BYTES = 256  # A function larger than this is stored once it is used twice.
 LENGTH_BYTES = 4
+# After a function's pickle: it has state, of which each call must get a copy of its own.
+STATEFUL = b"!"
 _REMEMBERED = 256
 _CONTAINER_ITEMS = 16
 _CONTAINER_DEPTH = 3
@@ -33,7 +36,6 @@ class Head(NamedTuple):
 
     data: bytes
     ties: Ties
-    is_current: Callable[[], bool]
 
 
 class _Large(NamedTuple):
@@ -69,7 +71,10 @@ class Blobs:
         digest = sha256(data).digest()
         with self._lock:
             if digest not in self._known:
-                self._log = self._log or self._files.create_log(self._writer, "data")
+                try:
+                    self._log = self._log or self._files.create_log(self._writer, "data")
+                except OSError as error:  # It must not pass for an error of the user's pickling.
+                    raise explained(error, self._files.folder) from None
                 self._known[digest] = self._log.add_frame(data)
             return self._known[digest]
 
@@ -108,17 +113,19 @@ class Encoder:
         self.blobs = blobs
         self.on_new_function: Callable[[object], None] = lambda _: None
         self._job = job
-        self._heads: dict[int, tuple[object, Head]] = {}
+        self._heads: dict[int, tuple[object, Head, Callable[[], bool]]] = {}
         self._functions_seen: set[int] = set()
         self._immutables: dict[int, _Large] = {}
+        self._cache_lock = threading.Lock()
 
     def head(self, function: Callable[..., Any], *, repeated: bool = False) -> Head:
         known = self._heads.get(id(function))
-        if known and known[1].is_current():
+        if known and known[2]():
             return known[1]
         self.on_new_function(function)
-        ties = Ties()
+        ties, is_current = Ties(), steadiness_test(function)
         pickled = self._pickle(function, ties, {})
+        mark = b"" if is_current or repeated else STATEFUL
         repeated = repeated or hash(pickled) in self._functions_seen
         is_final = repeated or not REPEATED_BYTES < len(pickled) < LARGE_BYTES
         if len(pickled) > (REPEATED_BYTES if repeated else LARGE_BYTES):
@@ -126,13 +133,11 @@ class Encoder:
         elif not is_final:
             _make_room(self._functions_seen)
             self._functions_seen.add(hash(pickled))
-        length = len(pickled).to_bytes(LENGTH_BYTES, "little")
-        head = Head(
-            _label(function) + FIELD_SEPARATOR + length + pickled, ties, steadiness_test(function)
-        )
-        if is_final:
+        length = (len(pickled) + len(mark)).to_bytes(LENGTH_BYTES, "little")
+        head = Head(_label(function) + FIELD_SEPARATOR + length + pickled + mark, ties)
+        if is_final and is_current:
             _make_room(self._heads)
-            self._heads[id(function)] = function, head
+            self._heads[id(function)] = function, head, is_current
         return head
 
     def encode(
@@ -191,15 +196,17 @@ class Encoder:
 
     def _outsource(self, value: object, ties: Ties, large: dict[int, _Large]) -> object:
         cache = self._immutables if type(value) in IMMUTABLE else large
-        if id(value) not in cache:
+        entry = cache.get(id(value))
+        if entry is None:
             own = Ties()
             pickled = self._pickle(value, own, large)
             if len(pickled) < LARGE_BYTES:
                 return value
-            if len(cache) >= _CONTAINER_ITEMS:
+            entry = _Large(value, Stored(self.blobs.store(pickled)), own)
+        with self._cache_lock:
+            if cache.pop(id(value), None) is None and len(cache) >= _CONTAINER_ITEMS:
                 del cache[next(iter(cache))]
-            cache[id(value)] = _Large(value, Stored(self.blobs.store(pickled)), own)
-        entry = cache[id(value)] = cache.pop(id(value))
+            cache[id(value)] = entry
         ties.add(entry.ties)
         return entry.stored
 

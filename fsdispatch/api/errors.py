@@ -1,11 +1,15 @@
 """What a call can raise besides its own exceptions, and how those travel."""
 
+import io
 import pickle
 import traceback
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import cloudpickle
+
+from fsdispatch.api.travel import unpickle
 
 
 class TaskError(Exception):
@@ -26,42 +30,76 @@ class RemoteTraceback(Exception):
 
 def pack_exception(error: BaseException, text: str) -> bytes:
     """The exception itself if it survives the trip, else what can be saved of it."""
-    for candidate in (error, _Bare(error, vars(error)), _Bare(error, {})):
-        with suppress(Exception):
-            pickled = cloudpickle.dumps(candidate)
-            if str(pickle.loads(pickled)) == str(error) or candidate is not error:
-                return pickle.dumps((pickled, text))
+    with suppress(Exception):
+        pickled = cloudpickle.dumps(error)
+        copy = pickle.loads(pickled)
+        if (type(copy), str(copy), repr(copy)) == (type(error), str(error), repr(error)):
+            return pickle.dumps((pickled, text))
+    with suppress(Exception):
+        return pickle.dumps((_pickle_by_parts(error), text))
     return pickle.dumps((pickle.dumps(TaskError(one_line(error))), text))
 
 
 def unpack_exception(packed: bytes, where: str) -> BaseException:
     pickled, text = pickle.loads(packed)
     try:
-        error: BaseException = pickle.loads(pickled)
+        error: BaseException = unpickle(pickled)
     except Exception as problem:
         error = TaskError(f"{text.strip().splitlines()[-1]} (which cannot be loaded: {problem!r})")
-    error.__cause__ = RemoteTraceback(f"in {where}:\n{text.rstrip()}")
+    # An exception may be frozen, as a dataclass can be.
+    BaseException.__setattr__(error, "__cause__", RemoteTraceback(f"in {where}:\n{text.rstrip()}"))
     return error
 
 
+def add_note(error: BaseException, note: str) -> None:
+    notes = vars(error).setdefault("__notes__", [])
+    if note not in notes:
+        notes.append(note)
+
+
 def one_line(error: BaseException) -> str:
-    return traceback.format_exception_only(type(error), error)[0].strip().partition("\n")[0]
+    lines = traceback.format_exception_only(type(error), error)
+    # A SyntaxError starts with indented lines that quote the source.
+    return next((line for line in lines if line[0] != " "), lines[0]).strip().partition("\n")[0]
 
 
-class _Bare:
-    """Rebuilds an exception without calling an `__init__` that wants other arguments."""
+class _PartsPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Rebuilds exceptions without their own constructors, which may want other arguments."""
 
-    def __init__(self, error: BaseException, attributes: dict[str, Any]) -> None:
-        self._parts = type(error), error.args, attributes
+    within: tuple[int, ...]  # The exceptions that this is a part of.
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, self._parts
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, BaseException):
+            return super().reducer_override(value)
+        if id(value) in self.within:
+            return str, (repr(value),)
+        base: Any = next(kind for kind in type(value).__mro__ if kind.__module__ == "builtins")
+        _, args, *state = base.__reduce__(value)
+        part = partial(_pickle_part, within=(*self.within, id(value)))
+        attributes = {name: part(each) for name, each in dict(*state).items()}
+        return _rebuild, (type(value), base, list(map(part, args)), attributes)
 
 
-def _rebuild(
-    kind: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]
-) -> BaseException:
-    error = kind.__new__(kind)
-    error.args = args
-    vars(error).update(attributes)
+def _pickle_by_parts(value: object, within: tuple[int, ...] = ()) -> bytes:
+    file = io.BytesIO()
+    pickler = _PartsPickler(file)
+    pickler.within = within
+    pickler.dump(value)
+    pickle.loads(file.getvalue())
+    return file.getvalue()
+
+
+def _pickle_part(value: object, within: tuple[int, ...]) -> bytes:
+    try:
+        return _pickle_by_parts(value, within)
+    except Exception:
+        return pickle.dumps(repr(value))
+
+
+def _rebuild(kind: type, base: Any, parts: list[bytes], attributes: dict[str, bytes]) -> Any:
+    args = list(map(unpickle, parts))
+    error = base.__new__(kind, *args)
+    base.__init__(error, *args)
+    for name, pickled in attributes.items():
+        BaseException.__setattr__(error, name, unpickle(pickled))
     return error

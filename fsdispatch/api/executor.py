@@ -1,20 +1,20 @@
 """`Executor`: the farm as a `concurrent.futures.Executor`."""
 
-import atexit
 import concurrent.futures
 import os
 import pickle
-import threading
 import time
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any, Self, TypedDict, TypeVar, Unpack
+from operator import index
+from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 
 import msgspec
 
 from fsdispatch.api.client import Client, default_name
 from fsdispatch.api.connection import Connection
+from fsdispatch.api.errors import add_note
+from fsdispatch.api.lifetime import Lifetime
 from fsdispatch.api.mapping import MapResults
 from fsdispatch.api.promise import OpenPromise, Promise
 from fsdispatch.api.space import Space, SpaceLink
@@ -30,9 +30,6 @@ T = TypeVar("T")
 StrPath = str | os.PathLike[str]
 FIRST_MAP_BATCH = 64  # Small, so that work starts while a slow iterable is still being read.
 MAP_BATCH = 4096
-ABORT_SECONDS = 3.0
-
-_open_executors: set["Executor"] = set()
 
 
 class JobOptions(TypedDict, total=False):
@@ -67,13 +64,15 @@ class Executor(concurrent.futures.Executor):
         key_file: StrPath | None = None,
         **options: Unpack[JobOptions],
     ) -> None:
-        terms = _terms(options)
+        terms, folder = _terms(options), os.getcwd()
+        if name is not None and not (isinstance(name, str) and name and name.isprintable()):
+            raise ValueError(f"A job's name must be printable text, not {name!r}.")
         connection = self._connect(farm, slots, key_file)
         spec = JobSpec(
             name=name or default_name(),
             source="python",
             action="call",
-            cwd=connection.farm.place(os.getcwd()),
+            cwd=connection.farm.place(folder),
             env=dict(options.get("env", {})),
             terms=terms,
             attached=True,
@@ -102,6 +101,11 @@ class Executor(concurrent.futures.Executor):
                 raise FarmError(
                     f"The farm has no Python job called {name}. See `fsdispatch status`."
                 )
+            if job.spec.python != PYTHON:
+                raise FarmError(
+                    f"Job {name} was made with Python {job.spec.python}, and this is {PYTHON}. "
+                    "Attach with the same version."
+                )
             session.await_answer(session.send(Control("attach", job.number)))
             self._begin(Client(connection, job.spec, job), durable=True)
         except BaseException:
@@ -109,65 +113,59 @@ class Executor(concurrent.futures.Executor):
             raise
         return self
 
-    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Promise[T]:
+    @overload
+    def submit(self, fn: Callable[..., Promise[T]], /, *args: Any, **kwargs: Any) -> Promise[T]: ...
+    @overload
+    def submit(
+        self, fn: Callable[..., T | Promise[T]], /, *args: Any, **kwargs: Any
+    ) -> Promise[T]: ...
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Promise[Any]:
         """A future among the arguments is waited for, and arrives as its value."""
         client = self._open_client()
         was_idle = client.settlement.is_idle
         try:
             call = client.encoder.encode(client.encoder.head(fn), args, kwargs)
-        except (FarmError, OSError):
-            raise
         except Exception as error:
             return self._unsendable(error)
         promise = client.promise_named(call_name(self._feed, client.send([call])))
         if was_idle or self._durable or client.outbox.is_heavy:
-            client.outbox.flush()
+            self._flush()
         return promise
 
+    @overload
     def map(
         self,
-        fn: Callable[..., T],
+        fn: Callable[..., Promise[T]],
         *iterables: Iterable[Any],
         timeout: float | None = None,
         chunksize: int = 1,
-    ) -> Iterator[T]:
+    ) -> Iterator[T]: ...
+    @overload
+    def map(
+        self,
+        fn: Callable[..., T | Promise[T]],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+    ) -> Iterator[T]: ...
+    def map(
+        self,
+        fn: Callable[..., Any],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+    ) -> Iterator[Any]:
         """Calls are batched by how long they take, so `chunksize` is not needed and is ignored."""
+        if chunksize < 1:
+            raise ValueError("chunksize must be >= 1.")
         deadline = None if timeout is None else time.monotonic() + timeout
-        client = self._open_client()
-        results, rows, size = MapResults(client), zip(*iterables, strict=False), FIRST_MAP_BATCH
-        self._maps.add(results)
+        results = MapResults(self._open_client())
+        self._lifetime.maps.add(results)
         try:
-            head = client.encoder.head(fn, repeated=True)
-        except (FarmError, OSError):
+            self._send_map(fn, iterables, results)
+        except BaseException:
+            results.cancel_rest()  # Nobody will ever read them.
             raise
-        except Exception as error:
-            for _ in islice(rows, 1):
-                results.add(self._unsendable(error))
-            return results.values(deadline)
-        encode = client.encoder.encode
-        calls: list[tuple[bytes, Ties]] = []
-        unchanging: dict[int, Any] | None = {} if all(map(_is_settled, iterables)) else None
-
-        def send() -> None:
-            if calls:
-                client.prepare()
-                first = client.send(calls)
-                results.add(range(first, first + len(calls)))
-                client.outbox.flush()
-                calls.clear()
-
-        for args in rows:
-            try:
-                calls.append(encode(head, args, None, unchanging))
-            except (FarmError, OSError):
-                raise
-            except Exception as error:
-                send()
-                results.add(self._unsendable(error))
-            if len(calls) >= size:
-                send()
-                size = min(2 * size, MAP_BATCH)
-        send()
         return results.values(deadline)
 
     def promise(self) -> OpenPromise[Any]:
@@ -189,10 +187,17 @@ class Executor(concurrent.futures.Executor):
             return session.job is not None and len(session.job.emitted) > seen
 
         while True:
-            if not client.wait_until(lambda: unseen() or client.has_ended(), timeout):
+            if not client.wait_until(
+                lambda: unseen() or client.has_ended() or client.is_stalled(), timeout
+            ):
                 raise TimeoutError(f"No task has emitted anything for {timeout} s.")
-            if not unseen():
-                return
+            with session.changed:
+                has_news, is_stalled = unseen(), client.is_stalled()
+            if not has_news:
+                if not is_stalled:
+                    return
+                client.holds.let_go_of_all()
+                continue
             for each in session.store.emissions(client.job, client.job.emitted[seen]):
                 yield client.settlement.load(each.pickled) if each.pickled else each.text
             seen += 1
@@ -226,25 +231,11 @@ class Executor(concurrent.futures.Executor):
         return FarmBackend(self)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        client = self._client
-        self._is_shut_down = True
-        if self._connection.is_inherited:
-            return
-        if cancel_futures and client.is_open and not client.is_closed:
-            client.cancel_all(spare_running=True)
-        if wait:
-            self._finish()
-        else:
-            threading.Thread(target=self._finish, name="shutdown").start()
+        self._lifetime.shutdown(wait=wait, cancel=cancel_futures)
 
     def terminate(self) -> None:
         """Cancel everything, kill the calls that are running, and shut down."""
-        client = self._client
-        self._is_shut_down = True
-        if client.is_open and not client.is_closed:
-            client.cancel_all(spare_running=False)
-            client.session.wait_until(client.has_ended, ABORT_SECONDS)
-        self._close()
+        self._lifetime.terminate()
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is KeyboardInterrupt:
@@ -268,7 +259,7 @@ class Executor(concurrent.futures.Executor):
     ) -> Connection:
         if isinstance(farm, int):
             raise TypeError(f"The first argument is a farm's folder. Write Executor(slots={farm}).")
-        if slots is not None and slots < (farm is None):
+        if slots is not None and index(slots) < (farm is None):
             raise ValueError("slots must be greater than 0.")
         root = None if farm is None else os.fspath(farm)
         key = None if key_file is None else os.fspath(key_file)
@@ -279,52 +270,58 @@ class Executor(concurrent.futures.Executor):
         self._client = client
         self._feed = client.session.feed.name
         self._durable = durable  # Each call is on the share before `submit` returns.
+        self._flush = client.outbox.make_durable if durable else client.outbox.flush
         self._spaces = SpaceLink(client.session)
-        self._maps: weakref.WeakSet[MapResults] = weakref.WeakSet()
-        self._is_shut_down = False
-        self._closing = threading.Lock()
-        _open_executors.add(self)
+        self._lifetime = Lifetime(self, self._connection, client)
 
     def _open_client(self) -> Client:
-        if self._is_shut_down:
-            raise RuntimeError("cannot schedule new futures after shutdown")
+        if not self._lifetime.takes_calls:
+            raise RuntimeError("cannot schedule new futures after shutdown, or in a forked child")
         self._client.prepare()
         return self._client
 
+    def _send_map(
+        self, fn: Callable[..., Any], iterables: tuple[Iterable[Any], ...], results: MapResults
+    ) -> None:
+        client, rows, size = self._client, zip(*iterables, strict=False), FIRST_MAP_BATCH
+        try:
+            head = client.encoder.head(fn, repeated=True)
+        except Exception as error:
+            for _ in islice(rows, 1):
+                results.add(self._unsendable(error))
+            return
+        encode = client.encoder.encode
+        calls: list[tuple[bytes, Ties]] = []
+        unchanging: dict[int, Any] | None = {} if all(map(_is_settled, iterables)) else None
+
+        def send() -> None:
+            if calls:
+                client.prepare()
+                first = client.send(calls)
+                results.add(range(first, first + len(calls)))
+                self._flush()
+                calls.clear()
+
+        for args in rows:
+            try:
+                calls.append(encode(head, args, None, unchanging))
+            except Exception as error:
+                send()
+                results.add(self._unsendable(error))
+            if len(calls) >= size:
+                send()
+                size = min(2 * size, MAP_BATCH)
+        send()
+
     def _unsendable(self, error: Exception) -> Promise[Any]:
+        """The failed future of a call that cannot be pickled."""
+        if isinstance(error, FarmError):
+            raise error
         promise: Promise[Any] = Promise("", "", self._client)
         if not isinstance(error, pickle.PicklingError):
-            error.add_note("The call's function and arguments must be picklable.")
+            add_note(error, "Raised while a call's function and arguments were being pickled.")
         promise.set_exception(error)
         return promise
-
-    def _finish(self) -> None:
-        client = self._client
-        try:
-            if not client.is_closed:
-                client.let_go_of_all()
-                client.outbox.flush()
-                client.wait_until(lambda: client.is_closed or client.has_ended())
-        except KeyboardInterrupt:
-            self.terminate()
-            raise
-        finally:
-            self._close()
-
-    def _close(self) -> None:
-        client = self._client
-        with self._closing:
-            if client.is_closed:
-                return
-            try:
-                client.wind_up(list(self._maps))
-            finally:
-                client.is_closed = True
-                _open_executors.discard(self)
-                self._connection.close()
-                client.blobs.close()
-                for promise in client.settlement.unsettled():
-                    promise._mark_cancelled()
 
 
 def _is_settled(iterable: Iterable[Any]) -> bool:
@@ -354,13 +351,8 @@ def _terms(options: JobOptions) -> Terms:
         raise TypeError(f"An option of Executor has the wrong type: {error}") from None
     if min(demand.cpus - 1, demand.memory_mb, demand.gpus, terms.retries, terms.speculate) < 0:
         raise ValueError("cpus must be at least 1, and no other count may be negative.")
+    if terms.timeout_seconds is not None and not terms.timeout_seconds > 0:
+        raise ValueError("timeout must be greater than 0.")
     if terms.at_most_once and (terms.retries or terms.speculate):
         raise ValueError("at_most_once rules out retries and speculate.")
     return terms
-
-
-@atexit.register
-def _finish_all() -> None:
-    """As the standard pools do, wait for calls that are still pending."""
-    for executor in list(_open_executors):
-        executor.shutdown()

@@ -26,19 +26,20 @@ class MapResults:
         self._unread: deque[range | Promise[Any]] = deque()
         self._read: deque[bytes | Promise[Any]] = deque()
         self._lock = threading.Lock()
+        self._is_abandoned = False
 
     def add(self, calls: range | Promise[Any]) -> None:
         self._unread.append(calls)
 
     def read_all(self) -> None:
         """Before a private farm is removed. Every call must have ended."""
-        while self._unread:
+        while self._unread and not self._is_abandoned:
             self._read_more(None)
 
     def values(self, deadline: float | None) -> Iterator[Any]:
         read, load = self._read, self._client.settlement.load
         try:
-            while read or self._unread:
+            while self._unread or read:  # In this order: `read_all` may be moving them.
                 if not read:
                     self._read_more(deadline)
                     continue
@@ -49,8 +50,8 @@ class MapResults:
 
     def cancel_rest(self) -> None:
         rest = [(each.start, each.stop) for each in self._unread.copy() if isinstance(each, range)]
+        self._is_abandoned = True
         if rest and not self._client.is_closed:
-            self._unread.clear()
             self._client.outbox.add(Control("cancel", calls=rest))
 
     def _read_more(self, deadline: float | None) -> None:
@@ -60,7 +61,10 @@ class MapResults:
                 self._read.append(calls)
                 self._unread.popleft()
                 return
-            if calls and not self._client.wait_until(lambda: self._ended(calls), _left(deadline)):
+            if not calls:
+                return
+            self._client.holds.about_to_wait(call_name(self._client.session.feed.name, calls.start))
+            if not self._client.wait_until(lambda: self._ended(calls), _left(deadline)):
                 raise TimeoutError
             with self._client.session.changed:
                 job, (first, stop) = self._client.job, self._ended(calls) or (0, 0)

@@ -1,52 +1,56 @@
 """A client's calls and requests on their way to its feed, in order and in batches."""
 
 import threading
+from collections import deque
 
 from fsdispatch.api.encoding import Blobs
+from fsdispatch.api.session import SharedSession
 from fsdispatch.api.travel import Ties
 from fsdispatch.core.messages import Batch, Link, Request
-from fsdispatch.service.session import Session
 
 BATCH_CALLS = 4096
 BATCH_BYTES = 1 << 18
+RETRY_SECONDS = 0.05
 
 
 class Outbox:
-    def __init__(self, session: Session, blobs: Blobs) -> None:
+    def __init__(self, session: SharedSession, blobs: Blobs) -> None:
         self.calls = 0  # How many have been added.
         self.is_heavy = False
         self._session = session
         self._blobs = blobs
-        self._requests: list[Request] = []
+        self._requests: deque[Request] = deque()
         self._batch: Batch | None = None
         self._batch_bytes = 0
-        self._in_hand = False
         self._lock = threading.RLock()
         self._sending = threading.RLock()
 
     @property
     def is_sent(self) -> bool:
-        return not (self._requests or self._in_hand)
+        return not self._requests
 
     def add_calls(self, calls: list[tuple[bytes, Ties]]) -> int:
         """Returns the serial number of the first."""
         with self._lock:
             first, batch = self.calls, self._batch
-            for raw, ties in calls:
-                if (
-                    batch is None
-                    or len(batch.inputs) >= BATCH_CALLS
-                    or self._batch_bytes > BATCH_BYTES
-                ):
-                    self.is_heavy = batch is not None
-                    batch, self._batch_bytes = Batch([], self.calls), 0
-                    self._requests.append(batch)
-                if ties.needs or ties.senders:
-                    batch.links.append(Link(len(batch.inputs), "", [*ties.needs], [*ties.senders]))
-                batch.inputs.append(raw)
-                self._batch_bytes += len(raw)
-                self.calls += 1
-            self._batch = batch
+            try:
+                for raw, ties in calls:
+                    if (
+                        batch is None
+                        or len(batch.inputs) >= BATCH_CALLS
+                        or self._batch_bytes > BATCH_BYTES
+                    ):
+                        self.is_heavy = batch is not None
+                        batch = Batch([], batch.first + len(batch.inputs) if batch else first)
+                        self._requests.append(batch)
+                        self._batch, self._batch_bytes = batch, 0
+                    batch.inputs.append(raw)
+                    self._batch_bytes += len(raw)
+                    if ties.needs or ties.senders:
+                        position = len(batch.inputs) - 1
+                        batch.links.append(Link(position, "", [*ties.needs], [*ties.senders]))
+            finally:  # A miscount after Ctrl-C would give later futures the wrong results.
+                self.calls = batch.first + len(batch.inputs) if batch else first
             self.is_heavy = self.is_heavy or self._blobs.unflushed_bytes > BATCH_BYTES
             return first
 
@@ -56,19 +60,20 @@ class Outbox:
             self._batch = None
         self._session.wake()
 
-    def flush(self) -> None:
+    def flush(self) -> bool:
+        """False if the share has not taken everything. The session's thread tries again."""
         with self._sending:
             with self._lock:
-                self._in_hand = bool(self._requests)
-                requests, self._requests = self._requests, []
-                self._batch, self.is_heavy = None, False
-            try:
-                if requests:
+                count, self._batch, self.is_heavy = len(self._requests), None, False
+            if count:
+                try:
                     self._blobs.flush()
-                    self._session.send(*requests)
-            except OSError as error:
-                self._session.trouble = error
-                with self._lock:
-                    self._requests[:0] = requests
-            finally:
-                self._in_hand = False
+                except OSError as error:
+                    self._session.trouble = error
+                    return False
+                self._session.send_from(self._requests, count)
+            return self._session.feed.is_flushed
+
+    def make_durable(self) -> None:
+        while not self.flush():
+            self._session.wait_until(lambda: False, RETRY_SECONDS)

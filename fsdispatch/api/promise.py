@@ -1,13 +1,19 @@
 """Futures that other calls can depend on."""
 
 import pickle
+from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from fsdispatch.api import travel
 from fsdispatch.api.travel import journey
 
 T = TypeVar("T")
+_CANNOT_WAIT = (
+    "A task cannot wait for a promise, because it would hold its slot meanwhile. "
+    "Pass the promise to fsdispatch.spawn as an argument, or return it."
+)
 
 
 class Keeper(Protocol):
@@ -17,6 +23,7 @@ class Keeper(Protocol):
     def cancelled(self, promise: "Promise[Any]") -> None: ...
     def about_to_wait(self, promise: "Promise[Any]") -> None: ...
     def let_go(self, promise: "Promise[Any]") -> None: ...
+    def call_back(self, callback: Callable[[Any], object], promise: "Promise[Any]") -> None: ...
 
 
 class Promise(Future[T]):
@@ -30,14 +37,22 @@ class Promise(Future[T]):
         self._job = job
         self._name = name
         self._keeper = keeper
+        if keeper is None:
+            self._waiters = _NO_WAITERS
 
     def result(self, timeout: float | None = None) -> T:
-        self._before_waiting()
-        return super().result(timeout)
+        self._waitable().about_to_wait(self)
+        value = super().result(timeout)
+        if self._exception is not None:  # `Future` overlooks an exception that is falsy.
+            raise self._exception
+        return value
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        self._before_waiting()
+        self._waitable().about_to_wait(self)
         return super().exception(timeout)
+
+    def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
+        super().add_done_callback(partial(self._waitable().call_back, fn))
 
     def running(self) -> bool:
         return self._keeper is not None and not self.done() and self._keeper.is_running(self)
@@ -69,13 +84,13 @@ class Promise(Future[T]):
                 self.set_running_or_notify_cancel()  # Only this wakes `wait` and `as_completed`.
         return first
 
-    def _before_waiting(self) -> None:
+    def _notice_waiters(self) -> None:
+        self._waiters = _Waiters(self)
+
+    def _waitable(self) -> Keeper:
         if self._keeper is None:
-            raise RuntimeError(
-                "A task cannot wait for a promise, because it would hold its slot meanwhile. "
-                "Pass the promise to fsdispatch.spawn as an argument, or return it."
-            )
-        self._keeper.about_to_wait(self)
+            raise RuntimeError(_CANNOT_WAIT)
+        return self._keeper
 
 
 class Sender(Generic[T]):
@@ -101,13 +116,13 @@ class OpenPromise(Promise[T]):
     """A promise that belongs to no one call: any task that holds its `sender` may deliver it.
 
     It is broken once the last holder has ended without doing so. Its maker counts as a holder
-    until it leaves the `with` block, waits for the promise, or ends.
+    until it leaves the `with` block, waits for the promise or a dependant of it, or ends.
     """
 
     def __init__(self, job: str, name: str, keeper: Keeper | None) -> None:
         super().__init__(job, name, keeper)
         self.sender = Sender[T](name)
-        self._waiters = _Waiters(self)
+        self._notice_waiters()
 
     def __enter__(self) -> Self:
         return self
@@ -120,9 +135,14 @@ class OpenPromise(Promise[T]):
 class _Waiters(list[Any]):
     """`wait` and `as_completed` call no method of a future, but they do join this list."""
 
-    def __init__(self, promise: OpenPromise[Any]) -> None:
+    def __init__(self, promise: Promise[Any] | None) -> None:
         self._promise = promise
 
     def append(self, waiter: Any) -> None:
+        if self._promise is None:
+            raise RuntimeError(_CANNOT_WAIT)
+        self._promise._waitable().about_to_wait(self._promise)
         super().append(waiter)
-        self._promise.__exit__()
+
+
+_NO_WAITERS = _Waiters(None)

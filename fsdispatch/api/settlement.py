@@ -1,6 +1,5 @@
 """Giving a client's futures their results as the ledger names them."""
 
-import pickle
 import sys
 from collections import deque
 from collections.abc import Callable
@@ -8,9 +7,9 @@ from concurrent.futures import InvalidStateError
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from fsdispatch.api.errors import BrokenPromise, TaskError, unpack_exception
+from fsdispatch.api.errors import BrokenPromise, TaskError, add_note, unpack_exception
 from fsdispatch.api.promise import Promise
-from fsdispatch.api.travel import journey
+from fsdispatch.api.travel import journey, unpickle
 from fsdispatch.client.results import Row, output
 from fsdispatch.core import ranges
 from fsdispatch.core.job import Job
@@ -74,7 +73,7 @@ class Settlement:
 
     def load(self, pickled: bytes) -> Any:
         journey.promise_named = self._promise_named
-        return pickle.loads(pickled)
+        return unpickle(pickled)
 
     def relay_output(self, job: Job, task: int, outcome: Outcome) -> None:
         """Print here what the call printed, as a local pool would have."""
@@ -99,11 +98,15 @@ class Settlement:
         for _ in range(len(self._unplaced)):
             promise = self._unplaced[0]
             node = promises.node(promise._name)
-            if isinstance(node, int) or node in promises.free:
+            if isinstance(node, int) or node in promises.free or self._is_void(job, node):
                 self._place(promises, promise, node, node)
             else:
                 self._unplaced.append(promise)
             self._unplaced.popleft()
+
+    def _is_void(self, job: Job, name: str) -> bool:
+        """An attempt emitted this promise, and was then not accepted."""
+        return not (job.tasks.unfinished or name.startswith(self._session.feed.name))
 
     def _place(self, promises: Promises, promise: Promise[Any], own: Node, node: Node) -> None:
         root = promises.root(node) if promises.forwards else node
@@ -155,9 +158,9 @@ class Settlement:
         if stored and stored.value:
             error = unpack_exception(stored.value, where)
         else:
-            error = TaskError(f"{where.capitalize()} failed: {failure.reason}")
+            error = TaskError(f"T{where[1:]} failed: {failure.reason}")
         if own != cause:
-            error.add_note(f"Raised by {where}, which this call depends on.")
+            add_note(error, f"Raised by {where}, which this call depends on.")
         return error
 
 

@@ -15,9 +15,10 @@ import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from hashlib import sha256
-from importlib.machinery import ModuleSpec
+from importlib.machinery import FileFinder, ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
+from typing import ClassVar
 
 from msgspec import Struct
 
@@ -27,13 +28,21 @@ from fsdispatch.errors import FarmError
 from fsdispatch.share.farm import Farm
 
 MAX_BYTES = 64 << 20
-_IMPORT = re.compile(rb"^[ \t]*(?:from[ \t]+([\w.]+)|import[ \t]+([\w., \t]+))", re.MULTILINE)
+_IMPORT = re.compile(
+    r"(?:^|[:;])[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+(\([^)]*|[\w.,* \t]+)", re.MULTILINE
+)
 _STANDARD = tuple(os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "platstdlib"))
 
 
 class Module(Struct):
     place: Place  # Its file, or its folder if it is a namespace package.
     source: bytes | None
+
+    def folder_at(self, path: str) -> str | None:
+        """Where its submodules are, given its path on this machine."""
+        if self.source is None:
+            return path
+        return os.path.dirname(path) if os.path.basename(path) == "__init__.py" else None
 
 
 class Snapshot(Struct):
@@ -62,60 +71,63 @@ class Photographer:
         own = (os.path.abspath(folder) for folder in sys.path)
         folders = [farm.place(f) for f in own if _is_own(f) and os.path.isdir(f)]
         self.snapshot = earlier or Snapshot({}, folders)
-        self._considered = {"__main__", "__mp_main__", "fsdispatch", *sys.stdlib_module_names}
+        self._considered = {"__main__", "__mp_main__", "fsdispatch"}
         self._scanned: set[CodeType] = set()
         self._bytes = 0
 
     def look(self, function: object = None) -> bool:
         """True if the snapshot has grown."""
         before = len(self.snapshot.modules)
-        functions: list[object]
         if function is None:
             self.take(list(sys.modules))
-            main = vars(sys.modules["__main__"]).values()
-            functions = [
-                v for v in main if isinstance(v, FunctionType | type) and v.__module__ == "__main__"
-            ]
-        else:
-            functions = [getattr(function, "func", function)]
-        for each in functions:
-            members = vars(each).values() if isinstance(each, type) else [each]
-            self.take(name for member in members for name in self._imported_by(member))
+        if function is None or self._scan(getattr(function, "func", function)):
+            for each in list(vars(sys.modules["__main__"]).values()):
+                if issubclass(type(each), FunctionType | type) and each.__module__ == "__main__":
+                    for member in list(vars(each).values()) if isinstance(each, type) else [each]:
+                        self._scan(getattr(member, "__func__", member))
         return len(self.snapshot.modules) > before
 
-    def _imported_by(self, function: object) -> Iterator[str]:
+    def _scan(self, function: object) -> bool:
+        """Take what a function imports only when it is called. True if its code is new."""
         code = getattr(function, "__code__", None)
-        if isinstance(code, CodeType) and code not in self._scanned:
-            self._scanned.add(code)
-            for each in code_objects(code):
-                yield from (
-                    i.argval for i in dis.get_instructions(each) if i.opname == "IMPORT_NAME"
-                )
+        if not isinstance(code, CodeType) or code in self._scanned:
+            return False
+        self._scanned.add(code)
+        self.take(_imports_of_code(code))
+        return True
 
     def take(self, names: Iterable[str]) -> None:
         for name in names:
-            parent = name.rpartition(".")[0]
             if not name or name in self._considered or name in self.snapshot.modules:
                 continue
-            self._considered.add(name)
-            self.take([parent])
-            # A real package is taken whole; of a bare folder, only what is used.
-            above = self.snapshot.modules.get(parent)
-            if not parent or (above and above.source is None):
-                with suppress(ImportError, ValueError, AttributeError, OSError):
-                    self._take_spec(name, importlib.util.find_spec(name))
+            self.take([name.rpartition(".")[0]])
+            if name in sys.modules:  # Any other may yet be found, once `sys.path` has changed.
+                self._considered.add(name)
+            with suppress(ImportError, ValueError, AttributeError, OSError):
+                if name not in self.snapshot.modules and (spec := self._find(name)):
+                    self._take_spec(name, spec)
 
-    def _take_spec(self, name: str, spec: ModuleSpec | None) -> None:
-        if spec is None:
-            return
+    def _find(self, name: str) -> ModuleSpec | None:
+        """It imports nothing, not even the module's package."""
+        parent = name.rpartition(".")[0]
+        above = self.snapshot.modules.get(parent)
+        if not parent or (above and name in sys.modules):
+            return importlib.util.find_spec(name)
+        if above and (folder := above.folder_at(above.place.absolute)):
+            return FileFinder(folder, (SourceFileLoader, [".py"])).find_spec(name)
+        return None
+
+    def _take_spec(self, name: str, spec: ModuleSpec) -> None:
+        """A real package is taken whole; of a bare folder, only what is used."""
         folder = next(iter(spec.submodule_search_locations or ()), None)
         if spec.origin is None and folder and _is_own(folder):
             self.snapshot.modules[name] = Module(self._farm.place(folder), None)
         elif spec.origin and spec.origin.endswith(".py") and _is_own(spec.origin):
             files = _package_files(name, folder) if folder else {name: spec.origin}
-            for source in [self._read(each, path) for each, path in files.items()]:
-                words = (w for pair in _IMPORT.findall(source) for w in b"".join(pair).split(b","))
-                self.take(word.split()[0].decode() for word in words if word.strip(b". \t"))
+            sources = {each: self._read(each, path) for each, path in files.items()}
+            for each, source in sources.items():
+                package = each if files[each].endswith("__init__.py") else each.rpartition(".")[0]
+                self.take(_imports_of_source(source.decode(errors="replace"), package))
 
     def _read(self, name: str, path: str) -> bytes:
         source = Path(path).read_bytes()
@@ -127,6 +139,24 @@ class Photographer:
             )
         self.snapshot.modules[name] = Module(self._farm.place(path), source)
         return source
+
+
+def _imports_of_code(code: CodeType) -> Iterator[str]:
+    """What follows `from x import` may be a module too."""
+    module = ""
+    for instruction in (i for each in code_objects(code) for i in dis.get_instructions(each)):
+        if instruction.opname == "IMPORT_NAME":
+            yield (module := instruction.argval)
+        elif instruction.opname == "IMPORT_FROM" and module:
+            yield f"{module}.{instruction.argval}"
+
+
+def _imports_of_source(source: str, package: str) -> Iterator[str]:
+    for origin, listed in _IMPORT.findall(source):
+        with suppress(ImportError):
+            prefix = origin and importlib.util.resolve_name(origin, package) + "."
+            for words in map(str.split, re.sub(r"#.*|\(", "", listed).split(",")):
+                yield from (prefix + word for word in words[:1])
 
 
 def _package_files(package: str, folder: str) -> dict[str, str]:
@@ -141,6 +171,8 @@ def _package_files(package: str, folder: str) -> dict[str, str]:
 
 
 class SnapshotImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    importing: ClassVar[list[str]] = []  # The modules whose top-level code is running.
+
     def __init__(self, farm: Farm, snapshot: Snapshot) -> None:
         self._farm = farm
         self._snapshot = snapshot
@@ -158,10 +190,8 @@ class SnapshotImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         place = self._farm.find(module.place)
         spec = ModuleSpec(name, self, origin=place)
         spec.has_location = module.source is not None
-        if module.source is None or os.path.basename(place) == "__init__.py":
-            spec.submodule_search_locations = [
-                os.path.dirname(place) if spec.has_location else place
-            ]
+        if folder := module.folder_at(place):
+            spec.submodule_search_locations = [folder]
         return spec
 
     def exec_module(self, module: ModuleType) -> None:
@@ -170,10 +200,12 @@ class SnapshotImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             file, text = str(module.__file__), importlib.util.decode_source(source)
             # Tracebacks must quote the code that ran, whatever the file holds by now.
             linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
-            exec(compile(source, file, "exec", dont_inherit=True), vars(module))
+            self.importing.append(module.__name__)
+            try:
+                exec(compile(source, file, "exec", dont_inherit=True), vars(module))
+            finally:
+                self.importing.remove(module.__name__)
 
     def get_resource_reader(self, name: str) -> object:
-        from importlib.machinery import SourceFileLoader
-
         path = self._farm.find(self._snapshot.modules[name].place)
         return SourceFileLoader(name, path).get_resource_reader(name)

@@ -1,7 +1,6 @@
 """A tuple space, after Linda. The ledger holds it, so it lasts as long as the farm."""
 
 import ast
-import pickle
 import threading
 import time
 from base64 import b64decode, b64encode
@@ -12,12 +11,15 @@ from typing import Any
 
 from fsdispatch.api.encoding import pickle_result
 from fsdispatch.api.errors import TransactionError
-from fsdispatch.api.task import Call
+from fsdispatch.api.task import Call, space
+from fsdispatch.api.travel import unpickle
 from fsdispatch.core.messages import Fields, Pattern, Put, Request, Seek, Settle, Withdraw
 from fsdispatch.core.spaces import LITERAL, PICKLED, matches
 from fsdispatch.service.session import Session
 
 MAX_TUPLE_BYTES = 1 << 20
+WITHDRAW_SECONDS = 5.0
+_LITERAL_DEPTH = 20
 _SCALARS = (type(None), bool, int, str, bytes)
 
 
@@ -45,8 +47,9 @@ class SpaceLink(threading.local):
         session = self.session
         if requests:
             session.send(*requests)
-        answered = session.wait_until(lambda: name in session.state.spaces.answers, timeout)
-        return answered, session.state.spaces.answers.pop(name) if answered else None
+        with session.changed:
+            answered = session.wait_until(lambda: name in session.state.spaces.answers, timeout)
+            return answered, session.state.spaces.answers.pop(name) if answered else None
 
 
 class Space:
@@ -57,8 +60,13 @@ class Space:
     """
 
     def __init__(self, link: Callable[[], SpaceLink], name: str) -> None:
+        if not (isinstance(name, str) and name and name.isprintable()):
+            raise ValueError(f"A tuple space's name must be printable text, not {name!r}.")
         self.name = name
         self._link = link
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return space, (self.name,)
 
     def out(self, *values: object) -> None:
         """Write a tuple. In a task or a transaction, it appears only when that commits."""
@@ -85,8 +93,8 @@ class Space:
         session, pattern = self._link().session, _pattern(template)
         self._link().catch_up()
         with session.changed:
-            space = session.state.spaces.named.get(self.name)
-            found = list(space.tuples.values()) if space else []
+            known = session.state.spaces.named.get(self.name)
+            found = list(known.tuples.values()) if known else []
         return [_values(fields) for fields in found if not template or matches(pattern, fields)]
 
     @contextmanager
@@ -116,17 +124,19 @@ class Space:
         while True:
             name = link.new_name()
             left = None if deadline is None else max(0.0, deadline - time.monotonic())
+            fields = None
             try:
                 answered, fields = link.ask(name, left, Seek(name, self.name, pattern, take, owner))
-            except KeyboardInterrupt:
-                late = link.ask(name, 5, Withdraw(name))[1]
-                if late is not None and take and owner is None:
-                    link.session.send(Put(self.name, [late]))
+                if not answered:
+                    fields = link.ask(name, None, Withdraw(name))[1]
+                if fields is not None:
+                    return _values(fields)
+            except BaseException:  # Ctrl-C, or a value that cannot be loaded here.
+                if fields is None:
+                    fields = link.ask(name, WITHDRAW_SECONDS, Withdraw(name))[1]
+                if fields is not None and take and owner is None:
+                    link.session.send(Put(self.name, [fields]))
                 raise
-            if not answered:
-                fields = link.ask(name, None, Withdraw(name))[1]
-            if fields is not None:
-                return _values(fields)
             if not answered:
                 raise TimeoutError(f"No tuple in {self.name!r} matched {template} in {timeout} s.")
             if link.transaction:
@@ -149,17 +159,18 @@ def _type_name(kind: type) -> str:
     )
 
 
-def _is_literal(value: Any) -> bool:
+def _is_literal(value: Any, depth: int = 0) -> bool:
     kind = type(value)
     if kind in (tuple, list):
-        return len(value) < 100 and all(map(_is_literal, value))
+        is_small = len(value) < 100 and depth < _LITERAL_DEPTH
+        return is_small and all(_is_literal(each, depth + 1) for each in value)
     return kind in _SCALARS or (kind is float and value - value == 0)
 
 
 def _field(value: object) -> tuple[str, str]:
     """Equal values must give equal text, which a literal ensures and a pickle only tends to."""
     kind = _type_name(type(value))
-    with suppress(ValueError, RecursionError):  # An int too long to print, or a list in itself.
+    with suppress(ValueError):  # An int too long to print.
         if _is_literal(value):
             return kind, LITERAL + repr(value)
     return kind, PICKLED + b64encode(pickle_result(value)).decode()
@@ -184,8 +195,6 @@ def _pattern(template: tuple[object, ...]) -> Pattern:
 
 def _values(fields: Fields) -> tuple[Any, ...]:
     return tuple(
-        ast.literal_eval(text[1:])
-        if text.startswith(LITERAL)
-        else pickle.loads(b64decode(text[1:]))
+        ast.literal_eval(text[1:]) if text.startswith(LITERAL) else unpickle(b64decode(text[1:]))
         for _, text in fields
     )

@@ -27,11 +27,14 @@ def travels_by_name(function: object) -> bool:
     return found is function
 
 
-def steadiness_test(function: object) -> Callable[[], bool]:
-    """A call that is True for as long as the function's pickle, as of now, stays good."""
+def steadiness_test(function: object) -> Callable[[], bool] | None:
+    """A call that is True for as long as the function's pickle, as of now, stays good.
+
+    None if it takes along anything that can change unnoticed.
+    """
     checks: list[_Check] = []
     if not _is_steady(function, checks, set()):
-        return lambda: False
+        return None
     if not checks:
         return lambda: True
     return lambda: all(look() is expected for look, expected in checks)
@@ -45,7 +48,11 @@ def code_objects(code: CodeType) -> Iterator[CodeType]:
 
 
 def _is_steady(value: Any, checks: list[_Check], seen: set[int]) -> bool:
-    if type(value) in IMMUTABLE or isinstance(value, ModuleType) or travels_by_name(value):
+    if (
+        type(value) in IMMUTABLE
+        or isinstance(value, ModuleType | CodeType)
+        or travels_by_name(value)
+    ):
         return True
     if type(value) in (tuple, frozenset):
         return len(value) < 100 and all(_is_steady(each, checks, seen) for each in value)
@@ -67,6 +74,7 @@ def _dependencies(function: FunctionType) -> Iterator[Callable[[], object]]:
     yield from (partial(function.__globals__.get, name, _MISSING) for name in names)
     yield from (partial(_contents, cell) for cell in function.__closure__ or ())
     yield partial(getattr, function, "__defaults__")
+    yield partial(getattr, function, "__code__")  # A notebook's autoreload replaces it.
 
 
 def _contents(cell: Any) -> object:

@@ -1,11 +1,16 @@
 """What pickling and unpickling need to know about the call that they are part of."""
 
+import io
 import pickle
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from fsdispatch.core.spec import Location
+
+_FILLS_CLASS = "_class_setstate"
+_SMALLEST_CLASS_BYTES = 128
 
 
 class Ties:
@@ -48,6 +53,26 @@ class Stored:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return load_stored, (self.at.file, self.at.offset, self.at.size)
+
+
+class _Unpickler(pickle.Unpickler):
+    """cloudpickle would overwrite the main script's own classes with the copies that come back.
+
+    Their methods would then see the script's globals as they were when the call was made.
+    """
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if name != _FILLS_CLASS:
+            return found
+        main = vars(sys.modules["__main__"])
+        return lambda kind, state: kind if main.get(kind.__name__) is kind else found(kind, state)
+
+
+def unpickle(pickled: bytes) -> Any:
+    if len(pickled) > _SMALLEST_CLASS_BYTES and _FILLS_CLASS.encode() in pickled:
+        return _Unpickler(io.BytesIO(pickled)).load()
+    return pickle.loads(pickled)
 
 
 def load_stored(file: str, offset: int, size: int) -> Any:

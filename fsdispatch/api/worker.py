@@ -13,7 +13,7 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fsdispatch.api import task as task_api
-from fsdispatch.api.encoding import Blobs, Encoder, pickle_result, split_input
+from fsdispatch.api.encoding import STATEFUL, Blobs, Encoder, pickle_result, split_input
 from fsdispatch.api.errors import one_line, pack_exception
 from fsdispatch.api.promise import Promise
 from fsdispatch.api.snapshot import SnapshotImporter
@@ -98,11 +98,11 @@ class Worker:
         return f"{self._name}-{self._names_made}"
 
     def link_to_spaces(self) -> "SpaceLink":
+        from fsdispatch.api.session import SharedSession
         from fsdispatch.api.space import SpaceLink
-        from fsdispatch.service.session import Session
 
         if self._link is None:
-            session = Session(self.farm)
+            session = self._patiently(lambda: SharedSession(self.farm))
             session.start()
             session.watch_ledger()
             self._link = SpaceLink(session, lambda: self.call)
@@ -113,6 +113,10 @@ class Worker:
         link, self._link = self._link, None
         if link:
             link.session.close()
+        encoder, self._encoder = self._encoder, None
+        if encoder:
+            encoder[1].blobs.close()
+        os.chdir(os.sep)  # So that the share can be unmounted.
         self._stored.clear()
         self._frame.cache_clear()
 
@@ -138,6 +142,8 @@ class Worker:
                 if not raw.startswith(head):
                     start, skip = split_input(raw)
                     function, head = self._function(raw[start:skip]), raw[:skip]
+                    if head.endswith(STATEFUL) and not _is_plain(function):
+                        head = b"\0\0"
                 arguments = pickle.loads(raw[skip:])
                 if type(arguments) is tuple:
                     value = function(*arguments)
@@ -167,14 +173,14 @@ class Worker:
         function = self._functions.get(pickled)
         if function is None:
             function = pickle.loads(pickled)
-            if type(function) is FunctionType and not function.__closure__:
+            if _is_plain(function):
                 if len(self._functions) >= FUNCTIONS_KEPT:
                     self._functions.clear()
                 self._functions[pickled] = function
         return function
 
     def _conclude(self, value: object) -> Eventful | bytes:
-        if isinstance(value, Promise):
+        if isinstance(value, Promise) and value._job == journey.job:
             self.call.effect.forward, value = value._name, None
         try:
             pickled = pickle_result(value)
@@ -216,6 +222,11 @@ class Worker:
                 if error.errno not in FULL | TRANSIENT and self.farm.is_mounted():
                     raise _Unable(f"cannot use {error.filename}: {error.strerror}") from None
             time.sleep(0.5)
+
+
+def _is_plain(function: object) -> bool:
+    """Its only state is its globals, which last from call to call as they do in a module."""
+    return type(function) is FunctionType and not function.__closure__
 
 
 def _failure(error: BaseException) -> Eventful:

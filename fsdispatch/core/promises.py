@@ -43,9 +43,8 @@ class Promises:
         self.free: dict[str, Value | Broken | None] = {}
         self.news: list[str] | None = None  # If a list, free promises are added as they settle.
         self.call_counts: dict[str, int] = {}
-        self._calls: dict[
-            str, tuple[list[int], Ranges]
-        ] = {}  # Each batch's first serial and tasks.
+        # By feed, each batch's first serial and its tasks.
+        self._calls: dict[str, tuple[list[int], Ranges]] = {}
         self._named: dict[str, int] = {}
         self._causes: dict[int, Node] = {}
         self._waiters: dict[Node, list[int]] = {}
@@ -87,7 +86,11 @@ class Promises:
         state = self._job.tasks[root]
         if state == DONE and (completion := self._job.completion_of(root)):
             return Value(completion.at, root)
-        return Broken(self._causes.get(root, root)) if state >= DONE else None
+        if state < DONE:
+            return None
+        cause = self._causes.get(root, root)
+        was_retried = isinstance(cause, int) and self._job.tasks[cause] not in (FAILED, CANCELLED)
+        return Broken(root if was_retried else cause)
 
     def values_for(self, tasks: Ranges) -> dict[int, dict[str, Value]]:
         return {
@@ -153,6 +156,7 @@ class Promises:
 
     def admit(self, task: int) -> None:
         """Block a waiting task until its prerequisites are delivered."""
+        self.forwards.pop(task, None)  # After `retry`, it may return something else.
         link = self.links.get(task)
         if link is None:
             return

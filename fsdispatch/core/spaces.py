@@ -135,7 +135,15 @@ class Spaces:
 
     def _seek(self, feed: str, seek: Seek) -> None:
         if seek.owner is not None:
-            self._transaction(seek.owner, feed)
+            # A slave whose slot dies may run a task again on the same ticket, in a new process.
+            # Feeds sort by age, and what the older process took must come back.
+            first_feed = self._transaction(seek.owner, feed).feed
+            if feed < first_feed:
+                self.answer(feed, seek.name, None)
+                return
+            if feed > first_feed:
+                self.settle(seek.owner, commit=False)
+                self._transaction(seek.owner, feed)
         space = self._space(seek.space)
         fields = space.find(seek.pattern, take=seek.take)
         if fields is None:

@@ -1,0 +1,35 @@
+"""`tuples`, which writes nothing to the farm and unpickles nothing."""
+
+from fsdispatch.client.follower import Follower
+from fsdispatch.core.messages import Fields
+from fsdispatch.core.spaces import LITERAL
+from fsdispatch.errors import FarmError
+from fsdispatch.share.opening import open_farm
+from fsdispatch.views.text import inert, plural, say, size
+
+
+def tuples(flags: str | None, key_file: str | None, space: str | None) -> int:
+    spaces = Follower(open_farm(flags, key_file)).catch_up().spaces
+    if space is None:
+        for name, each in sorted(spaces.named.items()):
+            taken = sum(s == name for t in spaces.transactions.values() for s, _ in t.taken)
+            notes = [plural(len(each.tuples), "tuple")]
+            notes += [f"{taken:,} taken but not committed"] if taken else []
+            notes += [f"{len(each.seekers):,} waiting for a match"] if each.seekers else []
+            print(f"{inert(name)}: {', '.join(notes)}")
+        if not spaces.named:
+            say("This farm has no tuple spaces.")
+    elif space in spaces.named:
+        for fields in spaces.named[space].tuples.values():
+            print(_describe(fields))
+    else:
+        raise FarmError(f"This farm has no tuple space {space}. `fsdispatch tuples` lists them.")
+    return 0
+
+
+def _describe(fields: Fields) -> str:
+    texts = (
+        text[1:] if text.startswith(LITERAL) else f"<{kind}, {size(len(text) * 3 // 4)}>"
+        for kind, text in fields
+    )
+    return f"({', '.join(map(inert, texts))}{',' * (len(fields) == 1)})"
