@@ -59,27 +59,39 @@ class FlowSubmission:
             wait(lambda: session.feed.is_answered(session.state, serial))
             session.check_refusal()
 
-        ask(Control("attach"))  # Answered after all that earlier clients left unanswered.
-        while True:
-            if earlier := self._unfinished_job():
+        def make_way(before: int) -> Job | None:
+            """Stop the earlier jobs, unless there is one to adopt."""
+            while earlier := self._unfinished_job(before):
                 wait(lambda: earlier.complete or not session.state.is_listing(earlier))
                 if self._may_adopt(earlier):
-                    with session.changed:
-                        number, failed = earlier.number, earlier.tasks.find(FAILED, CANCELLED)
-                    ask(Control("attach", number), Control("retry", number, failed), Listed())
-                    self.is_adopted = True
                     return earlier
                 if earlier.lanes and not self._spec.again:
                     let_finish(earlier)
                 ask(Control("cancel", earlier.number))
-                continue
-            ask(Submit(self._spec))
-            job = session.job
-            assert job is not None
-            if self._unfinished_job(before=job.number) is None:
-                ask(self._first_call(job), Listed())
-                return job
-            ask(Listed(), Control("forget"))  # It was typed twice at once, and the other was first.
+            return None
+
+        ask(Control("attach"))  # Answered after all that earlier clients left unanswered.
+        earlier = self._unfinished_job()
+        if not (earlier and self._may_adopt(earlier)):
+            # Opened first: that settles which of two clients goes on, and an earlier job's master
+            # does not send the slaves home when that job stops.
+            try:
+                ask(Submit(self._spec))
+                job = session.job
+                assert job is not None
+                earlier = make_way(job.number)
+                if earlier is None:
+                    ask(self._first_call(job), Listed())
+                    return job
+            except BaseException:
+                session.send(Control("cancel"), Listed(), Control("forget"))
+                raise
+            ask(Listed(), Control("forget"))
+        with session.changed:
+            number, failed = earlier.number, earlier.tasks.find(FAILED, CANCELLED)
+        ask(Control("attach", number), Control("retry", number, failed), Listed())
+        self.is_adopted = True
+        return earlier
 
     def tidy(self, job: Job) -> None:
         """Remove what killed attempts have left."""
@@ -111,7 +123,6 @@ class FlowSubmission:
         try:
             self.results.begin_job(job.token, plan.outputs)
         except OSError as error:
-            self._session.send(Listed(), Control("forget"))
             raise FarmError(
                 f"Cannot write in {plan.path}{SUFFIX}: {error.strerror}. "
                 "Keep the workflow in a folder where you can make that one."
