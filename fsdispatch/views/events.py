@@ -46,9 +46,9 @@ class Lookout:
 
     def note(self, state: State, record: records.Record, *, is_replay: bool) -> None:
         job = state.jobs.get(getattr(record, "job", 0))
-        opens = isinstance(record, records.JobOpened) and self._only_feed in (None, record.feed)
-        if job and opens:
-            self._told.setdefault(job.token, _Told(len(job.emitted)))
+        is_ours = job and (self._only_feed is None or self._only_feed in job.feeds)
+        if job and is_ours and job.token not in self._told:
+            self._told[job.token] = _Told(len(job.emitted))
         if is_replay and self.is_live:
             self._has_missed_some = True
             return

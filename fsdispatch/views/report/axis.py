@@ -10,6 +10,7 @@ from fsdispatch.views.report.chronicle import Clock, Span
 from fsdispatch.views.report.markup import percent, tag, text
 from fsdispatch.views.text import duration
 
+GAP_SECONDS = 5.0  # A shorter pause is part of the work, and folding it would flatter the rates.
 GAP_SHARE = 0.04  # Of the busy time: the most room that one gap gets.
 ALL_GAPS_SHARE = 0.25
 RUNNING_ROOM = 0.03  # Kept on the right for tasks that have only just begun.
@@ -23,17 +24,16 @@ class Axis:
         self.start = self.end = min(span.start for span in spans)
         gaps = []
         for span in sorted(spans, key=attrgetter("start")):
-            if span.start > self.end:
+            if span.start > self.end + GAP_SECONDS:
                 gaps.append((self.end, span.start))
             if span.end > self.end:
                 self.end = span.end
         self.busy = max(self.end - self.start - sum(end - start for start, end in gaps), 0.001)
         cap = self.busy * min(GAP_SHARE, ALL_GAPS_SHARE / max(len(gaps), 1))
-        folded = [(start, end) for start, end in gaps if end - start > cap]
-        self._folds = [(start, end) for start, end in folded if end - start > max(1, 2 * cap)]
+        self._folds = [(start, end) for start, end in gaps if end - start > cap]
         # Corners of the line that maps moments to places.
         self._moments, self._places = [self.start], [0.0]
-        for start, end in folded:
+        for start, end in self._folds:
             place = self._places[-1] + start - self._moments[-1]
             self._moments += (start, end)
             self._places += (place, place + cap)

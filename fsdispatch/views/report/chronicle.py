@@ -13,7 +13,7 @@ from fsdispatch.core.tasks import first_of
 from fsdispatch.share.farm import Farm
 from fsdispatch.share.ledger import Rewritten
 
-Fate = Literal["done", "failed", "lost", "stopped", "running"]
+Fate = Literal["done", "failed", "lost", "returned", "cancelled", "running"]
 
 
 class Span(Struct, gc=False):
@@ -111,10 +111,9 @@ class Chronicle:
             return
         at_risk = [(slave, held) for slave in self._disturbed(record) for held in _running(slave)]
         state.apply(record)
-        fate: Fate = "lost" if isinstance(record, records.SlaveGone) and record.lost else "stopped"
         for slave, (ticket, tasks) in at_risk:
             if cut := [task for task in tasks if not ranges.contains(ticket.open, task)]:
-                self._stays[slave.key].spans.append(self._span(ticket, cut, fate))
+                self._stays[slave.key].spans.append(self._span(ticket, cut, _fate(record)))
         if isinstance(record, records.SlaveJoined):
             self._stays[record.slave] = Stay(state.slaves[record.slave], state.now)
         elif isinstance(record, records.SlaveGone) and record.slave in self._stays:
@@ -151,6 +150,13 @@ class Chronicle:
     def _span(self, ticket: OpenTicket, tasks: list[int], fate: Fate) -> Span:
         count = len(tasks)
         return Span(ticket.since, self.clock.now, count, ticket.record.job, tasks[0], count, fate)
+
+
+def _fate(record: records.Record) -> Fate:
+    """Of the attempts that the record cuts short."""
+    if isinstance(record, records.Controlled):
+        return "cancelled"
+    return "lost" if isinstance(record, records.SlaveGone) and record.lost else "returned"
 
 
 def _running(slave: Slave) -> list[tuple[OpenTicket, list[int]]]:

@@ -63,7 +63,7 @@ class Grapher:
     def _add_job(self, graph: Graph, state: State, job: Job, room: int) -> None:
         head, results = f"j{job.number}", f"r{job.number}"
         condition, done = overview.job_state(state, job), job.tasks.counts[DONE]
-        title = f"Job {job.number} {job.spec.name}"
+        title = f"Job {job.number}: {job.spec.name}"
         graph.nodes[head] = Node("job", title, plural(job.tasks.total, "task"), condition)
         if job.promises and job.tasks.total:
             done = self._add_calls(graph, job, job.promises, room)

@@ -19,6 +19,7 @@ from fsdispatch.views.text import duration, plural
 SLOWEST_SHOWN = 10
 FRAMES_READ = 3000
 FAILURES_SHOWN = 20
+FAILURES_OF_A_KIND = 6
 FAILURES_OPEN = 2
 
 
@@ -65,7 +66,8 @@ class Notable:
                     never_ran = job.completion_of(task) is None
                     kinds[never_ran, job.number, failure.reason].append((job, task))
         order = sorted(kinds, key=lambda kind: (kind[0], -len(kinds[kind])))[:FAILURES_SHOWN]
-        in_turn = filter(None, chain.from_iterable(zip_longest(*map(kinds.__getitem__, order))))
+        rounds = zip_longest(*(kinds[kind][:FAILURES_OF_A_KIND] for kind in order))
+        in_turn = filter(None, chain.from_iterable(rounds))
         shown = [
             self._failure(state, job, task, is_open=index < FAILURES_OPEN)
             for index, (job, task) in enumerate(islice(in_turn, FAILURES_SHOWN))

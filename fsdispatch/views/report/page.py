@@ -115,10 +115,13 @@ class Report:
         yield from filter(None, [state.low_space])
         if state.term_ended and not all(map(state.has_ended, state.active.values())):
             yield "No master is running, so no more tasks start."
+        if stopped := [s.slave.id for s in stays if any(t.fate == "returned" for t in s.spans)]:
+            names = ", ".join(stopped[:LOSSES_NAMED]) + (", ..." if stopped[LOSSES_NAMED:] else "")
+            yield f"{plural(len(stopped), 'slave')} stopped midway and handed tasks back: {names}."
         lost = [stay for stay in stays if stay.lost]
         if len(lost) > LOSSES_NAMED:
             reason, count = Counter(stay.lost for stay in lost).most_common(1)[0]
-            yield f"{len(lost):,} slaves were lost. Most common, with {count:,}: {reason}."
+            yield f"{len(lost):,} slaves were lost, {count:,} of them for this reason: {reason}."
             return
         for stay in lost:
             who = f"Slave {stay.slave.id} on {stay.slave.profile.process.host}"
@@ -161,7 +164,7 @@ def _figures(stays: list[Stay], spans: list[Span], axis: Axis) -> str:
     hosts = {stay.slave.profile.process.host for stay in stays}
     slaves = {(stay.slave.id, stay.slave.profile.process.host) for stay in stays}
     figures = [
-        (duration(axis.busy), "with tasks running"),
+        (duration(axis.busy), "elapsed, less idle gaps"),
         (duration(work), "of work in all"),
         (f"{work / axis.busy:,.1f}", "tasks at once, on average"),
         (plural(len(slaves), "slave"), f"on {plural(len(hosts), 'machine')}"),

@@ -18,6 +18,13 @@ CELLS = 24_000  # Of shading, over all lanes. This bounds the size of the page.
 MARKS = 2400
 SHADES = 4
 LABEL_HEIGHT = 14
+_FATES = {
+    "failed": "failed",
+    "lost": "lost with its slave",
+    "returned": "handed back",
+    "cancelled": "cancelled",
+    "running": "running",
+}
 
 Namer = Callable[[Span], str]
 
@@ -134,7 +141,7 @@ def _story(span: Span, name: Namer) -> str:
     more = f" and {span.count - 1:,} more" if span.count > 1 else ""
     record = span.completion
     if record is None:
-        return f"{name(span)}{more}: {span.fate}"
+        return f"{name(span)}{more}: {_FATES[span.fate]}"
     reasons = (f"; {failure.reason}" for failure in record.failed + record.retried)
     return f"{name(span)}{more}: {duration(record.seconds)}{next(reasons, '')}"
 
@@ -199,8 +206,7 @@ def _legend(lanes: list[Lane], plot: str) -> str:
         for colour, numbers in jobs.items()
     }
     fates = {span.fate for lane in lanes for span in lane.spans}
-    words = {"failed": "failed", "lost": "lost attempt", "stopped": "stopped", "running": "running"}
-    entries |= {fate: word for fate, word in words.items() if fate in fates}
+    entries |= {fate: words for fate, words in _FATES.items() if fate in fates}
     marks = {
         "cross": "slave lost",
         "present": "slave idle",
