@@ -1,0 +1,69 @@
+"""Thousands of slaves in one process: the real slave loop and real files, with timers for tasks."""
+
+import heapq
+import os
+import sys
+import time
+from itertools import count
+
+from fsdispatch.core.messages import Results
+from fsdispatch.share.disk import Disk
+from fsdispatch.share.farm import Farm
+from fsdispatch.share.opening import open_farm
+from fsdispatch.share.slaves import Incarnation, begin_incarnation
+from fsdispatch.slave.enlisting import Enlistment
+from fsdispatch.slave.loop import SlaveLoop, SlaveSettings
+from fsdispatch.slot.protocol import Chunk, Update
+from fsdispatch.system import files
+from fsdispatch.system.host import Host
+
+
+class TimedCrew:
+    """One slot, whose tasks are lines of `sleep SECONDS`."""
+
+    def __init__(self) -> None:
+        self.due = float("inf")
+        self._update = Update()
+
+    def send(self, slot: int, chunk: Chunk) -> None:
+        tasks = [item[0] for item in chunk.items]
+        seconds = [float(item[1].split()[1]) for item in chunk.items]
+        self._update = Update(Results(tasks, seconds, [b""] * len(tasks)), idle=True)
+        self.due = time.monotonic() + sum(seconds)
+
+    def updates(self) -> list[tuple[int, Update | None]]:
+        if time.monotonic() < self.due:
+            return []
+        self.due = float("inf")
+        return [(0, self._update)]
+
+    def wake(self) -> None:
+        pass
+
+    dismiss = wake
+
+
+def serve(size: int) -> None:
+    files.sync_data = lambda fd: None  # These stand for many machines, each with its own wait.
+    files.sync_folder = lambda path: None
+    found = open_farm(None)
+    farm = Farm(found.root, found.manifest, Disk(local=True))
+    host = Host()
+    host.process = host.process._replace(host="elsewhere")
+    order, queue = count(), []
+    for number in range(size):
+        who, crew = Incarnation(f"{number:04}", 1), TimedCrew()
+        enlistment = Enlistment(who, *begin_incarnation(farm, who))
+        queue.append(
+            (0.0, next(order), SlaveLoop(farm, host, SlaveSettings(), enlistment, crew), crew)
+        )
+    parent = os.getppid()
+    while os.getppid() == parent:
+        due, _, loop, crew = heapq.heappop(queue)
+        time.sleep(max(0.0, due - time.monotonic()))
+        pause = max(loop.step(crew.updates()), 0.02)
+        heapq.heappush(queue, (min(time.monotonic() + pause, crew.due), next(order), loop, crew))
+
+
+if __name__ == "__main__":
+    serve(int(sys.argv[1]))
