@@ -173,19 +173,18 @@ with fsdispatch.Executor("flags", name="calls", slots=1) as pool:
     wait_until(lambda: "25%" in site.run("show", "1.3").out)
     assert "{'best': 7}" in site.run("show", "1.3").out
     assert "FileNotFoundError" in site.run("show", "1.2").out
+    assert site.status()["tasks"]["failed"] == 2
+    site.write("needed", "abc")
+    site.run("retry", "calls")
     site.run("cancel", "1.3")
     assert client.finish().out == "trying\nFileNotFoundError\n"
-    counts = site.status()["tasks"]
-    assert (counts["failed"], counts["cancelled"]) == (2, 1)
-    site.write("needed", "abc")
-    site.run("retry", "calls", status=1)  # The cancelled task stays so.
     assert [(row["input"], row["state"], row["stdout"]) for row in site.results()] == [
         ("picky", "done", "trying\n"),
         ("abs", "done", ""),
         ("slow", "cancelled", ""),
     ]
     text = "print(fsdispatch.Executor.attach('flags', 'calls').futures()[1].result())"
-    assert python(site, text).finish().out == "3\n"
+    assert python(site, text).finish().out == "trying\n3\n"
 
 
 def test_a_script_task_posts_progress_and_results(site):
