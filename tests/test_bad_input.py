@@ -64,3 +64,9 @@ def test_a_new_farm_is_found_by_default_is_private_and_is_refused_once_it_is_not
     assert [path for path in paths if stat.S_IMODE(path.stat().st_mode) & 0o077] == []
     site.flags.chmod(0o777)
     assert "Anyone can write" in site.run("slave", status=2).err
+
+
+def test_a_farm_whose_creation_was_cut_short_needs_no_repair(site):
+    site.write("flags/farm.json", "")
+    (site.flags / "feeds").mkdir()
+    assert site.run("run", ":::", "echo hi").out == "hi\n"

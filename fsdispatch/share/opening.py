@@ -77,7 +77,7 @@ def open_farm(named: str | None, key_file: str | None = None) -> Farm:
 def open_or_create(named: str | None, key_file: str | None = None, *, group: bool = False) -> Farm:
     root = locate(named) or DEFAULT_ROOTS[0]
     try:
-        if not is_farm(root):
+        if not is_farm(root) or _undo_failed_creation(root):
             _create(root, _read_key(key_file or os.environ.get(KEY_VARIABLE)), group=group)
         farm = open_farm(root, key_file)
     except OSError as error:
@@ -143,6 +143,23 @@ def _create(root: str, key: bytes | None, *, group: bool) -> None:
         farm.disk.put(farm.path(MANIFEST), content, "new", farm.file_mode, sync=True)
 
 
+def _undo_failed_creation(root: str) -> bool:
+    """A full share, or a kill, can leave the manifest empty. True if it had to be removed."""
+    disk, path = Disk(local=False), os.path.join(root, MANIFEST)
+    if _await_content(disk, path) or disk.list(os.path.join(root, "feeds")):
+        return False
+    disk.remove(path)
+    return True
+
+
+def _await_content(disk: Disk, path: str) -> bytes:
+    for _ in range(20):  # Its creator may not have written it yet.
+        if content := disk.read(path):
+            break
+        time.sleep(0.05)
+    return content
+
+
 def check_could_become_farm(root: str) -> None:
     with suppress(OSError):
         _refuse_other_files(root, os.listdir(root))
@@ -159,12 +176,8 @@ def _refuse_other_files(root: str, names: list[str]) -> None:
 
 def _read_manifest(disk: Disk, root: str) -> Manifest:
     path = os.path.join(root, MANIFEST)
-    for _ in range(20):  # Its creator may not have written it yet.
-        if content := disk.read(path):
-            break
-        time.sleep(0.05)
     try:
-        found = msgspec.json.decode(content, type=dict)
+        found = msgspec.json.decode(_await_content(disk, path), type=dict)
         if isinstance(found.get("format"), int) and found["format"] > FORMAT:
             raise FarmError(
                 f"The farm at {root} has format {found['format']}, which is newer than the "
