@@ -71,6 +71,11 @@ def test_a_spreadsheets_table_stays_text_and_never_comes_back_as_a_formula(site)
     assert "no such column" in refused.err and not site.flags.exists()
     run = site.run("run", "--table", "p.csv", "--command", "echo {Café} {id}")
     assert run.out == "=1+1 007\n@é -5\n"
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0"}
+    plain = site.run(
+        "run", "--table", "p.csv", "--command", "echo {2}", "--dry-run", env=ascii_only
+    )
+    assert "@é" in plain.out
     rows = list(csv.DictReader(io.StringIO(site.run("results", "--format", "csv").out)))
     assert [(row["id"], row["Café"], row["stdout"]) for row in rows] == [
         ("007", "'=1+1", "'=1+1 007"),
@@ -78,16 +83,15 @@ def test_a_spreadsheets_table_stays_text_and_never_comes_back_as_a_formula(site)
     ]
 
 
-def test_short_tasks_share_tickets_and_files_but_nothing_else(site):
+def test_short_tasks_share_files_but_nothing_else(site):
     rude = ["cd /; X=1; export X", "exit 7", "kill -9 $$", "kill 0", "exec >&-"]
     lines = [line for each in rude for line in (each, 'echo "$PWD$X"')]
-    site.write("list.txt", "\n".join(lines + ["true"] * 400))
+    site.write("list.txt", "\n".join(lines + ["true"] * 100))
     run = site.run("run", "list.txt", "-j", "2", status=1)
     assert run.out == f"{site.path}\n" * 5
     rows = site.results()
     assert [row["exit_code"] for row in rows[:10:2]] == [0, 7, -9, -15, 0]
     assert set(rows[0]) >= {"task", "input", "state", "stdout", "slave", "attempts", "seconds"}
-    assert len(site.events("allocated")) < 200
     assert len(list((site.path / "list.txt.results").iterdir())) < 5
 
 

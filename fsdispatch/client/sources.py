@@ -5,7 +5,7 @@ Everything that can be checked is checked here, before a farm is touched or a ta
 
 import os
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 from zlib import crc32
@@ -140,7 +140,7 @@ class JobSource:
         if order.table is not None:
             header, rows = read_table(order.table)
             self.path, self.columns, self.width = order.table, tuple(header), len(header)
-            return "table", _grouped(rows)
+            return "table", _grouped(rows, _as_saved)
         if order.inputs[0] == SWEEP:
             return "sweep", self._open_sweep()
         return self._open_path(order.inputs[0])
@@ -270,11 +270,18 @@ class JobSource:
         return self.kind
 
 
-def _grouped(rows: Iterable[Sequence[str]]) -> Iterator[list[bytes]]:
+def _as_saved(cells: str) -> bytes:
+    """A table is UTF-8 whatever the locale, which may have no way to write its text."""
+    return cells.encode(errors="surrogateescape")
+
+
+def _grouped(
+    rows: Iterable[Sequence[str]], encode: Callable[[str], bytes] = os.fsencode
+) -> Iterator[list[bytes]]:
     group: list[bytes] = []
     size = 0
     for row in rows:
-        group.append(os.fsencode("\0".join(row)))
+        group.append(encode("\0".join(row)))
         size += len(group[-1])
         if len(group) == BATCH_LINES or size > BATCH_BYTES:
             yield group
