@@ -62,7 +62,8 @@ class Cleaning:
             return
         self._sweep([])
         if jobs or (not self._has_master and set(self._open_feeds) - self._clients):
-            if not self._record(jobs) and jobs:
+            has_room = self._farm.disk.space(self._farm.root)[0] >= ROOM_TO_RECORD_BYTES
+            if not (has_room and self._record(jobs)) and jobs:
                 self._sweep(jobs)  # To make room for saying that they are gone.
                 if not self._record(jobs):
                     raise FarmError(
@@ -105,8 +106,6 @@ class Cleaning:
 
     def _record(self, jobs: list[Job]) -> bool:
         """Have the ledger forget the jobs, after it has answered all older requests."""
-        if self._farm.disk.space(self._farm.root)[0] < ROOM_TO_RECORD_BYTES:
-            return False
         try:
             with Session(self._farm) as session:
                 self._own_feeds.add(session.feed.name)
