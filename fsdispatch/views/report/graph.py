@@ -134,7 +134,9 @@ class Grapher:
                 raws = self._store.batch(inputs.at).inputs
             except OSError:
                 return []
-            self._functions_in[inputs.at] = [sys.intern(input_text(job.spec, raw)) for raw in raws]
+            # A workflow's calls are named by their step, a space, and what they work on.
+            names = (input_text(job.spec, raw).partition(" ")[0] for raw in raws)
+            self._functions_in[inputs.at] = list(map(sys.intern, names))
         return self._functions_in[inputs.at]
 
     def _task(self, job: Job, task: int) -> Node:
