@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 from fsdispatch.cli import SOME_FAILED
+from fsdispatch.cli.outlets import Outlets
 from fsdispatch.cli.supervision import Supervisor, is_terminal, route_messages
 from fsdispatch.client.results import Cursor, run_output
 from fsdispatch.core.job import Job
@@ -26,14 +27,21 @@ OPENING_SECONDS = 2.0  # How long other lines wait for the first, when input is 
 
 
 class Attendance:
-    def __init__(self, session: Session, supervisor: Supervisor, flags: str | None) -> None:
+    def __init__(
+        self,
+        session: Session,
+        supervisor: Supervisor,
+        flags: str | None,
+        outlets: Outlets | None = None,
+    ) -> None:
         self.session = session
         self.supervisor = supervisor
         self.submission: Submission | None = None
         self.master: MasterService | None = None
         self.slave: SlaveService | None = None
         self.numbers: dict[int, None] = {}  # The jobs attended.
-        self.listeners: list[Callable[[Record], None]] = []
+        self.outlets = outlets or Outlets(session, {})
+        self.listeners: list[Callable[[Record], None]] = [self.outlets.note]
         self._flags = flags
         self._cursor: Cursor | None = None
         self._has_opened = False
@@ -49,6 +57,7 @@ class Attendance:
         return [state.jobs[number] for number in self.numbers if number in state.jobs]
 
     def start_master(self, settings: MasterSettings) -> MasterService:
+        self.outlets.begin()
         self.master = MasterService(self.session.farm, settings)
         self.master.start()
         return self.master
@@ -80,6 +89,7 @@ class Attendance:
         with session.changed:
             session.changed.wait(TICK_SECONDS)
         self.check()
+        self.outlets.tick()
         self._say_opening()
         if self.submission and not self.supervisor.interrupted:
             self.submission.pick_up_files()
@@ -150,6 +160,7 @@ class Attendance:
             self.master.join()
         self.session.close()
         self.reporter.close()
+        self.outlets.finish()
 
     def conclude(self) -> int:
         jobs = self.jobs()

@@ -8,6 +8,7 @@ from typing import Any
 from fsdispatch.actions.scripts import script_command
 from fsdispatch.cli.attending import Attendance
 from fsdispatch.cli.orders import order_from
+from fsdispatch.cli.outlets import Outlets, check_options, check_report_is_no_input
 from fsdispatch.cli.slaving import settings_from
 from fsdispatch.cli.supervision import Supervisor, route_messages
 from fsdispatch.client.sources import JobSource
@@ -24,6 +25,7 @@ from fsdispatch.views.text import DataStream, inert, say
 
 
 def run(given: dict[str, Any]) -> int:
+    check_options(given)
     if len(given["inputs"]) == 1 and given["inputs"][0].lower().endswith(".toml"):
         from fsdispatch.cli import flows
 
@@ -31,6 +33,7 @@ def run(given: dict[str, Any]) -> int:
     source = JobSource(order_from(given))
     if given["dry_run"]:
         return _preview(source)
+    check_report_is_no_input(given, source)
     interpreter = source.order.interpreter and script_command("", b"", source.order.interpreter)
     if interpreter and given["slots"] != 0 and not _is_program(interpreter[0], str(source.path)):
         raise FarmError(
@@ -40,7 +43,7 @@ def run(given: dict[str, Any]) -> int:
     opening.check_trust(session.farm, pointed_at=opening.is_named(given["flags"]))
 
     def work() -> int:
-        attendance = Attendance(session, supervisor, given["flags"])
+        attendance = Attendance(session, supervisor, given["flags"], Outlets(session, given))
         session.start()
         spec = source.spec(session.farm, attached=True, patient=False)
         attendance.start_slave(settings_from(given | {"memory": None, "gpus": None}))
@@ -53,14 +56,17 @@ def run(given: dict[str, Any]) -> int:
 
 
 def master(given: dict[str, Any]) -> int:
+    check_options(given)
     order = order_from(given)
     source = JobSource(order) if order.has_inputs or given["dry_run"] else None
     if source and given["dry_run"]:
         return _preview(source)
+    if source:
+        check_report_is_no_input(given, source)
     session, supervisor = _open_session(given), Supervisor()
-    return supervisor.run(
-        _Mastery(given, source, Attendance(session, supervisor, given["flags"])).serve
-    )
+    outlets = Outlets(session, given, all_jobs=True)
+    attendance = Attendance(session, supervisor, given["flags"], outlets)
+    return supervisor.run(_Mastery(given, source, attendance).serve)
 
 
 class _Mastery:
@@ -154,12 +160,16 @@ class _Mastery:
 
 
 def submit(given: dict[str, Any]) -> int:
+    check_options(given)
     source = JobSource(order_from(given))
     if given["dry_run"]:
         return _preview(source)
     session, supervisor = _open_session(given), Supervisor()
     route_messages(say)
+    outlets = Outlets(session, given)
+    session.on_record = outlets.note
     session.start()
+    outlets.begin()
     submission = Submission(
         session, source, source.spec(session.farm, attached=False, patient=True)
     )
@@ -168,7 +178,7 @@ def submit(given: dict[str, Any]) -> int:
         if not given["wait"]:
             return 0
         return supervisor.run(
-            lambda: _wait(Attendance(session, supervisor, given["flags"]), submission)
+            lambda: _wait(Attendance(session, supervisor, given["flags"], outlets), submission)
         )
     finally:
         session.close()
