@@ -9,6 +9,7 @@ from codecs import BOM_UTF8
 from functools import cache
 
 from fsdispatch.errors import FarmError
+from fsdispatch.system.windows_commands import CMD_BATCH
 
 WINDOWS = os.name == "nt"
 POSIX_SHELLS = frozenset({"sh", "bash", "dash", "ash", "ksh", "mksh", "zsh"})
@@ -26,8 +27,8 @@ _INTERPRETERS = {
     ".lua": ["lua"],
     ".php": ["php"],
     ".tcl": ["tclsh"],
-    ".bat": ["cmd.exe", "/d", "/c"],
-    ".cmd": ["cmd.exe", "/d", "/c"],
+    ".bat": list(CMD_BATCH),
+    ".cmd": list(CMD_BATCH),
     ".ps1": ["powershell" if WINDOWS else "pwsh", "-NoProfile", "-NonInteractive", "-File"],
 }
 SCRIPT_EXTENSIONS = tuple(_INTERPRETERS)
@@ -69,7 +70,7 @@ def cleaned(name: str, content: bytes, command: list[str]) -> bytes | None:
     """The content without the BOM and CRLF that would trip the interpreter, or None if none do."""
     if not (content.startswith(BOM_UTF8) or b"\r\n" in content):
         return None
-    program = _program_name(command[0])
+    program = program_name(command[0])
     # Data given to an --interpreter, and an archive appended to a script, must keep every byte.
     is_code = program in POSIX_SHELLS or is_script(name, content)
     if not is_code or b"\0" in content or program.startswith(_READS_WINDOWS_TEXT):
@@ -85,7 +86,7 @@ def cleaned(name: str, content: bytes, command: list[str]) -> bytes | None:
 
 def cleaned_invocation(command: list[str], original_path: str, copy_path: str) -> list[str]:
     """The arguments that run a cleaned copy. In a shell, `$0` still names the original."""
-    if _program_name(command[0]) not in POSIX_SHELLS:
+    if program_name(command[0]) not in POSIX_SHELLS:
         return [*command, copy_path]
     # With `.` in place of eval, a script that checks whether it is being sourced would do nothing.
     loader = f'_fsdispatch=$(cat {shlex.quote(copy_path)}) || exit; eval "$_fsdispatch"'
@@ -98,13 +99,14 @@ def _shebang_command(name: str, content: bytes) -> list[str]:
         return []
     line = os.fsdecode(head.splitlines()[0][2:])
     words = line.split()
-    if words and _program_name(words[0]) == "env":
+    if words and program_name(words[0]) == "env":
         words = _without_env(_split(line, f"The #! line of {name}"))
     if not words:
         return []
     if WINDOWS and words[0].startswith("/"):
         words[0] = words[0].rpartition("/")[2]
-    if words[0] in ("python", "python3") and not on_path(words[0]):
+    # On Windows these names often lead to a stub that only offers to install Python.
+    if words[0] in ("python", "python3") and (WINDOWS or not on_path(words[0])):
         words[0] = sys.executable
     return words
 
@@ -124,5 +126,5 @@ def _split(text: str, source: str) -> list[str]:
         raise FarmError(f"{source} has a quote that is never closed: {text}. Close it.") from None
 
 
-def _program_name(path: str) -> str:
+def program_name(path: str) -> str:
     return os.path.basename(path).lower().removesuffix(".exe")

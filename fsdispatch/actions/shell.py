@@ -6,6 +6,7 @@ from functools import cache
 from typing import NamedTuple
 
 from fsdispatch.actions.scripts import SCRIPT_EXTENSIONS, WINDOWS, on_path
+from fsdispatch.system.windows_commands import BATCH_EXTENSIONS, CMD_LINE
 
 
 class Invocation(NamedTuple):
@@ -35,7 +36,8 @@ _WRAPPERS = KEYWORDS | word_set(". source exec command env nice nohup timeout st
 _PLAIN = r"""[^ \t\n|&;<>()$`\\"'*?\[\]{}~#!]"""
 _QUOTED = r"""'[^']*+'|"[^"$`\\]*+\""""
 if WINDOWS:
-    _PLAIN, _QUOTED = r"""[^ \t\n|&<>()^%"]""", r'"[^"%]*+"'
+    # In \" and "" the quote is text to most programs, so such a line is passed on as it is.
+    _PLAIN, _QUOTED = r"""[^ \t\n|&<>()^%"]""", r'(?<!\\)"[^"%]*+(?<!\\)"(?!")'
 _UNQUOTED_LINE = re.compile(rf"(?:{_PLAIN}++| )*+")
 _WORD = re.compile(rf"(?:{_PLAIN}++|{_QUOTED})++")
 _SIMPLE_LINE = re.compile(rf"(?:{_WORD.pattern}|[ \t])*+")
@@ -52,13 +54,10 @@ _SEPARATORS = frozenset("|&;(`\n")
 
 def line_invocation(line: str) -> Invocation:
     words = direct_words(line)
-    if words:
+    if words and not (WINDOWS and words[0].lower().endswith(BATCH_EXTENSIONS)):
         return Invocation(words, {}, words[0])
     if WINDOWS:
-        # Argument quoting would mangle the line, so a first cmd.exe hands it whole to a second.
-        cmd = os.environ.get("COMSPEC", "cmd.exe")
-        argv = [cmd, "/d", "/v:on", "/c", "cmd.exe", "/d", "/s", "/c", "!FSDISPATCH_LINE!"]
-        return Invocation(argv, {"FSDISPATCH_LINE": f'"{line}"'}, None)
+        return Invocation([*CMD_LINE, line], {}, None)
     needed = _NEEDED_PROGRAM.fullmatch(line)
     program = _unquoted(needed[1]) if needed else ""
     # A leading space keeps the shell from taking the line for one of its own options.
@@ -119,7 +118,7 @@ def _unquoted(word: str) -> str:
 
 def _is_program(word: str) -> bool:
     if WINDOWS:
-        return word.lower() not in _CMD_BUILTINS and not word.lower().endswith((".bat", ".cmd"))
+        return word.lower().rstrip(".") not in _CMD_BUILTINS and word[:1] != "@"
     return bool(word) and "=" not in word and word not in _shell_commands()
 
 

@@ -21,7 +21,7 @@ from fsdispatch.actions.scanner import (
     Scanner,
     single_quoted,
 )
-from fsdispatch.actions.scripts import WINDOWS
+from fsdispatch.actions.scripts import POSIX_SHELLS, WINDOWS, program_name
 from fsdispatch.actions.shell import Invocation, direct_words, line_invocation
 from fsdispatch.errors import FarmError
 
@@ -199,6 +199,8 @@ class Template:
         words = direct_words(self._marked)
         if not words or any(place.is_nested for place in self._places.values()):
             return []
+        if WINDOWS and _reaches_a_shell(words):
+            return []
 
         def slots(mark: re.Match[str]) -> str:
             fields = self._braces[mark[0]].fields
@@ -210,7 +212,7 @@ class Template:
     def _compile_script(self) -> Invocation:
         if WINDOWS:
             raise FarmError(
-                "This --command needs cmd.exe, which cannot keep a value literal. "
+                "This --command needs a shell, and on Windows none can keep a value literal. "
                 "Move the command to a script, and use --command 'python script.py {}'."
             )
         # With `?`, a nested shell that lost the variables stops, and never runs with empty values.
@@ -226,6 +228,24 @@ class Template:
             return place.embed(" ".join(quote + references[field] + quote for field in fields))
 
         return line_invocation(MARK.sub(reference, self._marked))
+
+
+def _reaches_a_shell(words: list[str]) -> bool:
+    """Whether a shell among these words would take one of the later ones as its code."""
+    for position, word in enumerate(words):
+        program, rest = program_name(word), words[position + 1 :]
+        first = next((n for n, each in enumerate(rest) if MARK.search(each)), None)
+        if first is None:
+            break
+        options = [each.lower() for each in rest[:first]]
+        is_code = any(re.fullmatch(r"-[a-z]*c[a-z]*", option) for option in options)
+        if (
+            program in ("cmd", "ssh", "wsl")
+            or (program in ("powershell", "pwsh") and "-file" not in options)
+            or (program in POSIX_SHELLS and is_code)
+        ):
+            return True
+    return False
 
 
 def _refuse_if_unsafe(braces: _Braces, place: Place) -> None:

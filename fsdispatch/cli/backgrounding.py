@@ -1,5 +1,6 @@
 """`slave --background`: the same command again, detached, and watched until it has joined."""
 
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 from fsdispatch.cli import BAD_USAGE
 from fsdispatch.share import launches, opening, slaves
 from fsdispatch.share.farm import Farm
-from fsdispatch.system.background import start_in_background
+from fsdispatch.system.background import start_in_background, started_by
 from fsdispatch.system.host import Host
 from fsdispatch.views.text import say
 
@@ -30,7 +31,7 @@ def start_slave(given: dict[str, Any]) -> int:
     with log:
         child = start_in_background(argv, log)
     deadline = host.now() + JOIN_SECONDS
-    while not (who := _find(farm, host, child.pid, earlier)):
+    while not (found := _find(farm, host, child, earlier)):
         if child.poll() is not None:
             say(Path(path).read_text(errors="replace").strip() or "The slave ended at once.")
             return child.returncode and BAD_USAGE
@@ -38,7 +39,8 @@ def start_slave(given: dict[str, Any]) -> int:
             say(f"The slave, process {child.pid}, has not joined yet. Its log is {path}.")
             return 0
         host.sleep(0.1)
-    say(f"Slave {who.id} runs in the background, as process {child.pid}. Its log is {path}.")
+    who, pid = found
+    say(f"Slave {who.id} runs in the background, as process {pid}. Its log is {path}.")
     say(f"Stop it with `fsdispatch quit {who.id}`.")
     return 0
 
@@ -54,10 +56,11 @@ def _start_early(argv: list[str], root: str | None) -> int:
 
 
 def _find(
-    farm: Farm, host: Host, pid: int, earlier: set[slaves.Incarnation]
-) -> slaves.Incarnation | None:
+    farm: Farm, host: Host, child: subprocess.Popen[bytes], earlier: set[slaves.Incarnation]
+) -> tuple[slaves.Incarnation, int] | None:
     for who in set(slaves.newest_incarnations(farm).values()) - earlier:
         beat = slaves.read_first_beat(farm, who.key)
-        if beat and beat.profile.process.pid == pid and host.is_local(beat.profile.process):
-            return who
+        process = beat.profile.process if beat else None
+        if process and host.is_local(process) and started_by(child, process.pid):
+            return who, process.pid
     return None

@@ -14,21 +14,24 @@ _ENTRY_VARIABLE = "_TASK_KEEPER"
 _ENTRY = (
     f"import os, importlib; importlib.import_module(os.environ.pop('{_ENTRY_VARIABLE}')).main()"
 )
-_SLOTS_PER_KEEPER = 256 if processes.CAN_FORK else 1
+_SLOTS_PER_KEEPER = 256
+_FILES_PER_SLOT, _OTHER_FILES = 6, 128
 
 
 class Crew:
     """A simulation passes another with the same methods."""
 
     def __init__(self, slots: int, niceness: int) -> None:
+        processes.allow_open_files(_FILES_PER_SLOT * slots + _OTHER_FILES)
         self._niceness = niceness
         self._channels: dict[int, Channel] = {}
         self._keepers: list[subprocess.Popen[bytes]] = []
         self._lifeline, self._lifeline_held = os.pipe()
         self._dismissed = False
         self._bell, self._bell_pull = processes.make_pipe(writer_waits=False)
-        for first in range(0, slots, _SLOTS_PER_KEEPER):
-            self._hire(range(first, min(slots, first + _SLOTS_PER_KEEPER)))
+        if processes.CAN_FORK:  # Otherwise each slot is a whole process, hired when it is needed.
+            for first in range(0, slots, _SLOTS_PER_KEEPER):
+                self._hire(range(first, min(slots, first + _SLOTS_PER_KEEPER)))
 
     def send(self, slot: int, message: Chunk | Stop) -> None:
         if slot not in self._channels and not self._dismissed:

@@ -7,8 +7,8 @@ from enum import Enum, IntEnum, auto
 from fsdispatch.slot.runner import Runner
 from fsdispatch.slot.turn import SPILL_BYTES, Turn
 from fsdispatch.system import processes
-from fsdispatch.system.appetite import Appetite, Look
-from fsdispatch.system.feeds import Feed, make_terminal, make_waiter
+from fsdispatch.system.appetite import Look, appetite_of
+from fsdispatch.system.line_streams import HAS_TERMINALS, LineInput, make_terminal, make_waiter
 from fsdispatch.system.processes import Child
 
 BACKGROUND_SECONDS = 2.0  # A thread that stays active this long is taken to be so for good.
@@ -25,6 +25,10 @@ class Plumbing(IntEnum):
     TERMINAL_OUT = 1
     TERMINAL_BOTH = 2
     ONE_LINE = 3
+
+    @property
+    def surer(self) -> "Plumbing":
+        return Plumbing(self + 1) if HAS_TERMINALS else Plumbing.ONE_LINE
 
 
 class Outcome(Enum):
@@ -70,7 +74,7 @@ class FilterProgram:
         on_terminal = how in (Plumbing.TERMINAL_OUT, Plumbing.TERMINAL_BOTH)
         if on_terminal:
             env = {**env, "TERM": "dumb", "NO_COLOR": "1"}
-        self.feed = Feed(terminal=how is Plumbing.TERMINAL_BOTH)
+        self.feed = LineInput(terminal=how is Plumbing.TERMINAL_BOTH)
         self.out, out = make_terminal() if on_terminal else processes.make_pipe()
         self._err, err = processes.make_pipe()
         self.posts = os.open(runner.workplace.posts, os.O_RDONLY)  # Empty until it posts.
@@ -81,7 +85,7 @@ class FilterProgram:
             self._close_streams()
             raise
         self._residents.add(self.child.pid)
-        self.appetite = Appetite(self.child.pid, self.feed.reader, self._residents)
+        self.appetite = appetite_of(self.child.pid, self.feed.reader, self._residents)
         self.await_output = make_waiter([self.out, self._err])
 
     def give(self, line: bytes) -> None:
@@ -169,7 +173,7 @@ class FilterProgram:
             pause = (now - moved) / 8
             if now - moved < _EAGER_SECONDS and (printed.size or has_moved):
                 pause = 0.0
-                os.sched_yield()
+                processes.give_way()
 
     def _judge(
         self,

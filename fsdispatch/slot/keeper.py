@@ -3,6 +3,7 @@
 It forks a slot when a message waits in that slot's pipe, and the slot ends when it has been idle
 for a while, so an idle slave costs two processes however many slots it has. Each slot kills its
 own tasks too if its pipe closes, so any one of the three processes can be killed outright.
+Where there is no fork, each keeper is itself one slot.
 """
 
 import os
@@ -40,7 +41,7 @@ class Keeper:
 
     def _fork(self, channel: Channel) -> None:
         sign_of_life, held = os.pipe()
-        if pid := os.fork():
+        if pid := processes.fork():
             os.close(held)
             self._working[sign_of_life] = pid, channel
             return
@@ -60,6 +61,7 @@ class Keeper:
         if os.waitpid(pid, 0)[1] == 0:
             self._vacant[channel.reader] = channel
             return
+        processes.kill_session(pid)
         processes.kill_strays({pid for pid, _ in self._working.values()})
         channel.close()  # It may hold half a message. The slave starts afresh.
 
@@ -68,7 +70,7 @@ def main() -> None:
     niceness, *arguments = sys.argv[1:]
     lifeline, *fds = map(processes.adopt_fd, arguments)
     channels = [Channel(*pair) for pair in zip(fds[::2], fds[1::2], strict=True)]
-    processes.become_keeper(int(niceness))
+    processes.become_keeper(int(niceness), lifeline)
     processes.become_parent_of_orphans()
     scratch = tempfile.mkdtemp(prefix="fsdispatch-slots-")
     try:
@@ -79,4 +81,5 @@ def main() -> None:
                 pass
     finally:
         processes.kill_strays()
+        os.chdir(os.path.dirname(scratch))  # Windows keeps a folder that a process stands in.
         shutil.rmtree(scratch, ignore_errors=True)

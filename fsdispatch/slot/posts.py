@@ -33,7 +33,9 @@ def post_result(text: str, pickled: bytes = b"") -> bool:
 class PostBox:
     def __init__(self, path: str) -> None:
         self.path = path
-        self._file = open(path, "w+b", buffering=0)  # noqa: SIM115
+        with open(path, "wb"):
+            # For reading only: cmd.exe cannot append to a file that another holds for writing.
+            self._file = open(path, "rb", buffering=0)  # noqa: SIM115
         self._tail = b""
 
     def collect(self) -> tuple[str | None, list[tuple[str, bytes]]]:
@@ -54,6 +56,7 @@ class PostBox:
 
     def empty(self) -> None:
         if self._file.tell():
-            self._file.seek(0)
-            self._file.truncate()
+            with suppress(PermissionError, FileNotFoundError):
+                os.truncate(self.path, 0)
+                self._file.seek(0)
             self._tail = b""

@@ -177,7 +177,7 @@ def task_variables(setup: Setup, task: int, earlier: dict[int, int]) -> dict[str
 
 def _environment(workplace: Workplace, setup: Setup, gpus: tuple[str, ...]) -> dict[str, str]:
     cpus = str(setup.spec.terms.demand.cpus)
-    env = {**os.environ, **setup.spec.env}
+    env = processes.task_environment(setup.spec.env)
     # The libraries fall back on OMP_NUM_THREADS, so a user's choice of that must reach them.
     threads = env.get("OMP_NUM_THREADS", cpus).partition(",")[0]
     for name in THREAD_VARIABLES:

@@ -1,8 +1,11 @@
 """Starting a process that outlives its terminal, or its SSH connection."""
 
+import os
 import subprocess
 import sys
-from typing import IO
+import threading
+from contextlib import suppress
+from typing import IO, Any
 
 
 def start_in_background(argv: list[str], log: IO[bytes]) -> subprocess.Popen[bytes]:
@@ -17,3 +20,31 @@ def start_in_background(argv: list[str], log: IO[bytes]) -> subprocess.Popen[byt
         start_new_session=True,
         creationflags=flags,
     )
+
+
+def started_by(child: subprocess.Popen[bytes], pid: int) -> bool:
+    """In a virtual environment on Windows, python.exe starts the real one as its own child."""
+    import psutil
+
+    with suppress(psutil.Error):
+        return child.pid in (pid, psutil.Process(pid).ppid())
+    return False
+
+
+def start_helper(argv: list[str], **options: Any) -> subprocess.Popen[bytes]:
+    """Its errors reach our stderr through a pipe, since that may be a file on the share."""
+    reader, writer = os.pipe()
+    threading.Thread(target=_relay, args=[reader], name="helper-errors", daemon=True).start()
+    try:
+        return subprocess.Popen(
+            argv, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=writer, **options
+        )
+    finally:
+        os.close(writer)
+
+
+def _relay(reader: int) -> None:
+    with open(reader, "rb", buffering=0) as errors:
+        while data := errors.read(1 << 16):
+            with suppress(OSError):
+                os.write(2, data)

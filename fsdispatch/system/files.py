@@ -2,7 +2,12 @@
 
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 OPEN_FLAGS: int = getattr(os, "O_BINARY", 0)
 NO_FOLLOW: int = getattr(os, "O_NOFOLLOW", 0)
@@ -10,6 +15,18 @@ NO_FOLLOW: int = getattr(os, "O_NOFOLLOW", 0)
 _LOCAL_KINDS = frozenset(
     ["ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay", "apfs", "hfs"]
 )
+
+if sys.platform == "win32":
+    from fsdispatch.system import windows_files
+
+    open_file = windows_files.open_file
+    with_posix_errors = windows_files.with_posix_errors
+else:
+    open_file = os.open
+
+    def with_posix_errors(function: Callable[P, T]) -> Callable[P, T]:
+        """Makes a busy file, or a share that is away, raise the same error on every system."""
+        return function
 
 
 def drop_cached_pages(fd: int, offset: int = 0, size: int = 0) -> None:
@@ -51,6 +68,15 @@ def set_mode(path: str, mode: int) -> None:
         os.chmod(path, mode)
 
 
+def path_from(start: str, path: str) -> str | None:
+    """The way between two resolved paths, with forward slashes, if one share holds both."""
+    # Two drives or shares of one Windows volume have the same device number.
+    is_one_drive = os.path.splitdrive(start)[0].lower() == os.path.splitdrive(path)[0].lower()
+    if os.stat(path).st_dev == os.stat(start).st_dev and is_one_drive:
+        return os.path.relpath(path, start).replace(os.sep, "/")
+    return None
+
+
 def mount_of(path: str) -> tuple[str, str]:
     """The kind of file system that holds `path`, and its mount options."""
     import psutil
@@ -67,4 +93,5 @@ def mount_of(path: str) -> tuple[str, str]:
 
 def is_local_disk(path: str) -> bool:
     """True only when it is certain that no cache stands between this machine and the files."""
-    return mount_of(path)[0] in _LOCAL_KINDS
+    # Listing Windows's drives waits for every one that is disconnected.
+    return sys.platform != "win32" and mount_of(path)[0] in _LOCAL_KINDS

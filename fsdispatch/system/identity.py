@@ -1,7 +1,8 @@
 """Naming a process so that another on the same machine can prove it dead."""
 
 import os
-import platform
+import socket
+import sys
 from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
@@ -18,9 +19,22 @@ class ProcessId(NamedTuple):
 
 
 @cache
+def _host() -> str:
+    return socket.gethostname()
+
+
+@cache
 def _realm() -> str:
-    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
-        return f"{boot.read(8)}-{os.stat('/proc/self/ns/pid').st_ino}"
+    if sys.platform == "linux":
+        with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
+            return f"{boot.read(8)}-{os.stat('/proc/self/ns/pid').st_ino}"
+    if sys.platform == "darwin":  # A room of Macs may well have one host name.
+        import ctypes
+
+        text, size = ctypes.create_string_buffer(64), ctypes.c_size_t(64)
+        read = ctypes.CDLL(None).sysctlbyname
+        if not read(b"kern.bootsessionuuid", text, ctypes.byref(size), None, ctypes.c_size_t(0)):
+            return text.value[:8].decode()
     return "host"
 
 
@@ -32,7 +46,7 @@ def _stat_fields(pid: int) -> list[bytes]:
 
 def _birth(pid: int) -> str | None:
     """When the process began, in terms that a change of the clock leaves alone. None: it ended."""
-    if _realm() != "host":
+    if sys.platform == "linux" and _realm() != "host":
         try:
             fields = _stat_fields(pid)
         except (FileNotFoundError, ProcessLookupError):
@@ -40,7 +54,15 @@ def _birth(pid: int) -> str | None:
         return None if fields[0] == b"Z" else fields[19].decode()
     import psutil
 
-    return "" if psutil.pid_exists(pid) else None
+    try:
+        process = psutil.Process(pid)
+        if sys.platform == "win32":  # Elsewhere psutil moves this time along with the clock.
+            return f"{process.create_time():.3f}"
+        return None if process.status() == psutil.STATUS_ZOMBIE else ""
+    except psutil.NoSuchProcess:
+        return None
+    except psutil.AccessDenied:
+        return ""
 
 
 def _exists(pid: int) -> bool:
@@ -54,11 +76,11 @@ def _exists(pid: int) -> bool:
 
 
 def this_process() -> ProcessId:
-    return ProcessId(platform.node(), _realm(), os.getpid(), _birth(os.getpid()) or "")
+    return ProcessId(_host(), _realm(), os.getpid(), _birth(os.getpid()) or "")
 
 
 def is_local(process: ProcessId) -> bool:
-    return process.host == platform.node() and process.realm == _realm()
+    return process.host == _host() and process.realm == _realm()
 
 
 def is_proven_dead(process: ProcessId) -> bool:
@@ -67,6 +89,8 @@ def is_proven_dead(process: ProcessId) -> bool:
 
 def is_being_killed(pid: int) -> bool:
     """A killed process keeps its pipes open for as long as one of its files hangs on a share."""
+    if sys.platform != "linux":
+        return False
     try:
         fields = _stat_fields(pid)
     except OSError:

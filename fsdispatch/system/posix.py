@@ -1,7 +1,13 @@
-"""Processes and pipes on Linux and macOS."""
+"""Processes and pipes on Linux and macOS.
+
+Linux hands a slot every orphan among its descendants. Elsewhere orphans go to process 1, so each
+slot starts a session, and knows them by that.
+"""
 
 import os
+import resource
 import select
+import selectors
 import signal
 import subprocess
 import sys
@@ -9,7 +15,13 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
+from fsdispatch.system import background
+
+assert sys.platform != "win32"
+
 CAN_FORK = True
+# macOS's own libraries, which numpy and others load, may crash in a process that was forked.
+CAN_PRELOAD = sys.platform == "linux"
 _PR_SET_CHILD_SUBREAPER = 36
 _RESET_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
 _KILL_SECONDS = 2.0  # A process stuck in a hung share's system call dies when that returns.
@@ -42,12 +54,45 @@ def wait_for(
     readable: Sequence[int], seconds: float | None, writable: int | None = None
 ) -> list[int]:
     """Those of the pipes, or of `Child.exit_fd`, that are ready in time."""
+    if sys.platform != "linux":
+        return _select(readable, seconds, writable)
     poll = select.poll()
     for fd in readable:
         poll.register(fd, select.POLLIN)
     if writable is not None:
         poll.register(writable, select.POLLOUT)
     return [fd for fd, _ in poll.poll(None if seconds is None else max(seconds, 0) * 1000)]
+
+
+def _select(readable: Sequence[int], seconds: float | None, writable: int | None) -> list[int]:
+    """On macOS, poll() does not work on terminals and select() stops at 1024. This is kqueue."""
+    with selectors.DefaultSelector() as selector:
+        for fd in readable:
+            selector.register(fd, selectors.EVENT_READ)
+        if writable is not None:
+            selector.register(writable, selectors.EVENT_WRITE)
+        return [key.fd for key, _ in selector.select(seconds)]
+
+
+def fork() -> int:
+    return os.fork()
+
+
+def give_way() -> None:
+    os.sched_yield()
+
+
+def allow_open_files(count: int) -> None:
+    """macOS starts a process with a limit of 256, and Linux with 1024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        with suppress(OSError, ValueError):
+            allowed = count if hard == resource.RLIM_INFINITY else min(count, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+
+
+def task_environment(additions: Mapping[str, str]) -> dict[str, str]:
+    return {**os.environ, **additions}
 
 
 class Child:
@@ -95,11 +140,13 @@ class Child:
     def kill(self, spared: Collection[int] = ()) -> None:
         """End it, with every descendant of this process outside the trees of `spared`."""
         if sys.platform != "linux" and self.exit_code is None:
-            _kill_all(_descendants(self.pid))
+            _kill_all(descendants(self.pid))
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
         kill_strays(spared)
         if self.exit_code is None:
+            with suppress(ChildProcessError):  # macOS may not have listed it once it was dead.
+                os.waitpid(self.pid, os.WNOHANG)
             self._ended(-signal.SIGKILL)
 
     def _ended(self, exit_code: int) -> None:
@@ -118,19 +165,16 @@ def start_detached(
     argv: list[str], env: Mapping[str, str], fds: Sequence[int]
 ) -> subprocess.Popen[bytes]:
     """Start a process out of reach of the terminal's signals. Each fd adds an argument."""
-    return subprocess.Popen(
-        [*argv, *map(str, fds)],
-        env=env,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        cwd="/",
-        pass_fds=fds,
-        start_new_session=True,
+    return background.start_helper(
+        [*argv, *map(str, fds)], env=env, cwd="/", pass_fds=fds, start_new_session=True
     )
 
 
-def become_keeper(niceness: int) -> None:
-    """Lower this session's priority, and outlive the signals that a scheduler sends to all."""
+def become_keeper(niceness: int, lifeline: int) -> None:
+    """Lower this session's priority, and outlive the signals that a scheduler sends to all.
+
+    A keeper that forks watches its `lifeline` itself.
+    """
     with suppress(OSError):
         os.nice(niceness)
     # Linux shares the CPU between sessions first, and looks at `nice` only within each.
@@ -146,6 +190,9 @@ def become_parent_of_orphans() -> None:
         import ctypes
 
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    else:
+        with suppress(PermissionError):  # A group's leader may not, and needs no session.
+            os.setsid()
 
 
 def has_strays(ended: Child, spared: Collection[int]) -> bool:
@@ -169,8 +216,30 @@ def kill_strays(spared: Collection[int] = ()) -> None:
     """End every descendant of this process, except the trees of `spared`."""
     deadline = time.monotonic() + _KILL_SECONDS
     while (strays := _living_strays(spared)) and time.monotonic() < deadline:
-        _kill_all([*strays, *(pid for stray in strays for pid in _descendants(stray))])
+        _kill_all([*strays, *(pid for stray in strays for pid in descendants(stray))])
+        for stray in strays:
+            kill_session(stray)
         time.sleep(0.001)
+    kill_session(os.getpid(), spared)
+
+
+def kill_session(leader: int, spared: Collection[int] = ()) -> None:
+    """End the orphans that a slot has left, on a system that hands them to no one of ours."""
+    if sys.platform == "linux":
+        return
+    import psutil
+
+    settled = {os.getpid(), *(pid for root in spared for pid in (root, *descendants(root)))}
+    while True:
+        members = []
+        for pid in set(psutil.pids()) - settled - {0}:
+            with suppress(OSError):
+                if os.getsid(pid) == leader and os.getpgid(pid) not in spared:
+                    members.append(pid)
+        if not members:
+            return
+        _kill_all(members)
+        settled.update(members)
 
 
 def _kill_all(pids: list[int]) -> None:
@@ -181,22 +250,22 @@ def _kill_all(pids: list[int]) -> None:
 
 def _living_strays(spared: Collection[int]) -> list[int]:
     while True:
-        strays = [pid for pid in _children(os.getpid()) if pid not in spared]
+        strays = [pid for pid in children(os.getpid()) if pid not in spared]
         living = [pid for pid in strays if not os.waitpid(pid, os.WNOHANG)[0]]
         # One that has just died may have handed us its own children after they were listed.
         if living or not strays:
             return living
 
 
-def _descendants(pid: int) -> list[int]:
-    found = _children(pid)
+def descendants(pid: int) -> list[int]:
+    found = children(pid)
     for child in found:
-        found += _children(child)
+        found += children(child)
     return found
 
 
-def _children(pid: int) -> list[int]:
-    if os.path.exists("/proc/thread-self/children"):
+def children(pid: int) -> list[int]:
+    if sys.platform == "linux" and os.path.exists("/proc/thread-self/children"):
         found: list[int] = []
         with suppress(OSError):
             for thread in os.listdir(f"/proc/{pid}/task"):

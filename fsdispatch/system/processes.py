@@ -1,31 +1,27 @@
 """Starting, waiting for and killing tasks' processes: the one interface for every system."""
 
-from fsdispatch.system.posix import (
-    CAN_FORK,
-    Child,
-    adopt_fd,
-    become_keeper,
-    become_parent_of_orphans,
-    has_strays,
-    kill_strays,
-    make_pipe,
-    read_now,
-    start_detached,
-    wait_for,
-    write_now,
-)
+import sys
 
-__all__ = [
-    "CAN_FORK",
-    "Child",
-    "adopt_fd",
-    "become_keeper",
-    "become_parent_of_orphans",
-    "has_strays",
-    "kill_strays",
-    "make_pipe",
-    "read_now",
-    "start_detached",
-    "wait_for",
-    "write_now",
-]
+if sys.platform == "win32":
+    from fsdispatch.system import windows as _system
+else:
+    from fsdispatch.system import posix as _system
+
+CAN_FORK = _system.CAN_FORK
+CAN_PRELOAD = _system.CAN_PRELOAD
+Child = _system.Child
+adopt_fd = _system.adopt_fd
+allow_open_files = _system.allow_open_files
+become_keeper = _system.become_keeper
+become_parent_of_orphans = _system.become_parent_of_orphans
+fork = _system.fork
+give_way = _system.give_way
+has_strays = _system.has_strays
+kill_session = _system.kill_session
+kill_strays = _system.kill_strays
+make_pipe = _system.make_pipe
+read_now = _system.read_now
+start_detached = _system.start_detached
+task_environment = _system.task_environment
+wait_for = _system.wait_for
+write_now = _system.write_now

@@ -1,5 +1,6 @@
 """Whether programs other than this slave and its tasks are using the machine."""
 
+import sys
 import time
 from collections import deque
 from collections.abc import Callable
@@ -11,9 +12,16 @@ WINDOW_SECONDS = 5.0
 FIRST_WINDOW_SECONDS = 1.5
 CALM_SECONDS = 30.0  # A person who pauses to think has not left.
 
+if sys.platform == "win32":
+    from fsdispatch.system.windows_jobs import job_of_this_process
+
+    _FAMILY = job_of_this_process(dies_with_us=False)  # Before the slave starts any process.
+
 
 def own_cpu_seconds() -> float:
     """Of this process and its descendants. Those that have ended count in their parents."""
+    if sys.platform == "win32":
+        return _FAMILY.cpu_seconds
     this, seconds = psutil.Process(), 0.0
     for process in (this, *this.children(recursive=True)):
         with suppress(psutil.Error):

@@ -11,7 +11,7 @@ _NETWORK_FILESYSTEMS = ("nfs", "cifs", "smb", "9p", "afs", "ceph", "fuse", "gfs"
 
 def is_open_for_writing(path: str, device: int) -> bool | None:
     """None if there is no telling. `device` is the file's `st_dev`."""
-    if sys.platform != "linux" or not _is_local(device):
+    if sys.platform != "linux" or not _is_local(f"{os.major(device)}:{os.minor(device)}"):
         return None
     import fcntl
 
@@ -34,11 +34,10 @@ def is_open_for_writing(path: str, device: int) -> bool | None:
 
 
 @cache
-def _is_local(device: int) -> bool:
-    wanted = f"{os.major(device)}:{os.minor(device)}"
+def _is_local(device: str) -> bool:
     try:
         with open("/proc/self/mountinfo", errors="surrogateescape") as mounts:
-            kinds = [line.partition(" - ")[2] for line in mounts if line.split()[2] == wanted]
+            kinds = [line.partition(" - ")[2] for line in mounts if line.split()[2] == device]
     except OSError:
         return False
     return not any(kind.startswith(_NETWORK_FILESYSTEMS) for kind in kinds)

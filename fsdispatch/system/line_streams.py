@@ -1,0 +1,98 @@
+"""The pipes and pseudo-terminals through which a long-lived program gets lines and answers them."""
+
+import errno
+import os
+import re
+import select
+import shutil
+import sys
+from collections.abc import Callable, Sequence
+
+from fsdispatch.system.processes import make_pipe, wait_for, write_now
+
+if sys.platform == "win32":
+    from fsdispatch.system.windows import bytes_waiting
+else:
+    import termios
+    import tty
+
+HAS_TERMINALS = sys.platform != "win32"
+# A terminal acts on control characters, and on macOS takes at most 1024 bytes to a line.
+_TERMINAL_LINE = re.compile(rb"[^\x00-\x08\x0a-\x1f\x7f\xff]{0,1000}\n")
+_END_OF_FILE = b"\x04"
+_LOCAL_MODES = 3
+
+
+def fits_terminal(line: bytes) -> bool:
+    return bool(_TERMINAL_LINE.fullmatch(line))
+
+
+class LineInput:
+    """A program's standard input. We keep its end open too, to see what it has not read."""
+
+    def __init__(self, *, terminal: bool) -> None:
+        self._terminal = terminal
+        self.has_ended = False
+        if sys.platform != "win32" and terminal:
+            self.writer, self.reader = os.openpty()
+            os.set_blocking(self.writer, False)
+            modes = termios.tcgetattr(self.reader)
+            modes[_LOCAL_MODES] = termios.ICANON  # No echo. A raw terminal has no end of file.
+            termios.tcsetattr(self.reader, termios.TCSANOW, modes)
+        else:
+            self.reader, self.writer = make_pipe(reader_waits=True, writer_waits=False)
+
+    @property
+    def has_unread(self) -> bool:
+        """Only until `end`. Asking also makes a terminal pass on what is still in transit."""
+        if sys.platform == "win32":  # A look would block for as long as the program waits to read.
+            return False
+        return bool(wait_for([self.reader], 0))
+
+    def was_left_unread(self) -> bool:
+        """Once the program has ended."""
+        if sys.platform == "win32":
+            self.end()  # What it left running may still be waiting to read.
+            return bool(bytes_waiting(self.reader))
+        return self.has_unread
+
+    def end(self) -> None:
+        if self._terminal:
+            write_now(self.writer, _END_OF_FILE * 16)  # Each ends one read only.
+        else:
+            os.close(self.writer)
+        self.has_ended = True
+
+    def close(self) -> None:
+        os.close(self.reader)
+        if self._terminal or not self.has_ended:
+            os.close(self.writer)
+
+
+def make_terminal() -> tuple[int, int]:
+    """Like `make_pipe`, but a program that writes to it sends each line at once."""
+    if sys.platform != "win32":
+        reader, writer = os.openpty()
+        tty.setraw(writer)
+        os.set_blocking(reader, False)
+        return reader, writer
+    raise OSError(errno.ENOSYS, "Windows has no such terminals")
+
+
+def make_waiter(fds: Sequence[int]) -> Callable[[int], object]:
+    """A quick `wait_for`: given milliseconds, it returns something true if any is readable."""
+    if sys.platform != "linux":
+        return lambda milliseconds: wait_for(fds, milliseconds / 1000)
+    poll = select.poll()
+    for fd in fds:
+        poll.register(fd, select.POLLIN)
+    return poll.poll
+
+
+def line_buffered(argv: list[str], find_program: Callable[[str], str]) -> list[str]:
+    """Arguments, the first a path, that also make a C program send each line, where that works."""
+    if sys.platform == "win32":
+        return [find_program(argv[0]), *argv[1:]]
+    # macOS keeps stdbuf's library out of its own programs, or kills them over it.
+    stdbuf = shutil.which("stdbuf") if sys.platform == "linux" else None
+    return [stdbuf, "-oL", *argv] if stdbuf else [find_program("env"), *argv]
