@@ -8,6 +8,7 @@ FIBONACCI = PROJECT / "examples/fibonacci/fibonacci.py"
 SEARCH = PROJECT / "examples/search/search.py"
 PRIMES = PROJECT / "examples/tuple_space/primes.py"
 MASTER = ("master", "--watch", "--standby", "--lease", "10")
+N, F_OF_N, CALLS = (15, 610, 2959) if IN_LAB else (20, 6765, 32_836)  # The lab has one slow CPU.
 
 
 def test_fibonacci_finishes_on_a_single_slot(site):
@@ -18,19 +19,19 @@ def test_fibonacci_finishes_on_a_single_slot(site):
 @pytest.mark.share
 @pytest.mark.timeout(400 if IN_LAB else 120)
 @pytest.mark.parametrize(
-    ("example", "answer"),
+    ("example", "options", "answer"),
     [
-        (FIBONACCI, "f(20) = 6765"),
-        (SEARCH, "found 2718281"),
-        (PRIMES, "9592 primes below 100000"),
+        (FIBONACCI, ["-n", N], f"f({N}) = {F_OF_N}"),
+        (SEARCH, ["--secret", 1_212_345], "found 1212345"),
+        (PRIMES, [], "9592 primes below 100000"),
     ],
     ids=["fibonacci", "search", "tuple_space"],
 )
-def test_the_answer_is_right_while_slaves_and_the_master_are_killed(site, example, answer):
+def test_the_answer_is_right_while_slaves_and_the_master_are_killed(site, example, options, answer):
     def start(victim):
         if victim == "master":
             return site.start(*MASTER, machine=1)
-        return site.start("slave", "--id", victim, "-j", "1", machine=int(victim))
+        return site.start("slave", "--id", victim, "-j", "1", "--nice", "0", machine=int(victim))
 
     def completions():
         return len(site.events("completed"))
@@ -40,7 +41,7 @@ def test_the_answer_is_right_while_slaves_and_the_master_are_killed(site, exampl
     site.await_events("term_began")
     running |= {slave: start(slave) for slave in ("02", "03")}
     site.await_events("slave_joined", 2)
-    client = site.start_program(sys.executable, example, "flags")
+    client = site.start_program(sys.executable, example, "flags", *options)
     for victim in chance.sample(sorted(running), len(running)):
         moment = completions() + chance.randint(1, 4)
         wait_until(lambda moment=moment: completions() >= moment or client.poll() is not None)
@@ -57,4 +58,4 @@ def test_the_answer_is_right_while_slaves_and_the_master_are_killed(site, exampl
     if example == SEARCH:
         assert counts["cancelled"] == 7
     else:
-        assert counts["done"] == {FIBONACCI: 32_836, PRIMES: 24}[example]
+        assert counts["done"] == {FIBONACCI: CALLS, PRIMES: 24}[example]
