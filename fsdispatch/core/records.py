@@ -25,6 +25,7 @@ def _event_name(class_name: str) -> str:
 class Record(Struct, kw_only=True, omit_defaults=True, tag_field="event", tag=_event_name):
     seq: int = -1
     time: float = 0.0  # The master's wall clock. It is shown, never compared with another's.
+    grouped: bool = False  # It is committed together with the record before it.
 
 
 class TermBegan(Record, kw_only=True):

@@ -3,7 +3,7 @@
 A new master creates the next segment, exclusively, *before* it reads where the previous one
 ends, and states that end in its first record. A deposed master's writes still succeed, but land
 past that end. So a record counts, for its writer and for any reader, only once a listing made
-after it was written shows no newer segment.
+after it was written shows no newer segment, or a newer segment says that it came in time.
 """
 
 import re
@@ -55,16 +55,18 @@ class LedgerWriter:
         farm.restore_folders()
         self._log = Log(farm, segment_name(term), farm.open(segment_name(term), "new"))
         self._seq = 0
+        self._is_committed = True
         farm.disk.sync_folder(farm.path("ledger"))
 
     def add(self, record: Record) -> None:
-        record.seq = self._seq
-        self._seq += 1
+        record.seq, record.grouped = self._seq, not self._is_committed
+        self._seq, self._is_committed = self._seq + 1, False
         self._log.add_line(record)
 
     def commit(self) -> None:
         self._log.flush()
         self.check_term()
+        self._is_committed = True
 
     def replace_older_segments(
         self, opening: TermBegan, carried: list[Record], closing: Record
@@ -92,6 +94,13 @@ class LedgerWriter:
 
     def close(self) -> None:
         self._log.close()
+
+
+def _without_last_group(entries: list[Entry]) -> list[Entry]:
+    """A new master that has yet to say where this segment ends may have read it before its last
+    group landed. The groups before that were committed, or their writer would have stopped."""
+    starts = [at for at, entry in enumerate(entries) if entry.content and not entry.content.grouped]
+    return entries[: max(starts, default=0)]
 
 
 class LedgerReader:
@@ -128,12 +137,15 @@ class LedgerReader:
             if before_term is not None or not chain:
                 return
             while entries := self._settled_entries():
+                is_all = len(entries) < _BATCH
                 if list_terms(self._farm) != terms:
                     break
-                if self.term != terms[-1] and self._chain(terms) != [(self.term, None)]:
-                    break
+                if self.term != terms[-1]:
+                    if self._chain(terms) != [(self.term, None)]:
+                        break
+                    entries = _without_last_group(entries)
                 yield from self._accept(iter(entries), None)
-                if len(entries) < _BATCH:
+                if is_all or not entries:
                     return
             else:
                 return
