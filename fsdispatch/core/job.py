@@ -91,6 +91,11 @@ class Job:
         return 0 < self.spec.terms.max_fails <= self.tasks.counts[FAILED]
 
     @property
+    def retriable_states(self) -> tuple[int, ...]:
+        """A promise keeps its value: other calls may be on their way to a slave with it."""
+        return (FAILED, CANCELLED) if self.promises else (FAILED, CANCELLED, DONE)
+
+    @property
     def listing(self) -> list[Inputs]:
         return self.batches[self.listing_start :]
 

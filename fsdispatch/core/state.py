@@ -221,7 +221,7 @@ class State:
                 self._cancel(job, control.tasks)
             case "retry":
                 job.paused, job.cancelled = "", False
-                states = (FAILED,) if control.tasks is None else (FAILED, CANCELLED, DONE)
+                states = (FAILED,) if control.tasks is None else job.retriable_states
                 job.reset(job.tasks.find(*states, within=control.tasks))
             case "pause" | "resume":
                 job.paused = "paused" if control.verb == "pause" else ""
