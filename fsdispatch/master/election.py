@@ -11,6 +11,7 @@ from fsdispatch.core.messages import MasterBeat, Role
 from fsdispatch.core.silence import Silence
 from fsdispatch.errors import FarmError
 from fsdispatch.share import masters
+from fsdispatch.share.disk import FULL
 from fsdispatch.share.farm import Farm
 from fsdispatch.share.flags import HeartbeatFile
 from fsdispatch.share.ledger import LedgerWriter
@@ -60,10 +61,15 @@ def elect(
         if vacant or silence.seconds >= patience:
             unlock = try_lock(farm)
             stale_lock = silence.seconds >= (min(lease, PROBE_SECONDS) if vacant else lease)
-            if (unlock or stale_lock) and (
-                seat := _take_seat(farm, host, settings, term + 1, unlock or (lambda: None))
-            ):
-                return seat
+            try:
+                if (unlock or stale_lock) and (
+                    seat := _take_seat(farm, host, settings, term + 1, unlock or (lambda: None))
+                ):
+                    return seat
+            except OSError as error:
+                if error.errno not in FULL or not settings.standby or settings.role != "master":
+                    raise
+                yield PROBE_SECONDS  # A standby is left unattended, so it waits for room.
         yield host.jitter(0.5 if silence.advanced and beat and beat.role != "clerk" else 0.05)
 
 

@@ -1,7 +1,8 @@
 """The master's dealings with one incarnation of a slave. One errand is under way at a time."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from fsdispatch.core import ranges
 from fsdispatch.core.acceptance import judge
@@ -18,6 +19,7 @@ from fsdispatch.share.logs import Entry
 from fsdispatch.share.pacing import poll_interval
 from fsdispatch.share.slaves import Incarnation
 
+T = TypeVar("T")
 BUSY_POLL_SECONDS = 0.25
 STRANGER_POLL_SECONDS = 2.0  # For one that was lost, or has never been seen to beat.
 BEATS_BEFORE_REWRITE = 3
@@ -42,6 +44,7 @@ class Liaison:
         self._context = context
         self._alive = is_new  # Its files may be those of a slave that died long ago.
         self._flag: FlagFile | None = None
+        self._flag_is_in_use = False  # By an errand, which then is the one to close it.
         self._beat: SlaveBeat | None = None
         self._next_beat = 0.0
         self._silence = Silence()
@@ -83,11 +86,8 @@ class Liaison:
     def look(self, now: float) -> None:
         with_beat = now >= self._next_beat or self.superseded or self._beat is None
         self.next_look = float("inf")
-        self.is_busy = True
         call = partial(self._read, with_beat=with_beat, joined=self.slave is not None)
-        self._context.errands.run(
-            call, partial(self._heard, with_beat, self.superseded), inline=self._is_local
-        )
+        self._run(call, partial(self._heard, with_beat, self.superseded))
 
     def act(self) -> None:
         """Bring the flag into line with the ledger, which must be committed."""
@@ -108,13 +108,18 @@ class Liaison:
 
     def close(self) -> None:
         self.is_over = True
-        if flag := self._flag:
-            self._context.errands.run(flag.close, lambda _: None, inline=self._is_local)
+        if (flag := self._flag) and not self._flag_is_in_use:
+            self._context.errands.run(flag.close, lambda _: None, inline=self._cannot_block)
 
     @property
     def _is_local(self) -> bool:
         known = self._beat or self.slave
         return known is not None and self._context.host.is_local(known.profile.process)
+
+    @property
+    def _cannot_block(self) -> bool:
+        """Until the flag is open, a machine that is cut off may hold a delegation for it."""
+        return self._is_local and self._flag is not None
 
     @property
     def _is_written_off(self) -> bool:
@@ -171,8 +176,19 @@ class Liaison:
     # ---- On the loop
 
     def _write(self, call: "partial[Flag]") -> None:
-        self.is_busy = True
-        self._context.errands.run(call, self._written, inline=self._is_local)
+        self._run(call, self._written)
+
+    def _run(self, call: Callable[[], T], then: Callable[[T | OSError], None]) -> None:
+        def errand() -> T:
+            try:
+                return call()
+            finally:
+                self._flag_is_in_use = False
+                if self.is_over and self._flag:
+                    self._flag.close()
+
+        self.is_busy = self._flag_is_in_use = True
+        self._context.errands.run(errand, then, inline=self._cannot_block)
 
     def _written(self, flag: Flag | OSError) -> None:
         self.is_busy = False

@@ -13,7 +13,6 @@ from fsdispatch.core.tasks import DONE, FAILED, STATE_NAMES
 from fsdispatch.master.context import Context
 from fsdispatch.master.errands import attempt
 from fsdispatch.share import beside
-from fsdispatch.share.disk import FULL, TRANSIENT
 from fsdispatch.share.ledger import LedgerWriter
 
 TASKS_PER_ERRAND = 64
@@ -94,8 +93,7 @@ class Publisher:
                 self._ledger.check_term()
                 checked = context.host.now()
             if error := attempt(partial(publish, task)):
-                lasting = error.errno not in FULL | TRANSIENT and context.farm.is_mounted()
-                if not lasting:
+                if context.farm.will_pass(error):
                     raise error
                 errors[task] = error
         return errors

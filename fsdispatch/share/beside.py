@@ -34,6 +34,7 @@ def attempt_name(files: JobFiles, completion: Completed | None) -> str:
 def publish(farm: Farm, files: JobFiles, item: Publication, writer: str) -> None:
     disk = farm.disk
     result = files.beside(item.name, RESULT)
+    files.refresh_beside(item.name)
     disk.remove(result)
     if item.summary is None:
         return
@@ -53,7 +54,8 @@ def publish(farm: Farm, files: JobFiles, item: Publication, writer: str) -> None
             disk.put(target, content, "replace", files.file_mode, sync=bool(content))
     summary = {"format": FORMAT, **item.summary, "attempt": attempt_name(files, completion)}
     draft = os.path.join(os.path.dirname(result), f".fsdispatch-{files.token}-{writer}.json")
-    disk.put(draft, json.dumps(summary).encode() + b"\n", "replace", files.file_mode, sync=False)
+    text = json.dumps(summary).encode() + b"\n"
+    disk.put(draft, text, "replace", files.file_mode, sync=not disk.local)  # To hear of no room.
     disk.rename(draft, result)
 
 
@@ -78,8 +80,13 @@ def own_files(store: Store, job: Job, task: int, name: str) -> Iterator[str]:
 
 def _published_attempt(farm: Farm, files: JobFiles, name: str) -> str:
     try:
+        files.refresh_beside(name)
         summary = json.loads(farm.disk.read(files.beside(name, RESULT)))
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
+    except FileNotFoundError:
+        if not farm.is_mounted():
+            raise
+        return ""
+    except (NotADirectoryError, IsADirectoryError, ValueError):
         return ""
     return str(summary.get("attempt")) if isinstance(summary, dict) else ""
 

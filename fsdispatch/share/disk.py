@@ -52,8 +52,9 @@ class Writer:
                 rest = rest[os.write(self._fd, rest) :]
             if sync:
                 files.sync_data(self._fd)
-        except OSError:
-            self.close()  # The descriptor may be dead for good, as after a remount.
+        except OSError as error:
+            if error.errno not in FULL:  # Reopening can block on a reader that is cut off.
+                self.close()  # The descriptor may be dead for good, as after a remount.
             raise
 
     def close(self) -> None:

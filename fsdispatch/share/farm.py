@@ -10,7 +10,7 @@ from msgspec import Struct
 from fsdispatch.core.spec import Place
 from fsdispatch.errors import FarmError
 from fsdispatch.share.codec import Seal
-from fsdispatch.share.disk import Disk, Opening, Writer
+from fsdispatch.share.disk import FULL, TRANSIENT, Disk, Opening, Writer
 
 FORMAT = 1
 MANIFEST = "farm.json"
@@ -71,6 +71,10 @@ class Farm:
             return MANIFEST in self.disk.list(self.root)
         except OSError:
             return False
+
+    def will_pass(self, error: OSError) -> bool:
+        """The share is full, unwell or away, so the call is worth repeating."""
+        return error.errno in FULL | TRANSIENT or not self.is_mounted()
 
     def changed(self, name: str) -> None:
         """Wake the loops of this process early. They would find out by polling anyway."""

@@ -53,11 +53,16 @@ class FlagFile:
         self._writer = farm.open(self._name, "keep")
 
     def read(self) -> Flag | None:
+        flag = self._read()
+        # Any `quit` that is caught half written looks like a person's, which is final.
+        return self._read() if flag == Flag(QUIT) else flag
+
+    def _read(self) -> Flag | None:
         try:
             return parse_flag(self._farm.disk.read(self._writer.path, 0, 2 * FLAG_BYTES))
         except FileNotFoundError:  # Someone deleted it.
-            self.close()
-            self._writer = self._farm.open(self._name, "keep")
+            old, self._writer = self._writer, self._farm.open(self._name, "keep")
+            old.close()  # Only now: the share may just be away, and others would get a delegation.
             return None
 
     def write(self, flag: Flag) -> None:

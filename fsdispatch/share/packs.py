@@ -38,6 +38,14 @@ class JobFiles:
         # Beside a user's files, results are as open as that user's other files.
         self.file_mode = farm.file_mode if spec.results == "farm" or farm.manifest.group else None
         self._folder_mode = farm.folder_mode if not packed or farm.manifest.group else None
+        self._refreshed: set[str] = set()
+
+    def refresh_beside(self, name: str) -> None:
+        """This machine may remember as missing the results that an earlier master wrote."""
+        folder = os.path.dirname(self.task_file(name))
+        if not self._farm.disk.local and folder not in self._refreshed:
+            self._farm.disk.list(folder)
+            self._refreshed.add(folder)
 
     def create_log(self, writer: str, suffix: str = "pack") -> Log:
         disk = self._farm.disk

@@ -39,6 +39,11 @@ def newest_incarnations(farm: Farm) -> dict[str, Incarnation]:
     return {each.id.lower(): each for each in incarnations(farm)}
 
 
+def has_successor(farm: Farm, who: Incarnation) -> bool:
+    """Cheap, and so up to a minute late: NFS remembers that the name was missing."""
+    return farm.disk.exists(farm.path(f"slaves/{who._replace(number=who.number + 1).key}"))
+
+
 def read_beat(farm: Farm, key: str) -> SlaveBeat | None:
     beat: SlaveBeat | None = read_heartbeat(farm, f"slaves/{key}/heartbeat", SlaveBeat)
     return beat
@@ -59,16 +64,22 @@ def read_reports(farm: Farm, key: str, offset: int) -> tuple[list[Entry], bool]:
     return sound, len(sound) < len(entries)
 
 
-def begin_incarnation(farm: Farm, who: Incarnation) -> tuple[Log, HeartbeatFile]:
+def begin_incarnation(farm: Farm, who: Incarnation) -> None:
     """Raises FileExistsError for all but one of the slaves that try the same number."""
     farm.restore_folders()
     farm.ensure_folder(f"tickets/{who.id}")
     farm.disk.make_folder(farm.path(f"slaves/{who.key}"), farm.folder_mode)
     if newest_incarnations(farm).get(who.id.lower(), who).number > who.number:
         raise FileExistsError(who.key)  # It has been used, and `clean` has removed its folder.
+
+
+def open_report(farm: Farm, who: Incarnation) -> Log:
     name = f"slaves/{who.key}/report.jsonl"
-    report = Log(farm, name, farm.open(name, "new"))
-    return report, HeartbeatFile(farm, f"slaves/{who.key}/heartbeat")
+    return Log(farm, name, farm.open(name, "keep"))
+
+
+def open_heartbeat(farm: Farm, who: Incarnation) -> HeartbeatFile:
+    return HeartbeatFile(farm, f"slaves/{who.key}/heartbeat")
 
 
 def ticket_name(who: Incarnation, number: int, edition: str, label: str) -> str:

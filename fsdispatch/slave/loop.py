@@ -13,9 +13,8 @@ from fsdispatch.core.messages import Presence, Profile, Report, Returned, SlaveB
 from fsdispatch.core.spec import Resources
 from fsdispatch.errors import FarmError
 from fsdispatch.share import slaves
-from fsdispatch.share.disk import FULL, TRANSIENT
 from fsdispatch.share.farm import Farm
-from fsdispatch.share.flags import QUIT, READY, Flag, FlagFile, flag_name
+from fsdispatch.share.flags import QUIT, READY, Flag, flag_name
 from fsdispatch.share.pacing import poll_interval
 from fsdispatch.share.packs import Store
 from fsdispatch.slave.bench import Assignment, Bench
@@ -54,7 +53,7 @@ class SlaveLoop:
     def __init__(
         self, farm: Farm, host: Host, settings: SlaveSettings, enlistment: Enlistment, crew: Crew
     ) -> None:
-        self.who, self._report, self._heartbeat = enlistment
+        self.who, self._report, self._heartbeat, self._flag = enlistment
         self.ending: Ending | None = None  # Why it is leaving.
         self.has_left = False
         self.tasks_run = 0
@@ -70,7 +69,6 @@ class SlaveLoop:
         self._bench = Bench(crew, settings.capacity, settings.gpus)
         self._vault = Vault(farm, self.who.key)
         self._store = Store(farm, frames_kept=4)
-        self._flag = FlagFile(farm, self.who.id)
         self._claimed = 0
         self._ticket_names: dict[int, str] = {}
         self._unopened: list[Assignment] = []
@@ -82,8 +80,7 @@ class SlaveLoop:
         self._troubles: dict[str, str] = {}
         self._beats = 0
         self._last_activity = self._last_work = self._next_look = self._next_beat = host.now()
-        self._beat(host.now())
-        self._flag.write(Flag(READY, self.who.number))  # Over any `quit` meant for another.
+        self._try(self._beat, host.now())
 
     def hear(self, name: str) -> None:
         """A file has changed. Any thread may call it."""
@@ -130,6 +127,8 @@ class SlaveLoop:
         if now >= self._next_beat:
             self._try(self._beat, now)
             self._try(self._tidy, now)
+            if slaves.has_successor(self._farm, self.who):  # It may die before it takes the flag.
+                self._give_way()
         if self._reported[1] == "left" and self._report.flushed == self._report.size:
             self.has_left = True
         due = min(self._next_look, self._next_beat)
@@ -208,8 +207,7 @@ class SlaveLoop:
         flag, number = self._flag.read(), self.who.number
         self._garbled_looks = 0 if flag else self._garbled_looks + 1
         if flag and (flag.incarnation or 0) > number:
-            self.abort("superseded")
-            self.has_left = True
+            self._give_way()
         elif flag and flag.tells_to_quit(number):
             if flag.rejoin:
                 self.abort("rejoin")
@@ -231,6 +229,10 @@ class SlaveLoop:
             quiet = now - self._last_activity
             pause = poll_interval(self._farm, quiet, IDLE_POLL_SECONDS)
             self._next_look = min(self._next_look, now + self._host.jitter(pause))
+
+    def _give_way(self) -> None:
+        self.abort("superseded")
+        self.has_left = True
 
     def _claim(self, flag: Flag, now: float) -> None:
         ticket: Ticket | None = None
@@ -260,7 +262,7 @@ class SlaveLoop:
                 assignment.load(read_items(self._store, assignment.work))
                 self._bench.add(assignment)
             except OSError as error:
-                if error.errno in FULL | TRANSIENT or not self._farm.is_mounted():
+                if self._farm.will_pass(error):
                     raise
                 unable = f"cannot use {error.filename}: {error.strerror}"
                 returned = Returned(assignment.number, assignment.work.tasks, unable=unable)

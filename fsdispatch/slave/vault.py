@@ -16,7 +16,7 @@ from fsdispatch.core.messages import (
 )
 from fsdispatch.share import codec
 from fsdispatch.share.codec import Seal
-from fsdispatch.share.disk import FULL, TRANSIENT, Disk, Writer
+from fsdispatch.share.disk import Disk, Writer
 from fsdispatch.share.farm import Farm
 from fsdispatch.share.logs import Log
 from fsdispatch.slave.bench import Assignment
@@ -132,7 +132,7 @@ class Vault:
                 if everything or spill.ended or len(spill.unsynced) >= SPILL_WRITE_BYTES:
                     spill.write(self._farm.disk)
             except OSError as error:
-                if error.errno in FULL | TRANSIENT or not self._farm.is_mounted():
+                if self._farm.will_pass(error):
                     raise
                 spill.error = f"its output could not be stored in {spill.path}: {error.strerror}"
 
