@@ -1,0 +1,137 @@
+"""Replays the ledger, and checks each record against what really happened."""
+
+from collections import Counter
+
+from fsdispatch.core import ranges, records
+from fsdispatch.core.state import State, tickets_of
+from fsdispatch.core.tasks import BLOCKED, DONE, HELD, PARKED, WAITING
+from simulation.truth import require
+
+
+class History:
+    def __init__(self, scenario, store):
+        self.state = State()
+        self.requested_runs = Counter()  # How often a user has asked for each task once more.
+        self.allocations = set()
+        self._scenario = scenario
+        self._attempts = scenario.truth.attempts
+        self._store = store
+        self._held = set()
+        self._states = {}
+        self._known_since = {}
+
+    def add(self, record):
+        job = self.state.jobs.get(getattr(record, "job", 0))
+        match record:
+            case records.Allocated() if job:
+                self._check_allocation(job, record)
+            case records.Completed():
+                self._check_acceptance(job, record)
+            case records.TasksListed():
+                self._check_reruns(job, record)
+            case records.SlaveGone() if record.lost:
+                self._check_loss(record)
+            case records.Noted():
+                require(record.kind != "damage", "nothing acknowledged is lost", record.text)
+        self.state.apply(record)
+        if isinstance(record, records.TermBegan | records.SlaveJoined):
+            keys = [record.slave] if isinstance(record, records.SlaveJoined) else self.state.live
+            self._known_since.update(dict.fromkeys(keys, self._true_time(record)))
+        for each in [job] if job else self.state.jobs.values():
+            self._check_counts(each)
+            self._check_revivals(each, record)
+        self._check_releases(record)
+
+    def _true_time(self, record):
+        master = next(m for m in self._scenario.machines if m.name == self.state.term.host)
+        return master.true_time(record.time)
+
+    def _check_allocation(self, job, record):
+        allowed = (WAITING, PARKED, HELD) if job.spec.terms.speculate else (WAITING, PARKED)
+        for task in ranges.each(record.tasks):
+            require(job.tasks[task] in allowed, "no needless rerun", record)
+            self.allocations.add((job.token, task, record.slave, record.ticket))
+
+    def _check_acceptance(self, job, record):
+        failed = [each.task for each in (*record.failed, *record.retried)]
+        for task in (*ranges.each(record.done), *failed):
+            key = job.token, task, record.slave, record.ticket
+            require(key in self._held, "one accepted attempt", "void attempt in", record)
+            attempt = self._attempts.get(key)
+            require(attempt, "one accepted attempt", key, "never ran")
+            if task in failed:
+                excused = attempt.succeeded is False or attempt.lost_its_slot
+                require(excused, "a result is its attempt's", key, "did not fail:", record)
+            else:
+                require(attempt.succeeded, "a result is its attempt's", key, "did not succeed")
+
+    def _check_reruns(self, job, record):
+        version = self._store.batch(record.at).version
+        for task in ranges.each(record.rerun):
+            changed = self._store.batch(job.batch_of(task).at).version != version
+            spoiled = self._scenario.beside.is_spoiled(job, self._store.input_of(job, task))
+            require(changed or job.spec.again or spoiled, "no needless rerun", task, "in", record)
+
+    def _check_loss(self, record):
+        world = self._scenario.world
+        slave = world.processes[self.state.slaves[record.slave].profile.process]
+        is_fair = slave.sick_since <= self._true_time(record) + 0.01
+        # Only one who watched it before an outage gives it time to come back from that.
+        is_by_a_newcomer = record.lost == "it was started again"
+        watched = self._true_time(record) if is_by_a_newcomer else self._known_since[record.slave]
+        is_fair = is_fair or slave.straggled_at < watched
+        require(is_fair, "no healthy slave is lost", slave.name, record)
+
+    def _check_counts(self, job):
+        table, tickets = job.tasks, tickets_of(job)
+        states = self._states[job.number, "now"] = [table[task] for task in range(len(table))]
+        listed = [state for task, state in enumerate(states) if table.is_listed(task)]
+        on_tickets = {task for ticket in tickets for task in ranges.each(ticket.open)}
+        stints = job.stints.values()
+        facts = {
+            "counts": table.counts[:8] == [listed.count(state) for state in range(8)],
+            "held": on_tickets == {task for task, state in enumerate(states) if state == HELD},
+            "open": sum(s.open for s in stints) == sum(ranges.count(t.open) for t in tickets),
+            "lanes": job.lanes == sum(min(stint.open, stint.granted) for stint in stints),
+            "waiting": ranges.count(table.next_waiting(len(table))) == table.counts[WAITING],
+            "active": job.number in self.state.active or self.state.has_ended(job),
+            "blocked": bool(job.promises) or not table.counts[BLOCKED],
+        }
+        for name, holds in facts.items():
+            require(holds, "the state adds up", name, "of job", job.number)
+
+    def _check_revivals(self, job, record):
+        """A task that has ended changes only when a user asks for it again."""
+        now = self._states[job.number, "now"]
+        before, self._states[job.number] = self._states.get(job.number, []), now
+        for task, (old, new) in enumerate(zip(before, now, strict=False)):
+            if old != new and (old >= DONE or (old == HELD and _is_a_new_request(record))):
+                require(
+                    _is_a_new_request(record), "one accepted attempt", task, "undone by", record
+                )
+                self.requested_runs[job.token, task] += 1
+
+    def _check_releases(self, record):
+        """An attempt that has started is given up only for a reason."""
+        held = {
+            (ticket.stint.job.token, task, slave.key, number)
+            for slave in self.state.live.values()
+            for number, ticket in slave.tickets.items()
+            for task in ranges.each(ticket.open)
+        }
+        released, self._held = sorted(self._held - held), held
+        for attempt in filter(None, map(self._attempts.get, released)):
+            match record:
+                case records.SlaveGone():
+                    excused = bool(record.lost)
+                case records.HandedBack():
+                    excused = record.started
+                case _:
+                    excused = True
+            require(excused or attempt.lost_its_slot, "no needless rerun", attempt.key, record)
+
+
+def _is_a_new_request(record):
+    if isinstance(record, records.Controlled):
+        return record.control.verb == "retry"
+    return isinstance(record, records.TasksListed | records.ListingClosed)

@@ -1,0 +1,87 @@
+"""Puts the simulation in place of all that the services ask of a real machine."""
+
+import logging
+import threading
+from collections import deque
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from greenlet import getcurrent
+
+from fsdispatch.master.errands import attempt
+from fsdispatch.master.journal import Journal
+from simulation.crew import FakeCrew
+from simulation.share import Lock
+from simulation.world import Event, this_process
+
+
+class FakeErrands:
+    def __init__(self, wake):
+        self._wake = wake
+        self._process = this_process()
+        self._results = deque()
+        self._idle = []
+
+    def run(self, call, then, *, inline=False):
+        if inline:
+            then(attempt(call))
+            return
+        thread = self._idle.pop() if self._idle else self._process.spawn(self._work)
+        thread.errand = call, then
+        self._process.world.schedule(thread, self._process.world.now)
+
+    def finish(self):
+        while self._results:
+            result, then = self._results.popleft()
+            if isinstance(result, Exception) and not isinstance(result, OSError):
+                raise result
+            then(result)
+
+    def _work(self):
+        thread = getcurrent()
+        while True:
+            call, then = thread.errand
+            thread.sees_no_mount = False
+            self._results.append((attempt(call), then))
+            self._wake()
+            self._idle.append(thread)
+            thread.parent.switch()
+
+
+class WatchedJournal(Journal):
+    """Notes the last record that its master takes to be committed, and so will act on."""
+
+    def __init__(self, truth, *arguments):
+        self._truth = truth
+        super().__init__(*arguments)
+
+    def add(self, record):
+        super().add(record)
+        self._last = record
+
+    def commit(self):
+        super().commit()
+        self._truth.committed[self._ledger.term] = self._last
+
+
+@contextmanager
+def wired(truth):
+    threads = SimpleNamespace(Event=Event, Lock=threading.Lock, Condition=threading.Condition)
+    replacements = {
+        "filelock.FileLock": Lock,
+        "fsdispatch.share.watching.watch": lambda farm, names: None,
+        "fsdispatch.service.master.Errands": FakeErrands,
+        "fsdispatch.service.slave.Crew": partial(FakeCrew, truth),
+    }
+    replacements["fsdispatch.master.loop.Journal"] = partial(WatchedJournal, truth)
+    for module in ("master", "slave", "session"):
+        replacements[f"fsdispatch.service.{module}.Host"] = this_process
+    for module in ("master", "session", "threads"):
+        replacements[f"fsdispatch.service.{module}.threading"] = threads
+    with ExitStack() as stack:
+        for target, replacement in replacements.items():
+            stack.enter_context(patch(target, replacement))
+        stack.enter_context(patch.object(logging.getLogger("fsdispatch"), "disabled", True))
+        yield
