@@ -1,0 +1,1 @@
+echo slow; echo careful >&2; sleep 2

@@ -1,0 +1,235 @@
+"""Damaged files, full disks, missing shares and moved farms."""
+
+import errno
+import os
+import shutil
+import signal
+import subprocess
+from contextlib import suppress
+from itertools import count
+
+import pytest
+from harness import AT_GATE, PROJECT, mark, wait_until
+
+from fsdispatch.client.follower import Follower
+from fsdispatch.core.tasks import DONE
+from fsdispatch.errors import FarmError
+from fsdispatch.master.compacting import compact_ledger
+from fsdispatch.service.cleaning import Cleaning
+from fsdispatch.share import feeds, masters, slaves
+from fsdispatch.share.disk import Disk, Writer
+from fsdispatch.share.opening import open_farm
+from fsdispatch.share.packs import Store
+from fsdispatch.system.host import Host
+
+OLD_FARM = PROJECT / "tests/farms/format1"
+
+
+def state_of(root):
+    return Follower(open_farm(str(root))).catch_up()
+
+
+def accepted(site):
+    return sorted(task for e in site.events("completed") for r in e["done"] for task in range(*r))
+
+
+def test_8_kb_of_zeros_in_the_ledger_are_reported_and_cost_only_their_tasks(site):
+    job = ["--array", "1-60", "--command", f"{mark('{}')}; echo {{}}", "--at-most-once", "-j", "1"]
+    site.run("run", *job)
+    segment = site.flags / "ledger/000001.jsonl"
+    whole = segment.read_bytes()
+    start = whole.index(b'"completed"', len(whole) // 4)
+    assert b'"completed"' in whole[start + 8192 :]
+    segment.write_bytes(whole[:start] + bytes(8192) + whole[start + 8192 :])
+    assert "damaged" in site.status()["warnings"][0]
+    assert site.run("run", *job).out.split() == [str(n) for n in range(1, 61)]
+    assert site.marks().count("1") == 1 and 60 < len(site.marks()) < 120
+
+
+def facts_in(root, name):
+    """All that the farm's readers make of this file. They may refuse it, but not crash."""
+    facts = set()
+    with suppress(FarmError):
+        farm = open_farm(str(root))
+        if name.parent.name == "feeds":
+            facts.update(map(repr, feeds.read_requests(farm, name.stem, 0)))
+        elif name.name == "report.jsonl":
+            facts.update(map(repr, slaves.read_reports(farm, name.parent.name, 0)[0]))
+        elif name.name == "heartbeat":
+            facts.add(repr(slaves.read_beat(farm, name.parent.name)))
+        elif name.parent.name == "masters":
+            facts.add(repr(masters.look_for_master(farm)[2]))
+        else:
+            store = Store(farm)
+            for job in Follower(farm).catch_up().jobs.values():
+                for task in (task for task, state in enumerate(job.tasks) if state == DONE):
+                    with suppress(OSError):
+                        outcome = store.outcome(job, job.completion_of(task), task)
+                        facts.add(repr((job.number, task, outcome)))
+    return facts - {"None"}
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "flags/ledger/000003.jsonl",
+        "flags/feeds/*",
+        "flags/slaves/01.3/*",
+        "flags/masters/*",
+        "list.txt.results/*.pack",
+    ],
+)
+def test_a_file_cut_off_at_any_byte_says_less_but_nothing_false(tmp_path, pattern):
+    copy = shutil.copytree(OLD_FARM, tmp_path / "copy")
+    paths = list(copy.glob(pattern))
+    assert paths
+    for path in paths:
+        truth = facts_in(copy / "flags", path)
+        assert truth
+        for size in reversed(range(path.stat().st_size)):
+            os.truncate(path, size)
+            assert facts_in(copy / "flags", path) <= truth, size
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        ["flags/ledger/*"],
+        ["list.txt.results/*"],
+        ["flags/flag*", "flags/slaves/*/*", "flags/tickets/*/*", "flags/masters/*"],
+    ],
+    ids=["ledger", "packs", "signals"],
+)
+def test_a_job_ends_rightly_after_files_were_cut_in_half(site, pattern):
+    shutil.copytree(OLD_FARM, site.path, dirs_exist_ok=True)
+    site.flags.chmod(0o700)
+    site.write("go", "")
+    for path in (path for each in pattern for path in site.path.glob(each)):
+        os.truncate(path, path.stat().st_size // (2 if path.suffix != ".pack" else 8))
+    ended = site.run("run", "list.txt", "-j", "1", "--lease", "1", status=1)
+    assert (ended.out, "Traceback" in ended.err) == ("first\nthird\nfourth\n", False), ended.err
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("failure", [Killed(), OSError(errno.EDQUOT, "Disk quota exceeded")])
+def test_compaction_that_stops_at_any_step_loses_nothing(site, monkeypatch, failure):
+    site.write("list.txt", "echo a\nfalse\n")
+    site.run("run", "list.txt", "-j", "1", status=1)
+    before = list(state_of(site.flags).jobs[1].tasks)
+    for allowed in count():
+        copy = shutil.copytree(site.path, site.scratch / f"copy{allowed}") / "flags"
+        steps = count()
+
+        def failing(call, allowed=allowed, steps=steps):
+            def step(self, *arguments, **options):
+                spare = allowed - next(steps)
+                if spare == 0 and isinstance(self, Writer):
+                    offset, data = arguments
+                    call(self, offset, data[: len(data) // 2], **options)
+                if spare <= 0:
+                    raise failure
+                return call(self, *arguments, **options)
+
+            return step
+
+        with monkeypatch.context() as patch, suppress(type(failure)):
+            for owner, name in ((Writer, "write"), (Disk, "open"), (Disk, "remove")):
+                patch.setattr(owner, name, failing(getattr(owner, name)))
+            compact_ledger(open_farm(str(copy)), Host())
+        follower = Follower(open_farm(str(copy)))
+        assert (list(follower.catch_up().jobs[1].tasks), follower.damage) == (before, [])
+        if next(steps) <= allowed:
+            break
+    assert allowed > 4 and len(os.listdir(copy / "ledger")) == 1
+
+
+def test_clean_goes_on_past_nfs_leftovers_in_every_folder(site, monkeypatch):
+    """Deleting a file that is open leaves one, and deleting that fails with EBUSY."""
+    site.write("tasks/a.sh", "seq 100000")
+    site.run("run", "tasks", "-j", "1")
+    inodes, remove = count(), Disk.remove
+
+    def rename_instead(disk, path):
+        if os.path.basename(path).startswith(".nfs"):
+            raise OSError(errno.EBUSY, "Device or resource busy", path)
+        if os.path.exists(path):
+            os.link(path, os.path.join(os.path.dirname(path), f".nfs{next(inodes):024x}"))
+        remove(disk, path)
+
+    monkeypatch.setattr(Disk, "remove", rename_instead)
+    cleaning = Cleaning(open_farm(str(site.flags)))
+    cleaning.run(list(reversed(cleaning.survey.state.jobs.values())))
+    assert (cleaning.sweeper.errors, state_of(site.flags).jobs) == ({}, {})
+    assert list(site.path.glob("tasks/.nfs*")) and list(site.flags.glob("ledger/.nfs*"))
+    assert "1 of 1 done" in site.run("run", "tasks", "-j", "1").err
+
+
+def test_a_farm_copied_while_it_runs_resumes_at_another_path(site):
+    for name in "abc":
+        wait = f"{mark(name)}; {AT_GATE}" if name == "b" else mark(name)
+        site.write(f"tasks/{name}.sh", f"{wait}; pwd")
+    original = site.start("run", "tasks", "-j", "1")
+    site.await_marks(2)
+    site.await_events("published")
+    original.send_signal(signal.SIGSTOP)  # As a snapshot would see it.
+    shutil.copytree(site.path, site.scratch / "restored")
+    original.send_signal(signal.SIGCONT)
+    site.open_gate()
+    original.finish()
+
+    first = site.path
+    before = {path: path.read_bytes() for path in first.rglob("*") if path.is_file()}
+    command = 'cd "$SCRATCH/restored" && fsdispatch run tasks -j 1 --flags flags'
+    assert "1 already done" in site.start_program("sh", "-c", command).finish().err
+    restored = site.scratch / "restored/tasks"
+    assert [(restored / f"{name}.sh.out").read_text() for name in "abc"] == [
+        f"{folder}\n" for folder in (first / "tasks", restored, restored)
+    ]
+    assert {path: path.read_bytes() for path in first.rglob("*") if path.is_file()} == before
+
+
+@pytest.fixture
+def mount(site):
+    def mount(*arguments):
+        subprocess.run(["mount", *arguments, site.path], check=True)
+
+    yield mount
+    site.close()
+    subprocess.run(["umount", "--lazy", site.path])
+
+
+@pytest.mark.lab
+def test_a_share_that_is_unmounted_and_comes_back_loses_nothing(site, mount):
+    volume = site.scratch / "volume"
+    volume.mkdir()
+    mount("--bind", volume)
+    for n in range(6):
+        site.write(f"tasks/t{n}.sh", f"{mark(n)}; {AT_GATE}; echo {n}")
+    master = site.start("master", "tasks", "--lease", "2")
+    slave = site.start("slave", "-j", "2")
+    site.await_marks(2)
+    subprocess.run(["umount", "--lazy", site.path], check=True)
+    site.open_gate()
+    wait_until(lambda: "It keeps trying" in slave.err, "the slave to miss the share")
+    assert "share is mounted" in site.run("status", status=2).err
+    assert os.listdir(site.path) == []
+    mount("--bind", volume)
+    master.finish()
+    slave.finish()
+    assert [row["stdout"] for row in site.results()] == [f"{n}\n" for n in range(6)]
+    assert accepted(site) == list(range(6))
+
+
+@pytest.mark.lab
+def test_a_ledger_that_outgrows_its_room_waits_for_more(site, mount):
+    mount("-t", "tmpfs", "-o", "size=96k,mode=700", "tmpfs")
+    job = ["--array", "1-300", "--command", "echo {}", "--at-most-once", "-j", "1"]
+    run = site.start("run", *job)
+    wait_until(lambda: "No space left" in run.err, "the disk to fill")
+    assert 0 < site.status()["tasks"]["done"] < 300
+    mount("-o", "remount,size=8m")
+    assert run.finish().out.split() == [str(n) for n in range(1, 301)]
+    assert accepted(site) == list(range(300))
