@@ -1,5 +1,6 @@
 """Signals, crowds, retries and awkward names."""
 
+import errno
 import json
 import os
 import signal
@@ -9,9 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from harness import AT_GATE, is_alive, mark, wait_until
 
+from fsdispatch.service.slave import SlaveService
 from fsdispatch.service.threads import Service
+from fsdispatch.share.disk import Disk
 from fsdispatch.share.opening import open_farm, open_or_create
 from fsdispatch.slave.enlisting import enlist
+from fsdispatch.slave.loop import SlaveSettings
 from fsdispatch.system.host import Host
 
 SMALL, BIG = "echo", "seq 100000; echo"  # Output in the pack, and in a file of its own.
@@ -123,6 +127,7 @@ def test_a_hundred_slaves_that_start_together_get_an_id_each(site):
         enlistment = Service("slave").see_through(enlist(farm, Host(), None))
         enlistment.report.close()
         enlistment.heartbeat.close()
+        enlistment.flag.close()
         return enlistment.who.key
 
     with ThreadPoolExecutor(100) as threads:
@@ -158,3 +163,23 @@ def test_names_that_are_alike_undecodable_or_long_keep_their_own_results(site):
     assert sorted(beside) == list(range(len(names)))
     site.run("clean", "--all")
     assert sorted(os.listdir(site.path / "tasks")) == sorted(names)
+
+
+def test_a_slave_that_must_join_afresh_outwaits_a_full_share(site, monkeypatch):
+    farm = open_or_create(str(site.flags))
+    slave = SlaveService(farm, SlaveSettings(id="02"))
+    slave.start()
+    wait_until(lambda: slave.loop, "the slave to start")
+    failures, make_folder = [OSError(errno.ENOSPC, "No space left on device")], Disk.make_folder
+
+    def make_if_there_is_room(*arguments):
+        if failures:
+            raise failures.pop()
+        make_folder(*arguments)
+
+    monkeypatch.setattr(Disk, "make_folder", make_if_there_is_room)
+    slave.loop.abort("rejoin")
+    wait_until(lambda: slave.loop.who.key == "02.2" or slave.error, "the slave to join afresh")
+    slave.stop(at_once=True)
+    slave.join()
+    assert (slave.error, failures) == (None, [])
