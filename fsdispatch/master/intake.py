@@ -107,7 +107,6 @@ class Intake:
         announced = feeds.announcements(farm)
         self._withdrawn.intersection_update(announced)
         fresh = {name: feed for name, feed in announced.items() if name not in self._withdrawn}
-        self._announcements.update(fresh)
         names = set(fresh.values())
         if not self._has_listed:
             for name in feeds.stored_feeds(farm):
@@ -117,6 +116,7 @@ class Intake:
         for name in sorted(names - self._readers.keys()):
             offset = known[name].end if name in known else 0
             self._readers[name] = _Reader(name, offset, now, is_new=self._has_listed)
+        self._announcements.update(fresh)  # Last, since one with no reader is withdrawn.
         self._has_listed = True
 
     def _read(self, reader: _Reader) -> tuple[bool, list[tuple[Location, AnyRequest]]]:

@@ -84,7 +84,8 @@ class Matcher:
             if job.batch_of(task) is not inputs:
                 inputs = job.batch_of(task)
                 earlier = self._store.batch(inputs.at)
-                if inputs.tasks == tasks and _same_stamps(earlier, batch):
+                is_as_before = inputs.tasks == tasks and _same_stamps(earlier, batch)
+                if is_as_before and job.inputs_of(tasks) == [inputs]:  # None was listed since.
                     return []
                 positions = {each: at for at, each in enumerate(ranges.each(inputs.tasks))}
             at = positions[task]
