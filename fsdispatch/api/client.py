@@ -112,13 +112,18 @@ class Client:
         return first
 
     def promise_named(self, name: str) -> Promise[Any]:
+        promise = self.promise_of_new_call(name)
+        self.session.wake()
+        return promise
+
+    def promise_of_new_call(self, name: str) -> Promise[Any]:
+        """The ledger's answer to the call will wake the session."""
         promise: Promise[Any] = Promise(self.token, name, self)
         if self.holds.dependants:
             promise._notice_waiters()
         self.settlement.watch(promise)
         if self.is_closed or self._error:
             fail(promise, self._error or RuntimeError(SHUT_DOWN))
-        self.session.wake()
         return promise
 
     def open_promise(self) -> OpenPromise[Any]:

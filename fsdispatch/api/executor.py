@@ -127,9 +127,11 @@ class Executor(concurrent.futures.Executor):
             call = client.encoder.encode(client.encoder.head(fn), args, kwargs)
         except Exception as error:
             return self._unsendable(error)
-        promise = client.promise_named(call_name(self._feed, client.send([call])))
+        promise = client.promise_of_new_call(call_name(self._feed, client.send([call])))
         if was_idle or self._durable or client.outbox.is_heavy:
             self._flush()
+        else:
+            client.session.wake()
         return promise
 
     @overload

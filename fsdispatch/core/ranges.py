@@ -9,6 +9,10 @@ Ranges = list[tuple[int, int]]
 
 def of(numbers: Iterable[int]) -> Ranges:
     """Ranges that list the numbers in their given order."""
+    if isinstance(numbers, list) and len(numbers) > 16:  # Most long lists are one run.
+        start, stop = numbers[0], numbers[-1] + 1
+        if stop - start == len(numbers) and numbers == list(range(start, stop)):
+            return [(start, stop)]
     ranges: Ranges = []
     start = stop = 0
     for number in numbers:

@@ -1,6 +1,7 @@
 """What the parts of one master share."""
 
 import logging
+from collections.abc import Callable
 
 from fsdispatch.master.errands import Errands
 from fsdispatch.master.journal import Journal
@@ -24,6 +25,7 @@ class Context:
         self.errands = errands
         self.store = Store(farm, frames_kept=8)
         self.lease_seconds = lease_seconds
+        self.listener: Callable[[str], None] | None = None  # This master's, on the farm.
         self.replan = True  # Something has changed that the ledger does not show.
         self.shortest_pause = 0.0  # Between two looks at one slave. It grows with their number.
         self._troubles: dict[str, float] = {}

@@ -154,7 +154,8 @@ class Intake:
             self._close(reader, abandoned=True)
         if reader.requests:
             reader.last_activity = now
-        pause = poll_interval(context.farm, now - reader.last_activity, POLL_SECONDS)
+        sources = "feeds", feeds.feed_file(reader.name)
+        pause = poll_interval(context.farm, now - reader.last_activity, POLL_SECONDS, *sources)
         reader.next_look = min(reader.next_look, now + pause if reader.caught_up else 0.0)
 
     def _close(self, reader: _Reader, *, abandoned: bool) -> None:

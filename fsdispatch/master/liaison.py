@@ -128,7 +128,7 @@ class Liaison:
     # ---- Errands
 
     def _open_flag(self) -> FlagFile:
-        self._flag = self._flag or FlagFile(self._context.farm, self.who.id)
+        self._flag = self._flag or FlagFile(self._context.farm, self.who.id, self._context.listener)
         return self._flag
 
     def _read(self, *, with_beat: bool, joined: bool) -> _Look:
@@ -287,7 +287,8 @@ class Liaison:
             self._next_beat = 0.0
             pause = poll_interval(context.farm, quiet, STRANGER_POLL_SECONDS)
         elif slave.tickets or self._ready_turn != slave.last_ticket or self.dismissing:
-            pause = poll_interval(context.farm, quiet, BUSY_POLL_SECONDS)
+            sources = "slaves", slaves.report_name(self.who.key)
+            pause = poll_interval(context.farm, quiet, BUSY_POLL_SECONDS, *sources)
             pause = max(pause, context.shortest_pause)
         else:
             pause = slaves.BEAT_SECONDS

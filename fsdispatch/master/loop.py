@@ -1,5 +1,6 @@
 """One master's term. Each step looks, decides, commits, and only then acts."""
 
+from collections.abc import Callable
 from contextlib import suppress
 
 from fsdispatch.core import health
@@ -28,12 +29,19 @@ LOW_SPACE_BYTES = 64 << 20
 
 class MasterLoop:
     def __init__(
-        self, farm: Farm, host: Host, settings: MasterSettings, seat: Seat, errands: Errands
+        self,
+        farm: Farm,
+        host: Host,
+        settings: MasterSettings,
+        seat: Seat,
+        errands: Errands,
+        wake: Callable[[], None],
     ) -> None:
         self._settings = settings
         self._seat = seat
         self._journal = Journal(farm, host, seat.ledger, settings.role)
         self._context = Context(farm, host, self._journal, errands, settings.lease_seconds)
+        self._context.listener, self._wake = self.hear, wake
         self.state = self._journal.state
         self.intake = Intake(self._context)
         self.roster = Roster(self._context)
@@ -61,12 +69,13 @@ class MasterLoop:
         """Stopping now would leave no order undelivered and no result half published."""
         return self._journal.is_committed and not self._publisher.is_busy and self.roster.is_at_rest
 
-    def hear(self, name: str) -> bool:
-        """A file has changed. True if that is worth a step. Any thread may call it."""
+    def hear(self, name: str) -> None:
+        """A file has changed. Any thread may call it."""
         if name.startswith(("inbox/", "feeds/")):
             self.intake.hear(name)
-            return True
-        return self.roster.hear(name)
+        elif not self.roster.hear(name):
+            return
+        self._wake()
 
     def step(self) -> float:
         """Returns how long the caller may sleep. Raises DeposedError."""

@@ -9,7 +9,7 @@ from fsdispatch.master.loop import MasterLoop
 from fsdispatch.service.threads import Service
 from fsdispatch.share import watching
 from fsdispatch.share.disk import TRANSIENT
-from fsdispatch.share.farm import Farm
+from fsdispatch.share.farm import OWN_MASTER, Farm
 from fsdispatch.share.ledger import DeposedError
 from fsdispatch.system.host import Host
 
@@ -56,20 +56,18 @@ class MasterService(Service):
 
     def _serve_term(self, seat: Seat) -> None:
         try:
-            loop = MasterLoop(self._farm, self._host, self._settings, seat, Errands(self._wake.set))
-
-            def hear(name: str) -> None:
-                if loop.hear(name):
-                    self._wake.set()
-
-            self._farm.listeners.append(hear)
+            wake = self._wake.set
+            loop = MasterLoop(self._farm, self._host, self._settings, seat, Errands(wake), wake)
+            self._farm.listeners.append(loop.hear)
+            self._farm.signalled.add(OWN_MASTER)
             try:
                 self.loop = loop
                 self._step_until(loop, self.stopping.is_set)
                 self._wind_down(loop)
             finally:
                 self.loop = None
-                self._farm.listeners.remove(hear)
+                self._farm.signalled.discard(OWN_MASTER)
+                self._farm.listeners.remove(loop.hear)
                 self._watch(wanted=False)
                 loop.close()
         finally:

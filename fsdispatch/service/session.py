@@ -14,7 +14,7 @@ from fsdispatch.core.state import State
 from fsdispatch.errors import FarmError
 from fsdispatch.service.threads import Service
 from fsdispatch.share import watching
-from fsdispatch.share.farm import Farm
+from fsdispatch.share.farm import OWN_MASTER, Farm
 from fsdispatch.share.ledger import Rewritten
 from fsdispatch.share.pacing import poll_interval
 from fsdispatch.share.packs import Store
@@ -78,7 +78,8 @@ class Session(Service):
             self._flush()
             self._last_activity = self.host.now()
             serial = self.feed.serial
-        self.wake()
+        if OWN_MASTER not in self.farm.signalled:  # To start looking for the answer.
+            self.wake()
         return serial
 
     def send_later(self, request: Request) -> None:
@@ -87,7 +88,8 @@ class Session(Service):
         self._wake.set()
 
     def wake(self) -> None:
-        self._wake.set()
+        if not self._wake.is_set():
+            self._wake.set()
 
     def watch_ledger(self) -> None:
         """Hear at once from a master in another process on this machine."""
@@ -135,7 +137,8 @@ class Session(Service):
                 if last:
                     return
                 quiet = self.host.now() - self._last_activity
-                self._wake.wait(poll_interval(self.farm, quiet, POLL_SECONDS))
+                pause = poll_interval(self.farm, quiet, POLL_SECONDS, OWN_MASTER, "ledger")
+                self._wake.wait(pause)
         finally:
             self.farm.listeners.remove(self._hear)
             if self._unwatch:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -14,6 +15,7 @@ from fsdispatch.share.disk import FULL, TRANSIENT, Disk, Opening, Writer
 
 FORMAT = 1
 MANIFEST = "farm.json"
+OWN_MASTER = "the master"
 FOLDERS = ("inbox", "feeds", "jobs", "ledger", "masters", "slaves", "tickets")
 SLAVE_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}")
 TOKEN = re.compile(r"[0-9a-f]{20}")  # Names a feed, and the files of the job that it opened.
@@ -40,10 +42,12 @@ class Farm:
             self.file_mode |= 0o044
             self.folder_mode |= 0o055
         self.listeners: list[Callable[[str], None]] = []
+        # Files that this process writes, folders that it watches, and OWN_MASTER if it is one.
+        self.signalled: set[str] = set()
 
     def path(self, name: str) -> str:
         """The path of a file in the farm. A name read from the share can lead nowhere else."""
-        return os.path.join(self.root, confined(name))
+        return _inside(self.root, name)
 
     def open(self, name: str, opening: Opening) -> Writer:
         return self.disk.open(self.path(name), opening, self.file_mode)
@@ -76,10 +80,11 @@ class Farm:
         """The share is full, unwell or away, so the call is worth repeating."""
         return error.errno in FULL | TRANSIENT or not self.is_mounted()
 
-    def changed(self, name: str) -> None:
-        """Wake the loops of this process early. They would find out by polling anyway."""
+    def changed(self, name: str, writer: Callable[[str], None] | None = None) -> None:
+        """Wake the other loops of this process. They would find out by polling anyway."""
         for listener in self.listeners:
-            listener(name)
+            if listener != writer:
+                listener(name)
 
     def place(self, path: str) -> Place:
         absolute = os.path.realpath(path)
@@ -94,6 +99,11 @@ class Farm:
             if self.disk.exists(nearby) or not self.disk.exists(place.absolute):
                 return nearby
         return place.absolute
+
+
+@lru_cache(1 << 14)
+def _inside(root: str, name: str) -> str:
+    return os.path.join(root, confined(name))
 
 
 def confined(name: str) -> str:

@@ -5,6 +5,8 @@ for more than a minute, and a truncated one reads empty one time in eight.
 """
 
 import re
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 from zlib import crc32
 
@@ -31,6 +33,7 @@ class Flag(NamedTuple):
         return (b"%b check %08x" % (text, crc32(text))).ljust(FLAG_BYTES - 1) + b"\n"
 
 
+@lru_cache(1 << 12)  # Most looks find what the last one did.
 def parse_flag(content: bytes) -> Flag | None:
     """None means "look again"."""
     first, _, rest = content.decode("utf-8-sig", "replace").partition("\n")
@@ -47,8 +50,11 @@ def flag_name(slave_id: str) -> str:
 
 
 class FlagFile:
-    def __init__(self, farm: Farm, slave_id: str) -> None:
+    def __init__(
+        self, farm: Farm, slave_id: str, listener: Callable[[str], None] | None = None
+    ) -> None:
         self._farm = farm
+        self.listener = listener  # The writer's own, which need not hear of its writes.
         self._name = flag_name(slave_id)
         self._writer = farm.open(self._name, "keep")
 
@@ -67,7 +73,7 @@ class FlagFile:
 
     def write(self, flag: Flag) -> None:
         self._writer.write(0, flag.encode(), sync=not self._farm.disk.local)
-        self._farm.changed(self._name)
+        self._farm.changed(self._name, self.listener)
 
     def reopen(self) -> None:
         """An editor replaces the file that it saves, which leaves a held descriptor useless."""

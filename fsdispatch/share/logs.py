@@ -21,6 +21,7 @@ class Log:
         self._farm = farm
         self._writer = writer
         self._pending: list[bytes] = []
+        farm.signalled.add(name)
 
     def add_line(self, message: object) -> None:
         self.add_bytes(self._farm.seal.line(self.name, self.size, message))
@@ -44,6 +45,7 @@ class Log:
             self._farm.changed(self.name)
 
     def close(self) -> None:
+        self._farm.signalled.discard(self.name)
         self._writer.close()
 
 

@@ -57,9 +57,13 @@ def read_first_beat(farm: Farm, key: str) -> SlaveBeat | None:
         return None
 
 
+def report_name(key: str) -> str:
+    return f"slaves/{key}/report.jsonl"
+
+
 def read_reports(farm: Farm, key: str, offset: int) -> tuple[list[Entry], bool]:
     """The sound lines from `offset` on, and whether one that is not sound follows them."""
-    entries = list(read_lines(farm, f"slaves/{key}/report.jsonl", offset, Report))
+    entries = list(read_lines(farm, report_name(key), offset, Report))
     sound = list(takewhile(lambda entry: entry.content, entries))
     return sound, len(sound) < len(entries)
 
@@ -74,7 +78,7 @@ def begin_incarnation(farm: Farm, who: Incarnation) -> None:
 
 
 def open_report(farm: Farm, who: Incarnation) -> Log:
-    name = f"slaves/{who.key}/report.jsonl"
+    name = report_name(who.key)
     return Log(farm, name, farm.open(name, "keep"))
 
 

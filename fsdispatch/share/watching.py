@@ -4,6 +4,7 @@ No event ever arrives from another machine, so everything also works by polling 
 """
 
 import os
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -30,4 +31,11 @@ def watch(farm: Farm, names: dict[str, bool]) -> Callable[[], None]:
         with suppress(OSError):  # Each user gets only so many watches.
             path = farm.path(name) if name else farm.root
             observer.schedule(Relay(), path, recursive=recursive, event_filter=kinds)
-    return observer.stop
+            if sys.platform == "linux":  # Elsewhere events come late, or not at all.
+                farm.signalled.add(name)
+
+    def stop() -> None:
+        farm.signalled.difference_update(names)
+        observer.stop()
+
+    return stop

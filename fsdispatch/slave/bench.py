@@ -3,6 +3,7 @@
 import os
 from collections import deque
 from math import ceil
+from typing import TypeVar
 
 from fsdispatch.core import ranges
 from fsdispatch.core.messages import Detail, Results, Returned, Running, Work
@@ -12,7 +13,8 @@ from fsdispatch.share.packs import JobFiles
 from fsdispatch.slave.crew import Crew
 from fsdispatch.slot.protocol import Chunk, Item, Setup, Stop, Update
 
-CHUNK_SECONDS = 0.04
+T = TypeVar("T")
+CHUNK_SECONDS = 0.02
 MAX_CHUNK_TASKS = 4096
 SLOT_DIED = "the process that ran it was killed"
 
@@ -33,11 +35,11 @@ class Assignment:
         self.withdrawn = False  # Start no more of its tasks.
         self.cautious = False  # A slot died under one of its chunks.
 
-    def load(self, items: list[Item]) -> None:
-        self.items = {item[0]: item for item in items}
+    def load(self, items: dict[int, Item]) -> None:
+        self.items = items
         self.queue.extend(self.items)
         if self.work.spec.results == "beside":
-            self.names = {item[0]: os.fsdecode(item[1]) for item in items}
+            self.names = {task: os.fsdecode(item[1]) for task, item in items.items()}
 
 
 class Post:
@@ -197,8 +199,8 @@ class Bench:
             setup=assignment.setup,
             ticket=assignment.number,
             items=[assignment.items[task] for task in tasks],
-            earlier={task: work.earlier[task] for task in tasks if task in work.earlier},
-            values={task: work.values[task] for task in tasks if task in work.values},
+            earlier=_part(work.earlier, tasks),
+            values=_part(work.values, tasks),
             gpus=gpus,
             load=work.load,
         )
@@ -236,3 +238,7 @@ class Bench:
         held = sorted(task for task in tasks if assignment.items.pop(task, None))
         if held:
             self.returned.append(Returned(assignment.number, ranges.of(held), started, unable))
+
+
+def _part(by_task: dict[int, T], tasks: list[int]) -> dict[int, T]:
+    return {task: by_task[task] for task in tasks if task in by_task} if by_task else {}

@@ -13,7 +13,7 @@ from fsdispatch.core.messages import Presence, Profile, Report, Returned, SlaveB
 from fsdispatch.core.spec import Resources
 from fsdispatch.errors import FarmError
 from fsdispatch.share import slaves
-from fsdispatch.share.farm import Farm
+from fsdispatch.share.farm import OWN_MASTER, Farm
 from fsdispatch.share.flags import QUIT, READY, Flag, flag_name
 from fsdispatch.share.pacing import poll_interval
 from fsdispatch.share.packs import Store
@@ -69,6 +69,7 @@ class SlaveLoop:
         self._bench = Bench(crew, settings.capacity, settings.gpus)
         self._vault = Vault(farm, self.who.key)
         self._store = Store(farm, frames_kept=4)
+        self._flag.listener = self.hear
         self._claimed = 0
         self._ticket_names: dict[int, str] = {}
         self._unopened: list[Assignment] = []
@@ -227,8 +228,10 @@ class SlaveLoop:
             self._said_ready = True
         if self._wants_work or self._bench.has_idle_core:
             quiet = now - self._last_activity
-            pause = poll_interval(self._farm, quiet, IDLE_POLL_SECONDS)
-            self._next_look = min(self._next_look, now + self._host.jitter(pause))
+            sources = OWN_MASTER, flag_name(self.who.id)
+            pause = poll_interval(self._farm, quiet, IDLE_POLL_SECONDS, *sources)
+            if pause < IDLE_POLL_SECONDS:
+                self._next_look = min(self._next_look, now + self._host.jitter(pause))
 
     def _give_way(self) -> None:
         self.abort("superseded")

@@ -1,5 +1,7 @@
 """Turning a claimed ticket into tasks that a slot can run."""
 
+from itertools import count, repeat
+
 from fsdispatch.core import ranges
 from fsdispatch.core.messages import Work
 from fsdispatch.share.farm import Farm
@@ -24,22 +26,23 @@ def assignment_for(farm: Farm, slave: str, number: int, work: Work) -> Assignmen
     return Assignment(number, work, files, setup)
 
 
-def read_items(store: Store, work: Work) -> list[Item]:
+def read_items(store: Store, work: Work) -> dict[int, Item]:
     items: dict[int, Item] = {}
     for inputs in work.inputs:  # Oldest first, so a task that was listed twice gets its latest.
         batch = store.batch(inputs.at)
-        raw, files, first = batch.inputs, batch.files, batch.first + 1
         position = 0
         for start, stop in inputs.tasks:
-            shift = position - start
-            position += stop - start
-            for task in ranges.each(ranges.overlap(work.tasks, start, stop)):
-                at = task + shift
-                items[task] = (
-                    task,
-                    raw[at],
-                    first + at,
-                    files[at] if files else "",
-                    batch.stamp(at),
+            for low, high in ranges.overlap(work.tasks, start, stop):
+                places = range(position + low - start, position + high - start)
+                part = slice(places.start, places.stop)
+                columns = zip(
+                    range(low, high),
+                    batch.inputs[part],
+                    count(batch.first + places.start + 1),
+                    batch.files[part] or repeat(""),
+                    map(batch.stamp, places) if batch.stamps else repeat(batch.version),
+                    strict=False,
                 )
-    return list(items.values())
+                items.update(zip(range(low, high), columns, strict=True))
+            position += stop - start
+    return items

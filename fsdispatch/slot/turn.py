@@ -15,6 +15,7 @@ from fsdispatch.slot.protocol import Channel, Chunk, Stop, Update
 from fsdispatch.system import processes
 
 TICK_SECONDS = 0.1
+FIRST_TICK_SECONDS = 0.03  # A little longer than a slave means a chunk to take.
 SPILL_AFTER_SECONDS = 1.0
 SPILL_BYTES = 1 << 17
 MAX_UNSENT_BYTES = 1 << 22
@@ -43,7 +44,7 @@ class Turn:
         self.holds_results = False  # Until the chunk ends, since they may yet prove wrong.
         self._channel = channel
         self._posts = posts
-        self._next_tick = self.started + TICK_SECONDS
+        self._next_tick = self.started + (FIRST_TICK_SECONDS if self.limit > 1 else TICK_SECONDS)
         self._output = {"out": bytearray(), "err": bytearray()}
         self._stderr_tail = b""
         self._spilled: dict[str, str] = {}

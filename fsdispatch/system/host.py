@@ -1,5 +1,6 @@
 """What a master, slave or client asks of its machine. A simulation passes another."""
 
+import os
 import random
 import time
 
@@ -10,7 +11,7 @@ from fsdispatch.system.identity import ProcessId
 class Host:
     def __init__(self) -> None:
         self.process = identity.this_process()
-        self._random = random.SystemRandom()
+        self._random = random.Random()
 
     def now(self) -> float:
         return time.monotonic()
@@ -27,10 +28,10 @@ class Host:
 
     def new_token(self) -> str:
         """A name never used before. Those made on one machine sort by age."""
-        return f"{int(self.wall_time() * 1000):011x}{self._random.getrandbits(36):09x}"
+        return f"{int(self.wall_time() * 1000):011x}{os.urandom(5).hex()[:9]}"
 
     def is_local(self, process: ProcessId) -> bool:
         return identity.is_local(process)
 
     def is_proven_dead(self, process: ProcessId) -> bool:
-        return identity.is_proven_dead(process)
+        return process != self.process and identity.is_proven_dead(process)
