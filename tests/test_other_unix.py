@@ -31,6 +31,14 @@ def disguise(site, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
 
 
+def test_scripts_run_and_are_never_forked_from_preloaded_modules(site):
+    site.write("tasks/a.py", "import sys; print(sys.platform, 'decimal' in sys.modules)")
+    site.write("tasks/b.sh", "echo oh >&2; exit 3")
+    site.run("run", "tasks", "--preload", "decimal", status=1)
+    first, second = site.results()
+    assert (first["stdout"], second["reason"]) == ("freebsd14 False\n", "exit 3: oh")
+
+
 def test_a_filter_answers(site):
     site.run("run", "-j1", "--filter", "perl -pe '$| = 1; $_ = uc'", ":::", "a", "b", "c")
     assert [each["stdout"] for each in site.results()] == ["A\n", "B\n", "C\n"]

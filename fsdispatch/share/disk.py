@@ -27,12 +27,12 @@ _OPENING_FLAGS = {"new": os.O_EXCL, "keep": 0, "replace": os.O_TRUNC}
 def _retrying(call: Callable[[], T]) -> T:
     for delay in _RETRY_DELAYS:
         try:
-            return call()
+            return files.with_posix_errors(call)()
         except OSError as error:
             if error.errno not in TRANSIENT:
                 raise
         time.sleep(delay)
-    return call()
+    return files.with_posix_errors(call)()
 
 
 class Writer:
@@ -42,10 +42,13 @@ class Writer:
         self.path = path
         self._fd: int | None = fd
 
+    @files.with_posix_errors
     def write(self, offset: int, data: bytes, *, sync: bool) -> None:
         try:
             if self._fd is None:
-                self._fd = os.open(self.path, os.O_RDWR | files.OPEN_FLAGS | files.NO_FOLLOW)
+                self._fd = files.open_file(
+                    self.path, os.O_RDWR | files.OPEN_FLAGS | files.NO_FOLLOW
+                )
             os.lseek(self._fd, offset, os.SEEK_SET)
             rest = memoryview(data)
             while rest:
@@ -72,7 +75,7 @@ class Disk:
         """Up to `size` bytes, as the server has them now."""
 
         def read() -> bytes:
-            with open(path, "rb", buffering=0) as file:
+            with open(path, "rb", buffering=0, opener=files.open_file) as file:
                 if not self.local:
                     files.drop_cached_pages(file.fileno(), offset, size)
                 file.seek(offset)
@@ -89,14 +92,16 @@ class Disk:
             return os.listdir(path)
         return [entry.name for entry in _retrying(lambda: files.list_afresh(path))]
 
+    @files.with_posix_errors
     def open(self, path: str, opening: Opening, mode: int | None = None) -> Writer:
         """`new` raises FileExistsError for all callers but one. `mode` overrides the umask."""
         flags = os.O_RDWR | os.O_CREAT | files.OPEN_FLAGS | files.NO_FOLLOW
-        fd = os.open(path, flags | _OPENING_FLAGS[opening], 0o666 if mode is None else mode)
+        fd = files.open_file(path, flags | _OPENING_FLAGS[opening], 0o666 if mode is None else mode)
         if mode is not None and mode & 0o020:
             files.set_mode(path, mode)
         return Writer(path, fd)
 
+    @files.with_posix_errors
     def make_folder(self, path: str, mode: int | None = None) -> None:
         """Never its parents: under an empty mount point they would make a second, false farm."""
         os.mkdir(path, 0o777 if mode is None else mode)
@@ -107,9 +112,11 @@ class Disk:
         if self.local:  # A file server commits a new name before it answers.
             files.sync_folder(path)
 
+    @files.with_posix_errors
     def rename(self, source: str, target: str) -> None:
         os.replace(source, target)
 
+    @files.with_posix_errors
     def remove(self, path: str) -> None:
         with suppress(FileNotFoundError):
             os.unlink(path)
@@ -120,9 +127,10 @@ class Disk:
     def exists(self, path: str) -> bool:
         return os.path.exists(path)
 
+    @files.with_posix_errors
     def size(self, path: str) -> int:
         """Opening makes NFS ask the server, where stat alone may answer from its cache."""
-        with open(path, "rb", buffering=0) as file:
+        with open(path, "rb", buffering=0, opener=files.open_file) as file:
             return file.seek(0, os.SEEK_END)
 
     def space(self, path: str) -> tuple[int, int]:

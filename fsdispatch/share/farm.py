@@ -12,6 +12,7 @@ from fsdispatch.core.spec import Place
 from fsdispatch.errors import FarmError
 from fsdispatch.share.codec import Seal
 from fsdispatch.share.disk import FULL, TRANSIENT, Disk, Opening, Writer
+from fsdispatch.system import files
 
 FORMAT = 1
 MANIFEST = "farm.json"
@@ -88,9 +89,7 @@ class Farm:
 
     def place(self, path: str) -> Place:
         absolute = os.path.realpath(path)
-        if os.stat(absolute).st_dev != os.stat(self.root).st_dev:
-            return Place(absolute)
-        return Place(absolute, os.path.relpath(absolute, self.root).replace(os.sep, "/"))
+        return Place(absolute, files.path_from(self.root, absolute))
 
     def find(self, place: Place) -> str:
         """Where a user's path is on this machine."""

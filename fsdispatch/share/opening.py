@@ -27,7 +27,9 @@ def is_farm(root: str) -> bool:
     parent, name = os.path.split(os.path.abspath(root))
     try:
         with suppress(PermissionError):
-            if name and name not in {entry.name for entry in files.list_afresh(parent)}:
+            # Windows, macOS and SMB ignore letter case.
+            beside = {entry.name.lower() for entry in files.list_afresh(parent)} if name else {""}
+            if name.lower() not in beside:
                 return False
         return any(entry.name == MANIFEST for entry in files.list_afresh(root))
     except PermissionError:

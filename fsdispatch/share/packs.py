@@ -6,6 +6,7 @@ to a spill file of its own, named after the attempt.
 """
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -88,7 +89,7 @@ def input_text(spec: JobSpec, raw: bytes) -> str:
     """A task's input as users know it. For a Python call, that is its function's name."""
     if spec.action == "call":
         raw = raw.partition(FIELD_SEPARATOR)[0]
-    return os.fsdecode(raw.replace(FIELD_SEPARATOR, b" "))
+    return raw.replace(FIELD_SEPARATOR, b" ").decode(sys.getfilesystemencoding(), "surrogateescape")
 
 
 class Outcome(NamedTuple):

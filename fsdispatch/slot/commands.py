@@ -7,6 +7,7 @@ import time
 from fsdispatch.actions.programs import verify_programs
 from fsdispatch.actions.shell import Invocation, line_invocation
 from fsdispatch.actions.stamps import files_stamp
+from fsdispatch.errors import FarmError
 from fsdispatch.slot.protocol import Setup
 from fsdispatch.slot.runner import (
     EXIT_POLL_SECONDS,
@@ -95,7 +96,11 @@ class CommandRunner(ProcessRunner):
         if spec.action == "command":
             from fsdispatch.actions.template import Template
 
-            self._template = Template(spec.command, spec.columns, spec.width)
+            try:
+                self._template = Template(spec.command, spec.columns, spec.width)
+            except FarmError as error:  # It passed when submitted, so another system can run it.
+                self.close()
+                raise CannotStart(str(error)) from None
 
     def run(self, turn: Turn) -> None:
         self.enter(self.setup.cwd)

@@ -74,18 +74,18 @@ class FilterProgram:
         on_terminal = how in (Plumbing.TERMINAL_OUT, Plumbing.TERMINAL_BOTH)
         if on_terminal:
             env = {**env, "TERM": "dumb", "NO_COLOR": "1"}
-        self.feed = LineInput(terminal=how is Plumbing.TERMINAL_BOTH)
+        self.stdin = LineInput(terminal=how is Plumbing.TERMINAL_BOTH)
         self.out, out = make_terminal() if on_terminal else processes.make_pipe()
         self._err, err = processes.make_pipe()
         self.posts = os.open(runner.workplace.posts, os.O_RDONLY)  # Empty until it posts.
         self._fds = self.out, self._err, self.posts, out, err
         try:
-            self.child = Child(argv[0], argv, env, (self.feed.reader, out, err))
+            self.child = Child(argv[0], argv, env, (self.stdin.reader, out, err))
         except OSError:
             self._close_streams()
             raise
         self._residents.add(self.child.pid)
-        self.appetite = appetite_of(self.child.pid, self.feed.reader, self._residents)
+        self.appetite = appetite_of(self.child.pid, self.stdin.reader, self._residents)
         self.await_output = make_waiter([self.out, self._err])
 
     def give(self, line: bytes) -> None:
@@ -101,8 +101,8 @@ class FilterProgram:
     def await_end(self, turn: Turn, printed: Printed) -> Outcome:
         """End its input."""
         while self.child.poll() is None:
-            if not self._unsent and not self.feed.has_ended:
-                self.feed.end()
+            if not self._unsent and not self.stdin.has_ended:
+                self.stdin.end()
             self._exchange(turn, printed, 0.01)
             if printed.surplus > FLOOD_BYTES:
                 return Outcome.FLOODED
@@ -131,16 +131,16 @@ class FilterProgram:
         self._close_streams()
 
     def _close_streams(self) -> None:
-        self.feed.close()
+        self.stdin.close()
         for fd in self._fds:
             os.close(fd)
 
     def _exchange(self, turn: Turn, printed: Printed, seconds: float) -> bool:
         """True if any input or standard output moved."""
-        sent = processes.write_now(self.feed.writer, bytes(self._unsent)) if self._unsent else 0
+        sent = processes.write_now(self.stdin.writer, bytes(self._unsent)) if self._unsent else 0
         self._unsent = self._unsent[sent:]
         fds = [self.out, self._err, *filter(None, [self.child.exit_fd])]
-        ready = turn.wait(fds, seconds, self.feed.writer if self._unsent else None)
+        ready = turn.wait(fds, seconds, self.stdin.writer if self._unsent else None)
         return (any(fd in ready for fd in fds) and self.collect(turn, printed)) or bool(sent)
 
     def _attend(self, turn: Turn, printed: Printed, patience: float | None) -> Outcome:
@@ -156,7 +156,7 @@ class FilterProgram:
             if self.child.poll() is not None:
                 self.collect(turn, printed)
                 return Outcome.ENDED
-            if self._unsent or self.feed.has_unread:
+            if self._unsent or self.stdin.has_unread:
                 worked = now
             else:
                 look = self.appetite.look()

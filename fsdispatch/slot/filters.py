@@ -6,7 +6,6 @@ and its successor gets other plumbing.
 """
 
 import os
-import shutil
 import time
 
 from fsdispatch.actions.programs import verify_programs
@@ -17,7 +16,7 @@ from fsdispatch.slot.filter_program import FilterProgram, Outcome, Plumbing, Pri
 from fsdispatch.slot.protocol import Setup
 from fsdispatch.slot.runner import CannotStart, Runner, Workplace, allow_for_shutdown
 from fsdispatch.slot.turn import TICK_SECONDS, Interrupted, Turn, describe_exit
-from fsdispatch.system.feeds import fits_terminal
+from fsdispatch.system.line_streams import fits_terminal, line_buffered
 
 PATIENCE_SECONDS = 10.0  # For an answer from a program that seems idle, but may not be.
 FLUSH_SECONDS = 1.0  # An answer this soon after the end of input had been waiting in a buffer.
@@ -71,10 +70,8 @@ class FilterRunner(Runner):
             verify_programs(turn.chunk.items[turn.position][4])
         argv, env, needed = line_invocation(self.setup.spec.command)
         self.find_program(needed or argv[0])
-        stdbuf = shutil.which("stdbuf")
-        launcher = [stdbuf, "-oL"] if stdbuf else [self.find_program("env")]
         env = {"PYTHONUNBUFFERED": "1", **self.env, **env}
-        self._program = FilterProgram(self, [*launcher, *argv], env, plumbing)
+        self._program = FilterProgram(self, line_buffered(argv, self.find_program), env, plumbing)
         return self._program
 
     def _run_line(self, turn: Turn) -> None:
@@ -107,7 +104,7 @@ class FilterRunner(Runner):
             return
         results, first, last = turn.update.results, turn.position, turn.started
         answers, seconds = results.stdout, results.seconds
-        feed, out, await_output = program.feed.writer, program.out, program.await_output
+        stdin, out, await_output = program.stdin.writer, program.out, program.await_output
         is_starved, posts = program.appetite.is_simply_starved, program.posts
         write, read, clock, line_of = os.write, os.read, time.monotonic, self._line
         deadline, known = last + TICK_SECONDS, len(answers)
@@ -117,7 +114,7 @@ class FilterRunner(Runner):
             line = line_of(raw)
             if files or len(line) > _QUICK_BYTES or last > deadline:
                 break
-            if (sent := write(feed, line)) < len(line):
+            if (sent := write(stdin, line)) < len(line):
                 program.give(line[sent:])
             if sent < len(line) or not await_output(_QUICK_MILLISECONDS) or not is_starved():
                 unfinished = b""
@@ -147,7 +144,7 @@ class FilterRunner(Runner):
             return self._force_answer(turn, program, printed, Outcome.STARVED)
         outcome = program.await_answer(turn, printed, self._patience)
         if outcome is Outcome.ENDED:
-            if program.answers and not printed.size and program.feed.has_unread:
+            if program.answers and not printed.size and program.stdin.was_left_unread():
                 return self.close()
             if program.child.exit_code or not printed.size:
                 return self._bury(turn, program, printed, "without an answer")
@@ -184,7 +181,7 @@ class FilterRunner(Runner):
         elif rest is Outcome.STARVED and program.answers and not had_begun:
             return self._fail(turn, f"gave no answer, and {printed.excerpt} as it ended. {_RULE}")
         elif program.plumbing is not Plumbing.ONE_LINE:
-            self._plumbing = Plumbing(program.plumbing + 1)
+            self._plumbing = program.plumbing.surer
         if not printed.surplus:
             unasked, usual_code = self._run_empty(turn)
             if unasked.size:

@@ -33,7 +33,7 @@ class ScriptRunner(ProcessRunner):
         if self.setup.key_file and stamp != submitted:
             raise altered(name)
         command = scripts.script_command(name, content, self.setup.spec.command or None)
-        if self.setup.spec.preload and processes.CAN_FORK and self._is_our_python(command):
+        if self.setup.spec.preload and processes.CAN_PRELOAD and self._is_our_python(command):
             exit_code = self._fork_from_warm_parent(turn, path, content)
         else:
             argv = self._arguments(command, path, content)

@@ -46,6 +46,10 @@ class Slot:
                 if isinstance(message, Chunk):
                     self._take_turn(message, stopped=index + 1 < len(messages))
 
+    def close(self) -> None:
+        while self._runners:
+            self._runners.popitem()[1].close()
+
     def _take_turn(self, chunk: Chunk, *, stopped: bool) -> None:
         turn = Turn(self._channel, self._posts, chunk)
         if stopped:
@@ -61,7 +65,7 @@ class Slot:
                 turn.finish(None, str(error))
             except BrokenPipeError:
                 raise
-            except OSError as error:
+            except (OSError, UnicodeError) as error:
                 turn.refuse(f"this machine failed to start it: {error}")
         os.chdir(self._workplace.scratch)  # So that the share can be unmounted.
         turn.send(idle=True)
@@ -93,10 +97,12 @@ def serve_slot(channel: Channel, scratch: str) -> bool:
     """True if the slot ended for lack of work, and its pipes can serve another."""
     os.makedirs(scratch, exist_ok=True)
     processes.become_parent_of_orphans()
+    slot = Slot(channel, scratch)
     try:
-        Slot(channel, scratch).serve()
+        slot.serve()
     except (EOFError, BrokenPipeError):
         return False
     finally:
         processes.kill_strays()
+        slot.close()  # Without fork, this process goes on to serve again.
     return True

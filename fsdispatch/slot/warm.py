@@ -19,6 +19,8 @@ from fsdispatch.slot.commands import STRAY_GRACE_SECONDS
 from fsdispatch.slot.protocol import Channel
 from fsdispatch.system import processes
 
+assert sys.platform != "win32"
+
 
 def serve(modules: list[str], channel: Channel) -> None:
     processes.become_parent_of_orphans()

@@ -1,3 +1,0 @@
-from fsdispatch.system.line_streams import fits_terminal
-
-__all__ = ["fits_terminal"]
