@@ -24,6 +24,7 @@ def install(target: str) -> None:
     if not any(PROGRAMS.glob("pip*")):
         venv.create(PROGRAMS.parent, with_pip=True)
     run(PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "-e", target)
+    run(PYTHON, "-m", "compileall", "-q", "fsdispatch")  # As pip does for all other packages.
 
 
 def example() -> None:

@@ -35,7 +35,9 @@ def main() -> None:
         inner = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh", sys.executable]
         path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"], "/usr/sbin"])
         command = ["unshare", "--net", *user, *inner, "-m", "benchmarks", *sys.argv[1:]]
-        sys.exit(subprocess.call(command, env={**os.environ, INSIDE: "1", "PATH": path}))
+        # Installed packages, the peers among them, come compiled. A checkout must be too.
+        env = {**os.environ, INSIDE: "1", "PATH": path, "PYTHONDONTWRITEBYTECODE": ""}
+        sys.exit(subprocess.call(command, env=env))
     for group in options.groups or GROUPS:
         print(f"\n## {group}: {GROUPS[group]}\n", flush=True)
         importlib.import_module(f"benchmarks.{group}").main(options)

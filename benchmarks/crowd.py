@@ -9,8 +9,9 @@ from itertools import count
 from fsdispatch.core.messages import Results
 from fsdispatch.share.disk import Disk
 from fsdispatch.share.farm import Farm
+from fsdispatch.share.flags import FlagFile
 from fsdispatch.share.opening import open_farm
-from fsdispatch.share.slaves import Incarnation, begin_incarnation
+from fsdispatch.share.slaves import Incarnation, begin_incarnation, open_heartbeat, open_report
 from fsdispatch.slave.enlisting import Enlistment
 from fsdispatch.slave.loop import SlaveLoop, SlaveSettings
 from fsdispatch.slot.protocol import Chunk, Update
@@ -53,7 +54,9 @@ def serve(size: int) -> None:
     order, queue = count(), []
     for number in range(size):
         who, crew = Incarnation(f"{number:04}", 1), TimedCrew()
-        enlistment = Enlistment(who, *begin_incarnation(farm, who))
+        begin_incarnation(farm, who)
+        files_of_slave = open_report(farm, who), open_heartbeat(farm, who), FlagFile(farm, who.id)
+        enlistment = Enlistment(who, *files_of_slave)
         queue.append(
             (0.0, next(order), SlaveLoop(farm, host, SlaveSettings(), enlistment, crew), crew)
         )

@@ -46,7 +46,8 @@ def _as_commands(who: str, argvs: list[list[str]], slots: int) -> Trial:
 
 def true_lines(who: str) -> Trial:
     while who == BARE:
-        spawn = "import os\nfor _ in range(2500): os.waitpid(os.posix_spawn('/bin/true', ['true'], os.environ), 0)"
+        once = "os.waitpid(os.posix_spawn('/bin/true', ['true'], env), 0)"
+        spawn = f"import os\nenv = dict(os.environ)\nfor _ in range(2500): {once}"
         both = f"{sys.executable} -c {shlex.quote(spawn)}"
         yield command("sh", "-c", f"{both} & {both}; wait")[0]
     yield from _as_commands(who, [["/bin/true"]] * 5000, 2)

@@ -60,7 +60,7 @@ def big_folder() -> str:
     for number in range(50_000):
         Path(f"tasks/t{number}.sh").write_text(f"#!/bin/sh\necho {number}\n")
     first, again = _run("run", "tasks"), _run("run", "tasks")
-    return f"50,000 scripts in a folder: {first:.0f} s; typed again {again:.1f} s; status {_run('status'):.2f} s"
+    return f"50,000 scripts in a folder: {first:.0f} s; typed again, {again:.1f} s"
 
 
 def failures() -> str:
@@ -76,7 +76,7 @@ def many_jobs() -> str:
             ran = _run(
                 "submit", "--array", "1-20", "--command", "/bin/true", "--priority", -1, "--wait"
             )
-    return f"200 jobs of 20: the last submit {last:.2f} s; all run in {ran:.1f} s; status {_run('status'):.2f} s"
+    return f"200 jobs of 20: the last submit {last:.2f} s; all run in {ran:.1f} s"
 
 
 def _on_pool(what: str, work: Callable[[fsdispatch.Executor], Any], expected: object) -> str:

@@ -32,9 +32,9 @@ def disguise(site, monkeypatch):
 
 
 def test_scripts_run_and_are_never_forked_from_preloaded_modules(site):
-    site.write("tasks/a.py", "import sys; print(sys.platform, 'decimal' in sys.modules)")
+    site.write("tasks/a.py", "import sys; print(sys.platform, 'colorsys' in sys.modules)")
     site.write("tasks/b.sh", "echo oh >&2; exit 3")
-    site.run("run", "tasks", "--preload", "decimal", status=1)
+    site.run("run", "tasks", "--preload", "colorsys", status=1)
     first, second = site.results()
     assert (first["stdout"], second["reason"]) == ("freebsd14 False\n", "exit 3: oh")
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from fsdispatch.api import task as task_api
 from fsdispatch.api.encoding import STATEFUL, Blobs, Encoder, pickle_result, split_input
 from fsdispatch.api.errors import one_line, pack_exception
+from fsdispatch.api.flows import StepFailed
 from fsdispatch.api.promise import Promise
 from fsdispatch.api.snapshot import SnapshotImporter
 from fsdispatch.api.steadiness import IMMUTABLE
@@ -29,6 +30,7 @@ from fsdispatch.share.packs import Frame, JobFiles
 from fsdispatch.slot import calls
 from fsdispatch.slot.calls import BRAKE, ENTRY, USED, Eventful, Leg, LegEnd
 from fsdispatch.slot.protocol import Channel, Chunk
+from fsdispatch.slot.runner import CannotStart
 from fsdispatch.system import processes
 from fsdispatch.system.host import Host
 
@@ -151,7 +153,7 @@ class Worker:
                     value = function(*arguments[0], **arguments[1])
                 plain = self._call is None and type(value) in IMMUTABLE
                 result = pickle.dumps(value) if plain else self._conclude(value)
-            except _Unable as lack:
+            except (_Unable, CannotStart) as lack:
                 return LegEnd(refusal=str(lack))
             except BaseException as error:
                 head, result = b"\0\0", _failure(error)
@@ -230,6 +232,8 @@ def _is_plain(function: object) -> bool:
 
 
 def _failure(error: BaseException) -> Eventful:
+    if isinstance(error, StepFailed):
+        return Eventful(b"", str(error))
     frames = error.__traceback__ and error.__traceback__.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames))
     with suppress(Exception):

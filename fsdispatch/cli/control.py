@@ -9,7 +9,7 @@ from fsdispatch.client import naming, presence
 from fsdispatch.client.follower import Follower
 from fsdispatch.core import ranges
 from fsdispatch.core.job import Job
-from fsdispatch.core.messages import Control, Request, StopMaster
+from fsdispatch.core.messages import Control, Listed, Request, StopMaster
 from fsdispatch.core.ranges import Ranges
 from fsdispatch.core.tasks import CANCELLED, DONE, FAILED, UNFINISHED
 from fsdispatch.errors import FarmError
@@ -54,7 +54,10 @@ def _retry_here(
     def work() -> int:
         attendance = Attendance(session, supervisor, given["flags"])
         session.start()
-        session.send(*controls, *(Control("attach", each.job) for each in controls))
+        session.send(*controls)
+        for each in controls:
+            # Attaching reopens a Python job for more calls, and this client has none.
+            session.send(Control("attach", each.job), Listed())
         attendance.start_master(MasterSettings("guest", standby=True))
         if with_slave:
             attendance.start_slave(settings_from(given))

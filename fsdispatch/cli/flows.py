@@ -9,8 +9,8 @@ from fsdispatch.api.flows.plan import GIVEN, Plan, Source
 from fsdispatch.api.flows.planning import read_plan
 from fsdispatch.api.flows.submitting import FlowSubmission
 from fsdispatch.cli.attending import Attendance
-from fsdispatch.cli.jobs import _open_session
-from fsdispatch.cli.orders import order_from
+from fsdispatch.cli.orders import open_session, order_from
+from fsdispatch.cli.outlets import Outlets
 from fsdispatch.cli.slaving import settings_from
 from fsdispatch.cli.supervision import Supervisor, route_messages
 from fsdispatch.core.job import Job
@@ -39,12 +39,12 @@ def run_flow(given: dict[str, Any]) -> int:
     plan, order = _read(given), order_from(given)
     if given["dry_run"]:
         return _preview(plan)
-    session, supervisor = _open_session(given), Supervisor()
+    session, supervisor = open_session(given), Supervisor()
     opening.check_trust(session.farm, pointed_at=opening.is_named(given["flags"]))
     flow = FlowSubmission(session, plan, order, attached=True)
 
     def work() -> int:
-        attendance = Attendance(session, supervisor, given["flags"])
+        attendance = Attendance(session, supervisor, given["flags"], Outlets(session, given))
         session.start()
         attendance.start_slave(settings_from(given | {"memory": None, "gpus": None}))
         attendance.start_master(MasterSettings("guest", given["lease"], standby=True))
@@ -82,7 +82,7 @@ def submit_flow(given: dict[str, Any], *, print_number: bool = True) -> int:
             f"Let it end, or stop it with `fsdispatch cancel {earlier.number}`."
         )
 
-    with _open_session(given) as session:
+    with open_session(given) as session:
         flow = FlowSubmission(session, plan, order, attached=False)
         clerk = MasterService(session.farm, MasterSettings("clerk", standby=True))
         clerk.start()

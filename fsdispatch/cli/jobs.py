@@ -7,7 +7,7 @@ from typing import Any
 
 from fsdispatch.actions.scripts import script_command
 from fsdispatch.cli.attending import Attendance
-from fsdispatch.cli.orders import order_from
+from fsdispatch.cli.orders import open_session, order_from
 from fsdispatch.cli.outlets import Outlets, check_options, check_report_is_no_input
 from fsdispatch.cli.slaving import settings_from
 from fsdispatch.cli.supervision import Supervisor, route_messages
@@ -26,7 +26,7 @@ from fsdispatch.views.text import DataStream, inert, say
 
 def run(given: dict[str, Any]) -> int:
     check_options(given)
-    if len(given["inputs"]) == 1 and given["inputs"][0].lower().endswith(".toml"):
+    if _is_workflow(given):
         from fsdispatch.cli import flows
 
         return flows.run_flow(given)
@@ -39,7 +39,7 @@ def run(given: dict[str, Any]) -> int:
         raise FarmError(
             f"--interpreter {interpreter[0]} was not found. Install it, or correct the name."
         )
-    session, supervisor = _open_session(given), Supervisor()
+    session, supervisor = open_session(given), Supervisor()
     opening.check_trust(session.farm, pointed_at=opening.is_named(given["flags"]))
 
     def work() -> int:
@@ -57,13 +57,20 @@ def run(given: dict[str, Any]) -> int:
 
 def master(given: dict[str, Any]) -> int:
     check_options(given)
+    if _is_workflow(given):
+        from fsdispatch.cli import flows
+
+        flows.submit_flow(given, print_number=False)
+        if given["dry_run"]:
+            return 0
+        given = given | {"inputs": []}
     order = order_from(given)
     source = JobSource(order) if order.has_inputs or given["dry_run"] else None
     if source and given["dry_run"]:
         return _preview(source)
     if source:
         check_report_is_no_input(given, source)
-    session, supervisor = _open_session(given), Supervisor()
+    session, supervisor = open_session(given), Supervisor()
     outlets = Outlets(session, given, all_jobs=True)
     attendance = Attendance(session, supervisor, given["flags"], outlets)
     return supervisor.run(_Mastery(given, source, attendance).serve)
@@ -161,10 +168,14 @@ class _Mastery:
 
 def submit(given: dict[str, Any]) -> int:
     check_options(given)
+    if _is_workflow(given):
+        from fsdispatch.cli import flows
+
+        return flows.submit_flow(given)
     source = JobSource(order_from(given))
     if given["dry_run"]:
         return _preview(source)
-    session, supervisor = _open_session(given), Supervisor()
+    session, supervisor = open_session(given), Supervisor()
     route_messages(say)
     outlets = Outlets(session, given)
     session.on_record = outlets.note
@@ -218,8 +229,8 @@ def _wait(attendance: Attendance, submission: Submission) -> int:
     return attendance.conclude()
 
 
-def _open_session(given: dict[str, Any]) -> Session:
-    return Session(opening.open_or_create(given["flags"], given["key_file"], group=given["group"]))
+def _is_workflow(given: dict[str, Any]) -> bool:
+    return len(given["inputs"]) == 1 and given["inputs"][0].lower().endswith(".toml")
 
 
 def _is_program(name: str, folder: str) -> bool:

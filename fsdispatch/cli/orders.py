@@ -1,4 +1,4 @@
-"""From parsed options to the order for a job."""
+"""From parsed options to the order for a job, and the farm that it goes to."""
 
 import math
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 from fsdispatch.client.sources import Order
 from fsdispatch.core.spec import Resources, Terms
 from fsdispatch.errors import FarmError
+from fsdispatch.service.session import Session
+from fsdispatch.share import opening
 
 
 def order_from(given: dict[str, Any]) -> Order:
@@ -26,3 +28,7 @@ def order_from(given: dict[str, Any]) -> Order:
         shuffle=given["shuffle"],
     )
     return Order(terms=terms, **{name: given[name] for name in Order._fields if name in given})
+
+
+def open_session(given: dict[str, Any]) -> Session:
+    return Session(opening.open_or_create(given["flags"], given["key_file"], group=given["group"]))

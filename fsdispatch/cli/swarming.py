@@ -26,8 +26,7 @@ from fsdispatch.swarm.recipe import Recipe
 from fsdispatch.swarm.scaling import Limits, Scaler, in_brief
 from fsdispatch.swarm.ssh import Ssh, check_host
 from fsdispatch.system.host import Host
-from fsdispatch.views.status import _table as table
-from fsdispatch.views.text import DataStream, duration, plural, say
+from fsdispatch.views.text import DataStream, duration, plural, say, table
 
 AUTO_IDLE_SECONDS = 60.0
 AUTO_INTERVAL_SECONDS = 15.0

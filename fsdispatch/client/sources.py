@@ -62,7 +62,7 @@ class JobSource:
         self.columns: tuple[str, ...] = ()
         self.width = 1
         self.count = 0  # Inputs batched so far.
-        self._env = _environment(order.env)
+        self._env = parse_environment(order.env)
         self._file_stamps: dict[bytes, str] = {}
         self._programs = ProgramStamps()
         self._named_files = NamedFiles()
@@ -290,7 +290,7 @@ def _grouped(
         yield group
 
 
-def _environment(settings: Sequence[str]) -> dict[str, str]:
+def parse_environment(settings: Sequence[str]) -> dict[str, str]:
     env = {}
     for setting in settings:
         name, equals, value = setting.partition("=")

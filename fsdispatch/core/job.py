@@ -96,6 +96,11 @@ class Job:
         return (FAILED, CANCELLED) if self.promises else (FAILED, CANCELLED, DONE)
 
     @property
+    def likely_seconds(self) -> float:
+        """How much wall time a slave must have left to be given one of its tasks."""
+        return 1.5 * (self.mean_seconds or 0)
+
+    @property
     def listing(self) -> list[Inputs]:
         return self.batches[self.listing_start :]
 

@@ -127,13 +127,10 @@ class Scheduler:
                 )
         return None
 
-    def _suits(self, job: Job, opening: Opening) -> bool:
-        if (
-            opening.seconds_left is not None
-            and (job.mean_seconds or 0) * 1.5 > opening.seconds_left
-        ):
-            return False
-        return opening.slave.could_run(job)
+    @staticmethod
+    def _suits(job: Job, opening: Opening) -> bool:
+        in_time = opening.seconds_left is None or job.likely_seconds <= opening.seconds_left
+        return in_time and opening.slave.could_run(job)
 
     @staticmethod
     def _rivals(job: Job, behind: list[Job]) -> list[Job]:

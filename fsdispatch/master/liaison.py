@@ -40,7 +40,7 @@ class Liaison:
         self.is_busy = False
         self.is_over = False  # There is nothing more to hear from it or tell it.
         self.superseded = False
-        self.dismissing = False
+        self._dismissed = False
         self._context = context
         self._alive = is_new  # Its files may be those of a slave that died long ago.
         self._flag: FlagFile | None = None
@@ -61,6 +61,16 @@ class Liaison:
     @property
     def slave(self) -> Slave | None:
         return self._context.state.live.get(self.who.key)
+
+    @property
+    def serves_everyone(self) -> bool:
+        """The slave inside another `run` is that command's to end."""
+        known = self._beat or self.slave
+        return not (known and known.profile.only_for)
+
+    @property
+    def dismissing(self) -> bool:
+        return self._dismissed and self.serves_everyone
 
     @property
     def has_unclaimed_offer(self) -> bool:
@@ -104,7 +114,8 @@ class Liaison:
             self._write(partial(self._write_flag, order, leaving=False))
 
     def dismiss(self) -> None:
-        self.dismissing = self._flag_is_wrong = True
+        self._dismissed = True
+        self._flag_is_wrong = self._flag_is_wrong or self.dismissing
 
     def close(self) -> None:
         self.is_over = True
@@ -128,7 +139,8 @@ class Liaison:
     # ---- Errands
 
     def _open_flag(self) -> FlagFile:
-        self._flag = self._flag or FlagFile(self._context.farm, self.who.id, self._context.listener)
+        self._flag = self._flag or FlagFile(self._context.farm, self.who.id)
+        self._flag.listener = self._context.listener
         return self._flag
 
     def _read(self, *, with_beat: bool, joined: bool) -> _Look:

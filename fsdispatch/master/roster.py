@@ -38,7 +38,8 @@ class Roster:
     @property
     def all_have_left(self) -> bool:
         """Those that can hear, that is."""
-        return all(each.is_overdue and each.was_told for each in self._liaisons.values())
+        dismissed = (each for each in self._liaisons.values() if each.serves_everyone)
+        return all(each.is_overdue and each.was_told for each in dismissed)
 
     def hear(self, name: str) -> bool:
         if name.startswith("flag"):

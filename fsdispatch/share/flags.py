@@ -50,11 +50,9 @@ def flag_name(slave_id: str) -> str:
 
 
 class FlagFile:
-    def __init__(
-        self, farm: Farm, slave_id: str, listener: Callable[[str], None] | None = None
-    ) -> None:
+    def __init__(self, farm: Farm, slave_id: str) -> None:
         self._farm = farm
-        self.listener = listener  # The writer's own, which need not hear of its writes.
+        self.listener: Callable[[str], None] | None = None  # Its own, to spare its own writes.
         self._name = flag_name(slave_id)
         self._writer = farm.open(self._name, "keep")
 

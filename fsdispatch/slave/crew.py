@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import weakref
 from contextlib import suppress
 
 from fsdispatch.slot.protocol import Channel, Chunk, Stop, Update
@@ -28,6 +29,7 @@ class Crew:
         self._keepers: list[subprocess.Popen[bytes]] = []
         self._lifeline, self._lifeline_held = os.pipe()
         self._dismissed = False
+        _crews.add(self)
         self._bell, self._bell_pull = processes.make_pipe(writer_waits=False)
         if processes.CAN_FORK:  # Otherwise each slot is a whole process, hired when it is needed.
             for first in range(0, slots, _SLOTS_PER_KEEPER):
@@ -98,3 +100,16 @@ class Crew:
         finally:
             for fd in theirs:
                 os.close(fd)
+
+
+_crews: weakref.WeakSet[Crew] = weakref.WeakSet()
+
+
+def _dismiss_all() -> None:
+    """A fork of a user's program must not keep its parent's tasks alive."""
+    for crew in _crews:
+        crew.dismiss()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_dismiss_all)

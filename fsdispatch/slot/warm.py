@@ -6,6 +6,7 @@ random state, and ends as the interpreter would, short of tearing down the prelo
 
 import atexit
 import builtins
+import ctypes
 import gc
 import importlib
 import os
@@ -20,6 +21,7 @@ from fsdispatch.slot.protocol import Channel
 from fsdispatch.system import processes
 
 assert sys.platform != "win32"
+_flush_c_streams = ctypes.CDLL(None).fflush
 
 
 def serve(modules: list[str], channel: Channel) -> None:
@@ -120,12 +122,10 @@ def _shut_down(modules: list[types.ModuleType]) -> None:
 
 
 def _flush() -> None:
-    import ctypes
-
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         with suppress(Exception):
             stream.flush()  # type: ignore[union-attr]
-    ctypes.CDLL(None).fflush(None)  # What compiled code printed.
+    _flush_c_streams(None)  # What compiled code printed.
 
 
 if __name__ == "__main__":

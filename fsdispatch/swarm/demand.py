@@ -11,8 +11,6 @@ from fsdispatch.core.tasks import HELD, WAITING
 from fsdispatch.swarm.recipe import Recipe
 from fsdispatch.system.identity import ProcessId
 
-_TIME_FACTOR = 1.5  # The scheduler's own margin before a wall time.
-
 
 @dataclass
 class _Room:
@@ -22,7 +20,7 @@ class _Room:
 
     def take(self, job: Job, tasks: int) -> int:
         """Make room for up to that many tasks, and say for how many."""
-        needed_seconds = (job.mean_seconds or 0) * _TIME_FACTOR
+        needed_seconds = job.likely_seconds
         too_long = self.seconds_left is not None and needed_seconds > self.seconds_left
         if too_long or not self.slave.could_run(job):
             return 0

@@ -22,7 +22,7 @@ from fsdispatch.service.session import Session
 from fsdispatch.views import overview
 from fsdispatch.views.overview import Counts, SlaveRow
 from fsdispatch.views.reporter import Ending, Reporter
-from fsdispatch.views.text import duration, inert, inert_block, plural
+from fsdispatch.views.text import duration, inert, inert_block, plural, rate
 
 FRAME_SECONDS = 0.2
 RATE_WINDOW_SECONDS = 30.0
@@ -187,13 +187,12 @@ class LiveConsole(Reporter):
         facts = [f"{counts.ended * 100 // max(counts.total, 1):3}%"]
         left = counts.total - counts.ended
         if len(samples) > 1:
-            rate = (counts.ended - samples[0][1]) / (
-                (now if left else samples[-1][0]) - samples[0][0]
-            )
-            facts.append(_rate(rate))
-            facts += (
-                [f"{duration(max(1, round(left / rate))).replace('.0s', 's')} left"] if left else []
-            )
+            until = now if left else samples[-1][0]
+            per_second = (counts.ended - samples[0][1]) / (until - samples[0][0])
+            facts.append(rate(per_second))
+            if left:
+                time_left = duration(max(1, round(left / per_second))).replace(".0s", "s")
+                facts.append(f"{time_left} left")
         grid = Table.grid(expand=True, padding=(0, 1))
         grid.add_column(ratio=1)
         grid.add_column(width=30)
@@ -265,9 +264,3 @@ class LiveConsole(Reporter):
             line.stylize("red" if ending.reason else "dim", len(head))
             lines.append(line)
         return [Text(), *lines] if title == "Completed" or not self._completed else lines
-
-
-def _rate(per_second: float) -> str:
-    if per_second >= 1:
-        return f"{per_second:,.0f}/s" if per_second >= 10 else f"{per_second:.1f}/s"
-    return f"{per_second * 60:.1f}/min" if per_second * 60 >= 1 else f"{per_second * 3600:.1f}/h"

@@ -1,7 +1,5 @@
 """`fsdispatch status`, for people and for scripts."""
 
-from collections.abc import Sequence
-
 from msgspec import Struct
 
 from fsdispatch.client import presence
@@ -12,7 +10,7 @@ from fsdispatch.share.packs import Store
 from fsdispatch.system.host import Host
 from fsdispatch.views import overview
 from fsdispatch.views.overview import Counts, HeldTask, JobRow, SlaveRow
-from fsdispatch.views.text import duration, inert, plural
+from fsdispatch.views.text import duration, inert, plural, table
 
 ENDED_JOBS_SHOWN = 10
 TASKS_SHOWN = 3
@@ -54,7 +52,7 @@ def read_status(farm: Farm) -> Status:
 
 def describe(status: Status) -> str:
     master = status.master
-    lines = _table(
+    lines = table(
         [
             ("Farm", status.farm),
             ("Master", f"on {master.host}, process {master.pid}" if master else "none is running"),
@@ -70,7 +68,7 @@ def describe(status: Status) -> str:
         if job.id not in hidden
     ]
     if jobs:
-        lines += ["", *_table([("JOB", "NAME", "STATE", "TASKS"), *jobs])]
+        lines += ["", *table([("JOB", "NAME", "STATE", "TASKS"), *jobs])]
     if hidden:
         lines.append(f"and {plural(len(hidden), 'older job')}; --json lists all")
     slaves = [
@@ -78,7 +76,7 @@ def describe(status: Status) -> str:
         for row in status.slaves
     ]
     header = ("SLAVE", "HOST", "STATE", "SLOTS", "DONE", "HOLDS")
-    lines += ["", *_table([header, *slaves])] if slaves else ["", "No slave has joined yet."]
+    lines += ["", *table([header, *slaves])] if slaves else ["", "No slave has joined yet."]
     return "\n".join(lines)
 
 
@@ -92,9 +90,3 @@ def _held(task: HeldTask) -> str:
     facts = [] if task.seconds is None else [duration(task.seconds)]
     facts += [task.progress] if task.progress else []
     return inert(task.input, 40) + (f" ({', '.join(facts)})" if facts else "")
-
-
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    cells = [[inert(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

@@ -4,6 +4,7 @@ import codecs
 import re
 import sys
 import time
+from collections.abc import Sequence
 
 # Terminal escapes and other controls, marks that reorder text, and undecodable bytes.
 _ACTIVE = "\0-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
@@ -73,3 +74,15 @@ def plural(count: int, noun: str) -> str:
 
 def timestamp(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+
+
+def rate(per_second: float) -> str:
+    if per_second >= 1:
+        return f"{per_second:,.0f}/s" if per_second >= 10 else f"{per_second:.1f}/s"
+    return f"{per_second * 60:.1f}/min" if per_second * 60 >= 1 else f"{per_second * 3600:.1f}/h"
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    cells = [[inert(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

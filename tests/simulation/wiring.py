@@ -71,7 +71,7 @@ def wired(truth):
     threads = SimpleNamespace(Event=Event, Lock=threading.Lock, Condition=threading.Condition)
     replacements = {
         "filelock.FileLock": Lock,
-        "fsdispatch.share.watching.watch": lambda farm, names: None,
+        "fsdispatch.share.watching.watch": lambda farm, names: lambda: None,
         "fsdispatch.service.master.Errands": FakeErrands,
         "fsdispatch.service.slave.Crew": partial(FakeCrew, truth),
     }

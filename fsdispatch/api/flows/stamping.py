@@ -6,7 +6,7 @@ from hashlib import blake2b, file_digest
 
 from fsdispatch.actions.stamps import content_stamp, stat_stamp
 from fsdispatch.api.flows.plan import Item, Product
-from fsdispatch.client.inputs.folder import _in_natural_order
+from fsdispatch.client.inputs.folder import in_natural_order
 from fsdispatch.system import files
 
 FOLDER = "folder"
@@ -35,7 +35,7 @@ def folder_product(path: str, stamps: dict[str, str]) -> Product:
     below: dict[str, list[tuple[str, str]]] = {}
     for name, stamp in sorted(stamps.items()):
         below.setdefault(name.partition("/")[0], []).append((name, stamp))
-    visible = _in_natural_order(name for name in below if not name.startswith("."))
+    visible = in_natural_order(name for name in below if not name.startswith("."))
     pieces = {name: Item(f"{path}/{name}", stamp_of(below[name])) for name in visible}
     return Product([Item(path, stamp_of(below))], pieces)
 
@@ -57,7 +57,7 @@ def matches_product(base: str, paths: list[str]) -> Product:
     common = os.path.commonpath([os.path.dirname(path) for path in paths])
     pieces = {
         path.removeprefix(common).lstrip(os.sep).replace(os.sep, "/"): item
-        for path in _in_natural_order(paths)
+        for path in in_natural_order(paths)
         for item in given_product(base, path).whole
     }
     return Product(list(pieces.values()), pieces)

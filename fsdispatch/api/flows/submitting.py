@@ -11,7 +11,7 @@ from fsdispatch.api.flows.results import SUFFIX, ResultsFolder
 from fsdispatch.api.flows.stamping import stamp_of
 from fsdispatch.api.flows.tasks import KEPT, Labelled, Setting, lay_out
 from fsdispatch.client.results import rows
-from fsdispatch.client.sources import Order, _environment
+from fsdispatch.client.sources import Order, parse_environment
 from fsdispatch.core.job import Job
 from fsdispatch.core.messages import Batch, Control, Listed, Request, Submit
 from fsdispatch.core.spec import JobSpec
@@ -32,7 +32,7 @@ class FlowSubmission:
         self.results = ResultsFolder(farm, base, name + SUFFIX)
         self.is_adopted = False
         self._session = session
-        env = _environment(order.env)
+        env = parse_environment(order.env)
         self._spec = JobSpec(
             name=order.name or name,
             source="python",

@@ -84,13 +84,13 @@ class FolderScan:
     def skipped(self) -> dict[str, list[str]]:
         """The names that are not tasks, by reason."""
         names_by_reason: dict[str, list[str]] = {}
-        for name in _in_natural_order(self._skip_reasons):
+        for name in in_natural_order(self._skip_reasons):
             names_by_reason.setdefault(self._skip_reasons[name], []).append(name)
         return names_by_reason
 
     def first(self, allow_empty: bool = False) -> list[FoundFile]:
         try:
-            names = _in_natural_order(self._new_candidates(""))
+            names = in_natural_order(self._new_candidates(""))
         except OSError as error:
             raise FarmError(
                 f"Cannot list the folder {self._folder}: {error.strerror}. "
@@ -122,7 +122,7 @@ class FolderScan:
             except OSError:
                 self._skip_reasons[name] = _UNREADABLE
                 self._watched[name] = _Watch((), None, pending=False)
-        return [found[name] for name in _in_natural_order(found)]
+        return [found[name] for name in in_natural_order(found)]
 
     def _path(self, name: str) -> str:
         return os.path.join(self._folder, name) if name else self._folder
@@ -316,7 +316,7 @@ def _own_output_files() -> set[tuple[int, int]]:
     return files
 
 
-def _in_natural_order(names: Iterable[str]) -> list[str]:
+def in_natural_order(names: Iterable[str]) -> list[str]:
     def key(name: str) -> tuple[list[int | str], str]:
         parts = re.split(r"([0-9]+)", name.casefold())
         return [int(part) if n % 2 else part for n, part in enumerate(parts)], name

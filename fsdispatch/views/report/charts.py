@@ -2,11 +2,10 @@
 
 from collections import defaultdict
 
-from fsdispatch.views.console import _rate
 from fsdispatch.views.report.axis import Axis
 from fsdispatch.views.report.chronicle import Span, Stay
 from fsdispatch.views.report.markup import meter, note, percent, table, tag, text
-from fsdispatch.views.text import duration, plural
+from fsdispatch.views.text import duration, plural, rate
 
 HEIGHT = 96
 MACHINES_SHOWN = 10
@@ -32,7 +31,7 @@ def throughput(spans: list[Span], axis: Axis) -> str:
         tag(
             "rect",
             f"bar {kind}",
-            tag("title", "", f"{_rate(count / seconds)} {words}"),
+            tag("title", "", f"{rate(count / seconds)} {words}"),
             x=percent(column / columns),
             width=percent(1 / columns),
             y=percent(1 - count / peak),
@@ -43,8 +42,8 @@ def throughput(spans: list[Span], axis: Axis) -> str:
         if count > peak / 1000
     ]
     scale = (
-        tag("text", "strong", f"{_rate(peak / seconds)} peak", y=11),
-        tag("text", "", f"{_rate(sum(tried) / axis.busy)} mean", y=27),
+        tag("text", "strong", f"{rate(peak / seconds)} peak", y=11),
+        tag("text", "", f"{rate(sum(tried) / axis.busy)} mean", y=27),
     )
     plot = tag("svg", "plot", *axis.backdrop(), *bars, height=HEIGHT, aria_label="Throughput")
     return tag("div", "chart", tag("svg", "names", *scale, height=HEIGHT), plot, axis.labels())
