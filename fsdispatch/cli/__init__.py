@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs only when it runs, to start quickly."""
 
+import gc
 import os
 import sys
 from typing import NoReturn
@@ -12,7 +13,10 @@ SOME_FAILED, BAD_USAGE, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    sys.exit(_run())
+    gc.set_threshold(50_000)  # Imports and tickets make many objects, and next to no cycles.
+    status = _run()
+    gc.freeze()  # Spares a last collection.
+    sys.exit(status)
 
 
 def _run() -> int:

@@ -60,7 +60,9 @@ class TaskTable:
         wanted = {state if listed else state | _UNLISTED for state in states}
         if not any(self.counts[state] for state in wanted):
             return []
-        marker = bytes(state in wanted for state in range(256))
+        marker = bytearray(256)
+        for state in wanted:
+            marker[state] = 1
         found: Ranges = []
         for start, stop in [(0, len(self))] if within is None else sorted(within):
             marks = self._states[start:stop].translate(marker) + b"\0"

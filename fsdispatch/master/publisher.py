@@ -16,7 +16,8 @@ from fsdispatch.share import beside
 from fsdispatch.share.ledger import LedgerWriter
 
 TASKS_PER_ERRAND = 64
-ERRANDS_ON_A_SHARE = 4
+ERRANDS = 4  # At once, since most of their time is spent waiting for syncs.
+MIN_TASKS_ON_LOCAL_DISK = 16  # Fewer are not worth another thread.
 RETRY_SECONDS = 1.0
 TRIES = 3
 
@@ -27,7 +28,8 @@ class Publisher:
     def __init__(self, context: Context, ledger: LedgerWriter) -> None:
         self._context = context
         self._ledger = ledger
-        self._lanes = list(range(1 if context.farm.disk.local else ERRANDS_ON_A_SHARE))
+        self._lanes = list(range(ERRANDS))
+        self._fewest = MIN_TASKS_ON_LOCAL_DISK if context.farm.disk.local else 1
         self._under_way: dict[int, set[int]] = {}
         self._failures: dict[tuple[int, int], int] = {}
         self._not_before: dict[int, float] = {}
@@ -42,9 +44,8 @@ class Publisher:
                 continue
             under_way = self._under_way.setdefault(job.number, set())
             while self._lanes and (due := job.unpublished - under_way):
-                tasks = heapq.nsmallest(
-                    min(TASKS_PER_ERRAND, -(-len(due) // len(self._lanes))), due
-                )
+                share = max(self._fewest, len(due) // len(self._lanes))
+                tasks = heapq.nsmallest(min(TASKS_PER_ERRAND, share), due)
                 under_way.update(tasks)
                 versions = {task: self._version(job, task) for task in tasks}
                 lane = self._lanes.pop()

@@ -7,7 +7,7 @@ from fsdispatch.service.session import Session
 from fsdispatch.service.threads import Service
 
 SCAN_SECONDS = 0.25
-SCAN_SHARE = 0.1  # Of the time, at most, for a folder that is slow to list.
+SCAN_SHARE = 0.03  # Of the time, at most, for a folder that is slow to list.
 
 
 class Submission(Service):

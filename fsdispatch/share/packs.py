@@ -76,13 +76,19 @@ class JobFiles:
         return os.path.join(self.source, name)
 
     def beside(self, name: str, suffix: str) -> str:
-        folder, base = os.path.split(self.task_file(name))
-        raw = os.fsencode(base)
-        room = NAME_BYTES - len(".result.json")
-        if len(raw) > room:
-            digest = blake2b(raw, digest_size=4).hexdigest()
-            base = f"{raw[: room - 9].decode(errors='ignore')}~{digest}"
-        return os.path.join(folder, f"{base}.{suffix}")
+        return f"{_result_stem(self.task_file(name))}.{suffix}"
+
+
+@lru_cache(64)
+def _result_stem(path: str) -> str:
+    """The path itself, unless its name leaves no room for a suffix."""
+    folder, base = os.path.split(path)
+    raw = os.fsencode(base)
+    room = NAME_BYTES - len(".result.json")
+    if len(raw) <= room:
+        return path
+    digest = blake2b(raw, digest_size=4).hexdigest()
+    return os.path.join(folder, f"{raw[: room - 9].decode(errors='ignore')}~{digest}")
 
 
 def input_text(spec: JobSpec, raw: bytes) -> str:
