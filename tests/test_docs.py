@@ -21,7 +21,9 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(PROJECT)))
-def test_commands_parse_and_links_lead_somewhere(page):
+def test_commands_parse_and_links_lead_somewhere(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "room.txt").touch()
     for block in blocks(page, "sh"):
         for line in re.findall(r"(?:^|\| )fsdispatch (.*)", block.replace("\\\n", " "), re.M):
             words = shlex.split(re.split(r" (?:\|\||>|&) ?", line)[0], comments=True)
