@@ -26,7 +26,7 @@ def test_commands_parse_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     (tmp_path / "room.txt").touch()
     for block in blocks(page, "sh"):
         for line in re.findall(r"(?:^|\| )fsdispatch (.*)", block.replace("\\\n", " "), re.M):
-            words = shlex.split(re.split(r" (?:\|\||>|&) ?", line)[0], comments=True)
+            words = shlex.split(re.split(r" (?:\|+|>|&) ?", line)[0], comments=True)
             command = cli
             while isinstance(command, click.Group):
                 command = command.commands[words.pop(0)]
