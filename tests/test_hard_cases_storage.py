@@ -95,10 +95,11 @@ def test_a_file_cut_off_at_any_byte_says_less_but_nothing_false(tmp_path, patter
     "pattern",
     [
         ["flags/ledger/*"],
+        ["flags/feeds/*"],
         ["list.txt.results/*"],
         ["flags/flag*", "flags/slaves/*/*", "flags/tickets/*/*", "flags/masters/*"],
     ],
-    ids=["ledger", "packs", "signals"],
+    ids=["ledger", "feeds", "packs", "signals"],
 )
 def test_a_job_ends_rightly_after_files_were_cut_in_half(site, pattern):
     shutil.copytree(OLD_FARM, site.path, dirs_exist_ok=True)
@@ -108,6 +109,17 @@ def test_a_job_ends_rightly_after_files_were_cut_in_half(site, pattern):
         os.truncate(path, path.stat().st_size // (2 if path.suffix != ".pack" else 8))
     ended = site.run("run", "list.txt", "-j", "1", "--lease", "1", status=1)
     assert (ended.out, "Traceback" in ended.err) == ("first\nthird\nfourth\n", False), ended.err
+
+
+def test_a_folder_job_whose_inputs_were_cut_off_is_run_again_and_can_be_cleaned(site):
+    site.write("tasks/a.sh", mark("ran"))
+    site.run("run", "tasks", "-j", "1")
+    for feed in site.flags.glob("feeds/*"):
+        os.truncate(feed, 100)
+    site.run("run", "tasks", "-j", "1")
+    assert (site.marks(), len(site.results())) == (["ran", "ran"], 1)
+    site.run("clean", "--all")
+    assert os.listdir(site.path / "tasks") == ["a.sh"]
 
 
 class Killed(BaseException):

@@ -1,10 +1,11 @@
 """Matching the inputs of a command typed again to the tasks that its job already has."""
 
 import os
+from collections.abc import Callable
 
 from fsdispatch.core import ranges
 from fsdispatch.core.job import Job
-from fsdispatch.core.messages import Batch
+from fsdispatch.core.messages import Batch, Inputs
 from fsdispatch.core.ranges import Ranges
 from fsdispatch.core.records import Completed
 from fsdispatch.core.tasks import DONE
@@ -43,7 +44,7 @@ class Matcher:
     def _as_last_time(self, batch: Batch) -> Ranges | None:
         if self._in_step and self._matched < len(self._last_listing):
             earlier = self._last_listing[self._matched]
-            if self._store.batch(earlier.at).inputs == batch.inputs:
+            if self._has_inputs(earlier) and self._store.batch(earlier.at).inputs == batch.inputs:
                 return earlier.tasks
         self._in_step = False
         return None
@@ -65,7 +66,7 @@ class Matcher:
 
     def _build_index(self) -> dict[bytes, list[int]]:
         job, index = self._job, dict[bytes, list[int]]()
-        for inputs in job.inputs_of([(0, len(job.tasks))]):
+        for inputs in filter(self._has_inputs, job.inputs_of([(0, len(job.tasks))])):
             for task, raw in self._store.listed(inputs):
                 taken = job.tasks.is_listed(task) and not self._names_are_unique
                 if job.batch_of(task) is inputs and not taken:
@@ -110,9 +111,16 @@ class Matcher:
                     )
         return stale
 
+    def _has_inputs(self, inputs: Inputs) -> bool:
+        """Tasks whose inputs are lost match nothing, so new ones take their place."""
+        return self._can(lambda: self._store.batch(inputs.at))
+
     def _is_stored(self, completion: Completed) -> bool:
+        return self._can(lambda: self._store.frame(self._job, completion.at))
+
+    def _can(self, read: Callable[[], object]) -> bool:
         try:
-            self._store.frame(self._job, completion.at)
+            read()
         except OSError as error:
             if error.errno in TRANSIENT or not self._store.farm.is_mounted():
                 raise

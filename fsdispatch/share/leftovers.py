@@ -4,6 +4,7 @@ A master and slaves may be at work, so a file is a leftover only for a reason th
 can undo. The farm's folders are listed before the ledger is read: what is newer is never seen.
 """
 
+import errno
 import os
 import re
 from collections.abc import Iterator
@@ -147,7 +148,9 @@ class Survey:
         for inputs in job.inputs_of([(0, len(job.tasks))]):
             try:
                 listed = list(self._store.listed(inputs))
-            except FileNotFoundError:  # A clean that was killed had already come to the feeds.
+            except OSError as error:  # A killed clean had removed the feed, or it is damaged.
+                if error.errno not in (errno.ENOENT, errno.EBADMSG):
+                    raise
                 continue
             yield from ((task, os.fsdecode(raw)) for task, raw in listed)
 
