@@ -82,3 +82,20 @@ def test_clean_leaves_strangers_files_in_every_folder(site):
     site.run("clean", "--all")
     assert not os.path.exists(site.path / "tasks/a.sh.out")
     assert [path for path in strangers if not path.exists()] == []
+
+
+def test_a_flag_cannot_have_a_slave_rename_a_file_behind_a_link(site, farm, outside):
+    (site.flags / "tickets/01").symlink_to(outside)
+    assert slaves.claim_ticket(farm, slaves.Incarnation("01", 1), "tickets/01/precious") is None
+    assert is_untouched(outside)
+
+
+def test_a_subfolder_that_became_a_link_gets_no_results(site, outside):
+    site.write("tasks/sub/a.sh", f"{mark('ran')}; {AT_GATE}; seq 100000")
+    run = site.start("run", "tasks", "--recursive", "-j", "1")
+    site.await_marks(1)
+    (site.path / "tasks/sub").rename(site.path / "moved")
+    (site.path / "tasks/sub").symlink_to(outside)
+    site.open_gate()
+    assert "has become a link" in run.finish(1).err
+    assert is_untouched(outside)

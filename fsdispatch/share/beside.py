@@ -35,6 +35,7 @@ def publish(farm: Farm, files: JobFiles, item: Publication, writer: str) -> None
     disk = farm.disk
     result = files.beside(item.name, RESULT)
     files.refresh_beside(item.name)
+    files.refuse_links(item.name)
     disk.remove(result)
     if item.summary is None:
         return

@@ -23,7 +23,6 @@ _ATTEMPT = rf"(?P<token>{TOKEN.pattern})-(?P<slave>{SLAVE_ID.pattern}\.\d+)-(?P<
 _SPILL = re.compile(rf"(?:\.fsdispatch-)?{_ATTEMPT}-(?P<task>\d+)\.(?:out|err)")
 _PACK = re.compile(rf"{_ATTEMPT}\.pack")
 _DRAFT = re.compile(rf"\.fsdispatch-(?P<token>{TOKEN.pattern})-(?P<term>\d+)-\d+\.json")
-_TICKET = re.compile(r"\d{6,}\.(?P<incarnation>\d+)\.\d+\.\d+-[\w.-]+")
 
 
 class Survey:
@@ -98,7 +97,7 @@ class Survey:
 
         for slave_id in sorted({who.id for who in self._incarnations}):
             folder = self.farm.path(f"tickets/{slave_id}")
-            for name in filter(None, map(_TICKET.fullmatch, self._list(folder))):
+            for name in filter(None, map(slaves.TICKET.fullmatch, self._list(folder))):
                 if is_over(Incarnation(slave_id, int(name["incarnation"]))):
                     yield os.path.join(folder, name[0])
         for who in filter(is_over, self._incarnations):

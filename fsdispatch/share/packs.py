@@ -5,6 +5,7 @@ ledger names the frames that count. Output that is large, or of a task that runs
 to a spill file of its own, named after the attempt.
 """
 
+import errno
 import os
 import sys
 from collections.abc import Iterator
@@ -74,6 +75,12 @@ class JobFiles:
         if os.path.isabs(name) or ".." in name.replace(os.sep, "/").split("/"):
             confined(name)
         return os.path.join(self.source, name)
+
+    def refuse_links(self, name: str) -> None:
+        """Before a write beside a task. No linked subfolder is ever listed, so one is foul play."""
+        while name := os.path.dirname(name):
+            if os.path.islink(folder := self.task_file(name)):
+                raise OSError(errno.ELOOP, "The task's folder has become a link", folder)
 
     def beside(self, name: str, suffix: str) -> str:
         return f"{_result_stem(self.task_file(name))}.{suffix}"

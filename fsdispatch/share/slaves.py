@@ -11,6 +11,7 @@ from fsdispatch.share.flags import HeartbeatFile, read_heartbeat
 from fsdispatch.share.logs import Entry, Log, read_lines
 
 BEAT_SECONDS = 1.0
+TICKET = re.compile(r"\d{6,}\.(?P<incarnation>\d+)\.\d+\.\d+-[\w.-]+")
 _KEY = re.compile(rf"({SLAVE_ID.pattern})\.([1-9]\d{{0,8}})")
 
 
@@ -99,7 +100,8 @@ def write_ticket(farm: Farm, name: str, ticket: Ticket) -> None:
 
 def claim_ticket(farm: Farm, who: Incarnation, name: str) -> Ticket | None:
     """Rename the ticket, then read it. None if it is not there or not sound."""
-    if name.rpartition("/")[0] != f"tickets/{who.id}":
+    folder, _, base = name.rpartition("/")
+    if folder != f"tickets/{who.id}" or not TICKET.fullmatch(base):  # No key protects a flag.
         return None
     claimed = f"{name}.claimed"
     with suppress(OSError):  # It may have been done, now or on an earlier try: look.

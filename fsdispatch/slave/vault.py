@@ -19,6 +19,7 @@ from fsdispatch.share.codec import Seal
 from fsdispatch.share.disk import Disk, Writer
 from fsdispatch.share.farm import Farm
 from fsdispatch.share.logs import Log
+from fsdispatch.share.packs import JobFiles
 from fsdispatch.slave.bench import Assignment
 from fsdispatch.slot.protocol import Update
 
@@ -41,20 +42,22 @@ class _Shelf:
 class _Spill:
     """One stream of one attempt, on its way to a file of its own."""
 
-    def __init__(self, path: str, mode: int | None, seal: Seal) -> None:
+    def __init__(self, path: str, files: JobFiles, task_name: str, seal: Seal) -> None:
         self.check = seal.running_check()
         self.path = path
         self.unsynced = bytearray()  # Kept until synced: a full share may say so only then.
         self.ended = False
         self.error = ""
-        self._mode = mode
+        self._files = files
+        self._task_name = task_name
         self._writer: Writer | None = None
         self._size = 0
 
     def write(self, disk: Disk) -> None:
         if self.unsynced and not self.error:
             if self._writer is None:
-                self._writer = disk.open(self.path, "keep", self._mode)
+                self._files.refuse_links(self._task_name)
+                self._writer = disk.open(self.path, "keep", self._files.file_mode)
                 disk.sync_folder(os.path.dirname(self.path))
             self._writer.write(self._size, bytes(self.unsynced), sync=True)
             self._size += len(self.unsynced)
@@ -106,7 +109,7 @@ class Vault:
             if (ticket, task, stream) not in self._spills:
                 files, name = assignment.files, assignment.names.get(task, "")
                 path = files.spill(self._slave, ticket, task, stream, name)
-                self._spills[ticket, task, stream] = _Spill(path, files.file_mode, self._farm.seal)
+                self._spills[ticket, task, stream] = _Spill(path, files, name, self._farm.seal)
             self._spills[ticket, task, stream].unsynced += data
         for task, detail in results.details.items():
             for stream in detail.spilled:
