@@ -13,9 +13,9 @@ from fsdispatch.api.travel import journey, unpickle
 from fsdispatch.client.results import Row, output
 from fsdispatch.core import ranges
 from fsdispatch.core.job import Job
+from fsdispatch.core.members import slave_id
 from fsdispatch.core.messages import Value
 from fsdispatch.core.promises import Broken, Node, Promises
-from fsdispatch.core.state import slave_id
 from fsdispatch.service.session import Session
 from fsdispatch.share.disk import TRANSIENT
 from fsdispatch.share.packs import SUCCESS, Outcome

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from fsdispatch.core import ranges
 from fsdispatch.core.job import OpenTicket
+from fsdispatch.core.members import Slave
 from fsdispatch.core.messages import Finished, Posted, Report, Returned
 from fsdispatch.core.records import (
     Completed,
@@ -13,7 +14,6 @@ from fsdispatch.core.records import (
     SlaveGone,
     SlaveLeaving,
 )
-from fsdispatch.core.state import Slave
 
 
 def judge(slave: Slave, report: Report, line: int) -> Iterator[Record]:

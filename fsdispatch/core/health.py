@@ -1,7 +1,8 @@
 """Telling a sick slave from a bad job, and saying why a task waits."""
 
 from fsdispatch.core.job import Job
-from fsdispatch.core.state import Slave, State
+from fsdispatch.core.members import Slave
+from fsdispatch.core.state import State
 from fsdispatch.core.tasks import BLOCKED, PARKED
 
 SICK_STREAK = 5

@@ -101,6 +101,10 @@ class Job:
         return 1.5 * (self.mean_seconds or 0)
 
     @property
+    def tickets(self) -> list[OpenTicket]:
+        return [ticket for stint in self.stints.values() for ticket in stint.tickets.values()]
+
+    @property
     def listing(self) -> list[Inputs]:
         return self.batches[self.listing_start :]
 

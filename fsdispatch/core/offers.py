@@ -2,8 +2,9 @@
 
 from fsdispatch.core import ranges
 from fsdispatch.core.job import OpenTicket
+from fsdispatch.core.members import Slave
 from fsdispatch.core.messages import Ticket, Work
-from fsdispatch.core.state import Slave, State
+from fsdispatch.core.state import State
 from fsdispatch.core.tasks import FAILED
 
 

@@ -14,10 +14,11 @@ from typing import NamedTuple
 
 from fsdispatch.core import health, ranges
 from fsdispatch.core.job import Job, Stint
+from fsdispatch.core.members import Slave
 from fsdispatch.core.ranges import Ranges
 from fsdispatch.core.records import Allocated, GivenUp
 from fsdispatch.core.spec import Resources
-from fsdispatch.core.state import MAX_STRIKES, Slave, State, tickets_of
+from fsdispatch.core.state import MAX_STRIKES, State
 from fsdispatch.core.tasks import HELD, PARKED, WAITING, first_of
 
 MAX_TICKET_TASKS = 50_000
@@ -244,7 +245,7 @@ class Scheduler:
             if health.looks_sick(job, slave):
                 continue
             slow_since = self._state.now - max(STRAGGLER_SECONDS, 1.5 * (job.mean_seconds or 0))
-            tickets = sorted(tickets_of(job), key=lambda ticket: ticket.since)
+            tickets = sorted(job.tickets, key=lambda ticket: ticket.since)
             for ticket in (each for each in tickets if each.since < slow_since):
                 for task in first_of(ticket.open, ticket.stint.lanes):
                     racers = [t.record.slave for t in tickets if ranges.contains(t.open, task)]

@@ -12,71 +12,15 @@ from msgspec import structs
 
 from fsdispatch.core import ranges, records
 from fsdispatch.core.job import Job, OpenTicket, Stint
-from fsdispatch.core.messages import AttemptId, Failure, Load, Profile, Seek
+from fsdispatch.core.members import Feed, Slave
+from fsdispatch.core.messages import AttemptId, Failure, Load, Seek
 from fsdispatch.core.ranges import Ranges
 from fsdispatch.core.spaces import Spaces
-from fsdispatch.core.spec import Resources
 from fsdispatch.core.tasks import CANCELLED, DONE, FAILED, HELD, PARKED, UNFINISHED, WAITING
 
 MAX_STRIKES = 3
 QUICK_SECONDS = 5.0  # A task that fails sooner may have failed because of its machine.
 NOT_FOUND = 127  # The exit code that shells give for a missing program.
-
-
-def slave_id(key: str) -> str:
-    """`02` of `02.3`, the third incarnation of slave 02."""
-    return key.rpartition(".")[0]
-
-
-class Slave:
-    """One incarnation of a slave."""
-
-    def __init__(self, key: str, profile: Profile) -> None:
-        self.key = key
-        self.id = slave_id(key)
-        self.profile = profile
-        self.leaving = False
-        self.gone: records.SlaveGone | None = None
-        self.last_offer: records.Allocated | None = None
-        self.tickets: dict[int, OpenTicket] = {}
-        self.to_stop: list[tuple[int, Ranges]] = []
-        self.report_line = 0
-        self.done = 0
-
-    @property
-    def last_ticket(self) -> int:
-        return self.last_offer.ticket if self.last_offer else 0
-
-    @property
-    def stints(self) -> list[Stint]:
-        return list(dict.fromkeys(ticket.stint for ticket in self.tickets.values()))
-
-    @property
-    def free(self) -> Resources:
-        free = self.profile.capacity
-        for stint in self.stints:
-            free = free.less(stint.job.spec.terms.demand, stint.lanes)
-        return free
-
-    def could_run(self, job: Job) -> bool:
-        terms, profile = job.spec.terms, self.profile
-        return (
-            profile.capacity.fits(terms.demand) > 0
-            and all(tag in profile.tags for tag in terms.needs)
-            and (not profile.only_for or profile.only_for in job.feeds)
-        )
-
-
-class Feed:
-    """How far the master has answered one client."""
-
-    def __init__(self) -> None:
-        self.serial = 0
-        self.end = 0
-        self.job: int | None = None
-        self.refusal = ""
-        self.closed: records.FeedClosed | None = None
-        self.closings = 0
 
 
 class State:
@@ -420,13 +364,13 @@ class State:
     def _orphans(self, job: Job, tasks: Ranges) -> Ranges:
         """Those of the tasks that no other copy is racing on."""
         if job.spec.terms.speculate:
-            for ticket in tickets_of(job):
+            for ticket in job.tickets:
                 tasks = ranges.split(tasks, ticket.open)[1]
         return tasks
 
     def _revoke(self, job: Job, tasks: Ranges) -> None:
         """Have slaves kill these tasks. No result of those attempts will be accepted."""
-        for ticket in tickets_of(job) if tasks else ():
+        for ticket in job.tickets if tasks else ():
             if released := self._release(ticket, tasks):
                 self.slaves[ticket.record.slave].to_stop.append((ticket.record.ticket, released))
 
@@ -460,10 +404,6 @@ class State:
             self.active[job.number] = job
         else:
             self.active.pop(job.number, None)
-
-
-def tickets_of(job: Job) -> list[OpenTicket]:
-    return [ticket for stint in job.stints.values() for ticket in stint.tickets.values()]
 
 
 _JOB_HANDLERS: dict[type, Callable[[State, Job, Any], None]] = {

@@ -8,11 +8,11 @@ from msgspec import structs
 from fsdispatch.core import messages, ranges, records
 from fsdispatch.core.job import Job
 from fsdispatch.core.lookup import job_named, job_to_resume
+from fsdispatch.core.members import Feed
 from fsdispatch.core.messages import AnyRequest, Batch, Control
 from fsdispatch.core.ranges import Ranges
 from fsdispatch.core.silence import Silence
 from fsdispatch.core.spec import JobSpec, Location
-from fsdispatch.core.state import Feed
 from fsdispatch.master.context import Context
 from fsdispatch.master.resuming import Matcher
 from fsdispatch.share import feeds

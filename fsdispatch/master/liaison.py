@@ -6,12 +6,12 @@ from typing import NamedTuple, TypeVar
 
 from fsdispatch.core import ranges
 from fsdispatch.core.acceptance import judge
+from fsdispatch.core.members import Slave
 from fsdispatch.core.messages import SlaveBeat, Ticket
 from fsdispatch.core.offers import ticket_for
 from fsdispatch.core.records import SlaveGone, SlaveJoined
 from fsdispatch.core.scheduler import Opening
 from fsdispatch.core.silence import Silence
-from fsdispatch.core.state import Slave
 from fsdispatch.master.context import Context
 from fsdispatch.share import slaves
 from fsdispatch.share.flags import QUIT, READY, Flag, FlagFile

@@ -7,8 +7,8 @@ from typing import Any
 
 from fsdispatch.core import ranges
 from fsdispatch.core.job import Job
+from fsdispatch.core.members import slave_id
 from fsdispatch.core.records import Completed, Published
-from fsdispatch.core.state import slave_id
 from fsdispatch.core.tasks import DONE, FAILED, STATE_NAMES
 from fsdispatch.master.context import Context
 from fsdispatch.master.errands import attempt

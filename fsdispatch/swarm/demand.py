@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fsdispatch.core.job import Job
+from fsdispatch.core.members import Slave
 from fsdispatch.core.messages import Profile, SlaveBeat
 from fsdispatch.core.spec import Resources
-from fsdispatch.core.state import Slave, State
+from fsdispatch.core.state import State
 from fsdispatch.core.tasks import HELD, WAITING
 from fsdispatch.swarm.recipe import Recipe
 from fsdispatch.system.identity import ProcessId

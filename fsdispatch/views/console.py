@@ -15,9 +15,9 @@ from rich.text import Text
 
 from fsdispatch.client import presence
 from fsdispatch.core.job import Job
+from fsdispatch.core.members import slave_id
 from fsdispatch.core.messages import SlaveBeat
 from fsdispatch.core.records import Record, SlaveGone, SlaveJoined
-from fsdispatch.core.state import slave_id
 from fsdispatch.service.session import Session
 from fsdispatch.views import overview
 from fsdispatch.views.overview import Counts, SlaveRow

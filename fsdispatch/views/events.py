@@ -7,8 +7,9 @@ from msgspec import to_builtins
 
 from fsdispatch.core import records
 from fsdispatch.core.job import Job
+from fsdispatch.core.members import slave_id
 from fsdispatch.core.messages import Failure
-from fsdispatch.core.state import State, slave_id
+from fsdispatch.core.state import State
 from fsdispatch.core.tasks import FAILED
 from fsdispatch.share.packs import Store
 from fsdispatch.views import overview

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from fsdispatch.core import ranges, records
+from fsdispatch.core.members import slave_id
 from fsdispatch.core.messages import Put, Seek
 from fsdispatch.core.ranges import Ranges
-from fsdispatch.core.state import State, slave_id
+from fsdispatch.core.state import State
 from fsdispatch.core.tasks import first_of
 from fsdispatch.share.packs import Store
 from fsdispatch.views.overview import label_or_blank

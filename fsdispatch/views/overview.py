@@ -6,8 +6,9 @@ from msgspec import Struct, field
 
 from fsdispatch.core import health, ranges
 from fsdispatch.core.job import Job
+from fsdispatch.core.members import Slave, slave_id
 from fsdispatch.core.messages import Profile, SlaveBeat
-from fsdispatch.core.state import Slave, State, slave_id
+from fsdispatch.core.state import State
 from fsdispatch.core.tasks import CANCELLED, DONE, FAILED, HELD, first_of
 from fsdispatch.share.packs import Store
 from fsdispatch.system.identity import is_proven_dead

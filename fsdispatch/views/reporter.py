@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from fsdispatch.core import health, ranges, records
 from fsdispatch.core.job import Job
-from fsdispatch.core.state import slave_id
+from fsdispatch.core.members import slave_id
 from fsdispatch.core.tasks import CANCELLED, FAILED
 from fsdispatch.service.session import Session
 from fsdispatch.views import overview

@@ -9,8 +9,9 @@ from typing import Any
 
 from fsdispatch.client.results import Row, output
 from fsdispatch.core.job import Job
+from fsdispatch.core.members import slave_id
 from fsdispatch.core.messages import FIELD_SEPARATOR
-from fsdispatch.core.state import State, slave_id
+from fsdispatch.core.state import State
 from fsdispatch.core.tasks import DONE, STATE_NAMES
 from fsdispatch.share.codec import encode_text
 from fsdispatch.share.packs import Store, input_text

@@ -9,7 +9,8 @@ from fsdispatch.client.follower import Follower
 from fsdispatch.client.results import output, row_of
 from fsdispatch.core import health, ranges, records
 from fsdispatch.core.job import Job
-from fsdispatch.core.state import State, slave_id, tickets_of
+from fsdispatch.core.members import slave_id
+from fsdispatch.core.state import State
 from fsdispatch.core.tasks import DONE, HELD, STATE_NAMES
 from fsdispatch.share.logs import read_pieces
 from fsdispatch.share.packs import Store
@@ -98,7 +99,7 @@ def _running(
 def _attempt_of(job: Job, task: int) -> tuple[str, int] | None:
     if completion := job.completion_of(task):
         return completion.slave, completion.ticket
-    holders = (t.record for t in tickets_of(job) if ranges.contains(t.open, task))
+    holders = (t.record for t in job.tickets if ranges.contains(t.open, task))
     return next(((record.slave, record.ticket) for record in holders), None)
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from fsdispatch.core import ranges, records
-from fsdispatch.core.state import State, tickets_of
+from fsdispatch.core.state import State
 from fsdispatch.core.tasks import BLOCKED, DONE, HELD, PARKED, WAITING
 from simulation.truth import require
 
@@ -83,7 +83,7 @@ class History:
         require(is_fair, "no healthy slave is lost", slave.name, record)
 
     def _check_counts(self, job):
-        table, tickets = job.tasks, tickets_of(job)
+        table, tickets = job.tasks, job.tickets
         states = self._states[job.number, "now"] = [table[task] for task in range(len(table))]
         listed = [state for task, state in enumerate(states) if table.is_listed(task)]
         on_tickets = {task for ticket in tickets for task in ranges.each(ticket.open)}

@@ -8,7 +8,8 @@ from msgspec import Struct
 from fsdispatch.client.follower import Follower
 from fsdispatch.core import ranges, records
 from fsdispatch.core.job import OpenTicket
-from fsdispatch.core.state import Slave, State
+from fsdispatch.core.members import Slave
+from fsdispatch.core.state import State
 from fsdispatch.core.tasks import first_of
 from fsdispatch.share.farm import Farm
 from fsdispatch.share.ledger import Rewritten

@@ -5,9 +5,10 @@ from collections import defaultdict
 from itertools import chain, islice, zip_longest
 
 from fsdispatch.core.job import Job
+from fsdispatch.core.members import slave_id
 from fsdispatch.core.records import Completed
 from fsdispatch.core.spec import Location
-from fsdispatch.core.state import State, slave_id
+from fsdispatch.core.state import State
 from fsdispatch.core.tasks import FAILED
 from fsdispatch.share.packs import Store
 from fsdispatch.views.excerpts import stderr_tail

@@ -1,0 +1,63 @@
+"""What the ledger says of each slave and each client."""
+
+from fsdispatch.core import records
+from fsdispatch.core.job import Job, OpenTicket, Stint
+from fsdispatch.core.messages import Profile
+from fsdispatch.core.ranges import Ranges
+from fsdispatch.core.spec import Resources
+
+
+def slave_id(key: str) -> str:
+    """`02` of `02.3`, the third incarnation of slave 02."""
+    return key.rpartition(".")[0]
+
+
+class Slave:
+    """One incarnation of a slave."""
+
+    def __init__(self, key: str, profile: Profile) -> None:
+        self.key = key
+        self.id = slave_id(key)
+        self.profile = profile
+        self.leaving = False
+        self.gone: records.SlaveGone | None = None
+        self.last_offer: records.Allocated | None = None
+        self.tickets: dict[int, OpenTicket] = {}
+        self.to_stop: list[tuple[int, Ranges]] = []
+        self.report_line = 0
+        self.done = 0
+
+    @property
+    def last_ticket(self) -> int:
+        return self.last_offer.ticket if self.last_offer else 0
+
+    @property
+    def stints(self) -> list[Stint]:
+        return list(dict.fromkeys(ticket.stint for ticket in self.tickets.values()))
+
+    @property
+    def free(self) -> Resources:
+        free = self.profile.capacity
+        for stint in self.stints:
+            free = free.less(stint.job.spec.terms.demand, stint.lanes)
+        return free
+
+    def could_run(self, job: Job) -> bool:
+        terms, profile = job.spec.terms, self.profile
+        return (
+            profile.capacity.fits(terms.demand) > 0
+            and all(tag in profile.tags for tag in terms.needs)
+            and (not profile.only_for or profile.only_for in job.feeds)
+        )
+
+
+class Feed:
+    """How far the master has answered one client."""
+
+    def __init__(self) -> None:
+        self.serial = 0
+        self.end = 0
+        self.job: int | None = None
+        self.refusal = ""
+        self.closed: records.FeedClosed | None = None
+        self.closings = 0
