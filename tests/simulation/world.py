@@ -156,6 +156,9 @@ class Process(Host):
     def sleep(self, seconds):
         Event().wait(seconds)
 
+    def new_token(self):
+        return f"{int(self.wall_time() * 1000):011x}{self._random.getrandbits(36):09x}"
+
     def is_local(self, process):
         return process[:2] == self.process[:2]
 
