@@ -23,7 +23,6 @@ from fsdispatch.api.travel import journey
 from fsdispatch.core.messages import Effect
 from fsdispatch.core.spec import Location
 from fsdispatch.errors import FarmError
-from fsdispatch.share.disk import FULL, TRANSIENT
 from fsdispatch.share.logs import read_frame
 from fsdispatch.share.opening import open_farm
 from fsdispatch.share.packs import Frame, JobFiles
@@ -221,7 +220,7 @@ class Worker:
             try:
                 return operation()
             except OSError as error:
-                if error.errno not in FULL | TRANSIENT and self.farm.is_mounted():
+                if not self.farm.will_pass(error):
                     raise _Unable(f"cannot use {error.filename}: {error.strerror}") from None
             time.sleep(0.5)
 

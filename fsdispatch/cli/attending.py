@@ -106,7 +106,11 @@ class Attendance:
             if not (jobs and answered):
                 return False
             if self.supervisor.interrupted:
-                return all(not (job.lanes or job.unpublished) for job in jobs)
+                own_slave_works = self.slave is not None and self.slave.is_alive()
+                return all(
+                    not (job.lanes or job.unpublished) if job.paused else not own_slave_works
+                    for job in jobs
+                )
             if not all(session.state.has_ended(j) or (j.cancelled and not j.lanes) for j in jobs):
                 return False
             stopped = any(job.tasks.unfinished or job.cancelled for job in jobs)

@@ -11,7 +11,7 @@ from fsdispatch.core import ranges
 from fsdispatch.core.job import Job
 from fsdispatch.core.messages import Control, Listed, Request, StopMaster
 from fsdispatch.core.ranges import Ranges
-from fsdispatch.core.tasks import CANCELLED, DONE, FAILED, UNFINISHED
+from fsdispatch.core.tasks import CANCELLED, FAILED, UNFINISHED
 from fsdispatch.errors import FarmError
 from fsdispatch.master.election import MasterSettings
 from fsdispatch.service.delivery import deliver
@@ -28,7 +28,7 @@ def retry(given: dict[str, Any]) -> int:
     controls, count = [], 0
     for job, tasks in _targets(farm, given["names"]).items():
         # A job that was cancelled as a whole is retried as a whole.
-        states = (FAILED, CANCELLED, DONE) if tasks else (FAILED, CANCELLED)[: 1 + job.cancelled]
+        states = job.retriable_states if tasks else (FAILED, CANCELLED)[: 1 + job.cancelled]
         found = job.tasks.find(*states, within=tasks)
         count += ranges.count(found)
         controls += [Control("retry", job.number, found)] if found else []

@@ -9,6 +9,7 @@ from fsdispatch.core.job import Job
 from fsdispatch.core.messages import Inputs
 from fsdispatch.core.records import Completed
 from fsdispatch.core.tasks import UNFINISHED
+from fsdispatch.errors import FarmError
 from fsdispatch.share import beside
 from fsdispatch.share.feeds import feed_file
 from fsdispatch.share.logs import read_pieces
@@ -52,12 +53,16 @@ def output(store: Store, job: Job, row: Row, stream: str) -> Iterator[bytes]:
     farm, files, name = store.farm, store.files(job), os.fsdecode(row.input)
     path = files.spill(completion.slave, completion.ticket, row.task, stream, name)
     if job.spec.results == "beside":
-        if row.task not in job.unpublished:
-            path = files.beside(name, stream)
-            if not beside.is_published(farm, files, name, completion):
-                raise OSError(errno.ENOENT, "Removed, or replaced by a later job's output", path)
-        elif os.path.basename(path) not in farm.disk.list(os.path.dirname(path)):
-            path = files.beside(name, stream)
+        names = farm.disk.list(os.path.dirname(path)) if row.task in job.unpublished else []
+        if os.path.basename(path) not in names:
+            found = beside.read_summary(farm, files, name)
+            path = found.paths.get(stream) or files.beside(name, stream)
+            is_current = found.attempt == beside.attempt_name(files, completion)
+            if row.task not in job.unpublished and not (is_current and farm.disk.exists(path)):
+                raise FarmError(
+                    f"{path} has been removed, or replaced by a later job's output. "
+                    "Type this job's command again to make it anew."
+                )
     expected = outcome.detail.spilled[stream]
     # With a key, nothing is passed on before all of it is known to be genuine.
     for passing_on in (False, True) if farm.manifest.key_check else (True,):

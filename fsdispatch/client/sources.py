@@ -4,15 +4,18 @@ Everything that can be checked is checked here, before a farm is touched or a ta
 """
 
 import os
+import shlex
+import shutil
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from hashlib import file_digest
 from itertools import chain
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 from zlib import crc32
 
 from fsdispatch.actions.programs import ProgramStamps
-from fsdispatch.actions.scripts import script_command
-from fsdispatch.actions.shell import named_programs
+from fsdispatch.actions.scripts import is_script, script_command
+from fsdispatch.actions.shell import line_invocation, named_programs
 from fsdispatch.actions.stamps import content_stamp
 from fsdispatch.actions.template import Template
 from fsdispatch.client.inputs import sweeps
@@ -69,8 +72,12 @@ class JobSource:
         self.kind, self._groups = self._open()
         self.action = self._choose_action()
         self.template = Template(order.command, self.columns, self.width) if order.command else None
-        self._version = self._programs.of(named_programs(order.command or order.filter or ""))
+        command = order.command or order.filter or ""
+        programs = named_programs(command)
+        self._version = self._programs.of([*programs, *_own_program_on_path(command)])
+        self._inputs_name_programs = self.template is not None and any("{" in p for p in programs)
         self._opening = next(self._groups, [])
+        self._refuse_a_script()
         if not self._opening and self.kind not in ("folder", "stdin"):
             raise FarmError(f"{self.path} holds no tasks. Add some, or name another file.")
 
@@ -98,17 +105,13 @@ class JobSource:
             width=self.width,
             env=self._env,
             preload=tuple(name for names in order.preload for name in names.split(",")),
-            results="beside"
-            if self._results_go_beside()
-            else "packed"
-            if self._is_file()
-            else "farm",
+            results=self._results_place(),
             terms=order.terms,
             again=order.again,
             attached=attached,
             patient=patient,
             signature=content_stamp(ascii(typed).encode()),
-            sample=() if path else tuple(map(crc32, self._opening[:SAMPLE_SIZE])),
+            sample=self._sample(),
         )
 
     def batches(self) -> Iterator[Batch]:
@@ -237,26 +240,46 @@ class JobSource:
                 batch.version = shared.pop()
             else:
                 batch.stamps = [by_line[raw] for raw in inputs]
-        elif self.template and self.template.uses_number:
-            batch.stamps = [f"#{batch.first + index}" for index in range(len(inputs))]
+        elif self.template and (self.template.uses_number or self._inputs_name_programs):
+            numbered = enumerate(inputs, batch.first + 1)
+            batch.stamps = [self._stamp(self.template, raw, number) for number, raw in numbered]
         if self.columns:
-            batch.stamps = [
-                ascii(self.columns) + stamp for stamp in batch.stamps or [""] * len(inputs)
-            ]
+            columns = ascii(self.columns)
+            batch.stamps = [stamp + columns for stamp in batch.stamps or [""] * len(inputs)]
         return batch
+
+    def _stamp(self, template: Template, raw: bytes, number: int) -> str:
+        line = template.preview(self.values(raw), number) if self._inputs_name_programs else ""
+        return self._programs.of(named_programs(line)) + f"#{number}" * template.uses_number
 
     def _check_count(self, count: int) -> None:
         if count > sweeps.MAX_TASKS:
             raise FarmError(f"A job may have {sweeps.MAX_TASKS:,} tasks. Split this one.")
 
-    def _is_file(self) -> bool:
-        return self.kind in ("list", "table")
+    def _results_place(self) -> Literal["beside", "packed", "farm"]:
+        if self.kind == "folder" and self.action != "filter":
+            return "beside"
+        return "packed" if self.kind in ("list", "table") else "farm"
 
-    def _results_go_beside(self) -> bool:
-        # A command that writes `{}.out` itself would lose that file to its own empty output.
-        command = self.order.command or ""
-        writes_there = any(suffix in command for suffix in (".out", ".err"))
-        return self.kind == "folder" and self.action != "filter" and not writes_there
+    def _sample(self) -> tuple[int, ...]:
+        if self.path is None:
+            return tuple(map(crc32, self._opening[:SAMPLE_SIZE]))
+        if self.kind == "folder":
+            return ()
+        with open(self.path, "rb") as file:
+            return (crc32(file_digest(file, "sha256").digest()),)
+
+    def _refuse_a_script(self) -> None:
+        """Its lines would run one by one and out of order, each in a shell of its own."""
+        if self.kind != "list" or self.action != "shell" or not self._opening:
+            return
+        folder, name = os.path.split(str(self.path))
+        if is_script(name.lower().removesuffix(".sh"), self._opening[0]):
+            raise FarmError(
+                f"{self.path} is a script, not a list of commands. To run it as one task, give its "
+                f"folder: {shlex.join([folder or '.', '--glob', name])}. If each line is a "
+                "command of its own, save them as a .txt file with no #! line."
+            )
 
     def _prefix(self) -> str | None:
         if self.kind != "folder" or os.path.isabs(str(self.path)):
@@ -273,6 +296,15 @@ class JobSource:
 def _as_saved(cells: str) -> bytes:
     """A table is UTF-8 whatever the locale, which may have no way to write its text."""
     return cells.encode(errors="surrogateescape")
+
+
+def _own_program_on_path(command: str) -> list[str]:
+    """The system's programs and interpreters differ between machines, and are left out."""
+    program = line_invocation(command).program
+    path = shutil.which(program) if program and not os.path.dirname(program) else None
+    if path is None or os.path.basename(path).startswith("python"):
+        return []
+    return [path] if os.stat(path).st_uid or path.startswith(os.path.expanduser("~")) else []
 
 
 def _grouped(

@@ -56,6 +56,7 @@ class Job:
         self.after = opened.after
         self.feed = opened.feed  # Of the client that last submitted it.
         self.feeds: list[str] = []  # Of every client that has submitted or attached to it.
+        self.followers: set[str] = set()  # Feeds of the jobs that run after it.
         self.opened_time = self.last_time = opened.time
         self.complete = False  # Every input is listed.
         self.paused = ""  # "paused" or "interrupted".
@@ -70,6 +71,7 @@ class Job:
         self.strikes: dict[int, int] = {}  # Slaves lost while they held the task.
         self.refusals: dict[int, dict[str, str]] = {}  # Task, then slave, then reason.
         self.unpublished: set[int] = set()
+        self.superseded: dict[int, list[Completed]] = {}  # Whose files may still be beside it.
         self.emitted: list[Emitted] = []
         self.emitted_counts: dict[int, int] = {}
         self.stints: dict[str, Stint] = {}
@@ -206,8 +208,10 @@ class Job:
         """Let tasks that no slave holds run afresh."""
         self.tasks.move(tasks, WAITING)
         for task in ranges.each(tasks):
-            had_result = self._completion_of[task] >= 0
+            had_result = self.completion_of(task)
             if had_result:
+                if self.spec.results == "beside":
+                    self.superseded.setdefault(task, []).append(had_result)
                 self._completion_of[task] = -1
                 self.earlier[task] = _ONE_MORE[self.earlier[task]]
             had_failure = self.failures.pop(task, None) is not None

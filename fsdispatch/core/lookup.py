@@ -26,8 +26,10 @@ def job_to_resume(state: State, spec: JobSpec, is_watched: Callable[[Job], bool]
     identity = spec.identity
     kin = [job for job in reversed(state.jobs.values()) if job.spec.identity == identity]
     for job in sorted(kin, key=lambda job: job.spec.signature != spec.signature):
-        same = job.spec.signature == spec.signature
         stopped = state.has_ended(job) or (job.spec.attached and not is_watched(job))
+        # A pipe's start says nothing of its end, and a `run` prints the very list that it read.
+        unsure = spec.source == "stdin" or (not job.spec.patient and spec.sample != job.spec.sample)
+        same = job.spec.signature == spec.signature and (stopped or not unsure)
         if spec.path is not None:
             if same or stopped:
                 return job

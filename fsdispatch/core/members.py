@@ -47,7 +47,7 @@ class Slave:
         return (
             profile.capacity.fits(terms.demand) > 0
             and all(tag in profile.tags for tag in terms.needs)
-            and (not profile.only_for or profile.only_for in job.feeds)
+            and profile.only_for in ("", *job.feeds, *job.followers)
         )
 
 

@@ -91,7 +91,7 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     attached: bool = False  # Its submitter stays to watch it.
     patient: bool = True  # It waits for a healthy slave rather than fail for lack of one.
     signature: str = ""  # Equal when the very same command is typed again.
-    sample: tuple[int, ...] = ()  # Checksums of the first inputs, where no path names them.
+    sample: tuple[int, ...] = ()  # Checksums: of its list or table, or else of its first inputs.
     python: str = ""
     code: Code | None = None
 

@@ -129,6 +129,11 @@ class State:
         else:
             job.reopen(record)
         job.feeds.append(record.feed)
+        awaited = self.prerequisites(job)
+        while awaited:
+            if record.feed not in (earlier := awaited.pop()).followers:
+                earlier.followers.add(record.feed)
+                awaited += self.prerequisites(earlier)
         self.feeds[record.feed].job = job.number
         self.last_job = max(self.last_job, job.number)
         self.latest = self.active[job.number] = job
@@ -329,6 +334,9 @@ class State:
 
     def _published(self, job: Job, record: records.Published) -> None:
         job.unpublished.difference_update(ranges.each(record.tasks))
+        for task in ranges.each(record.tasks) if job.superseded else ():
+            if job.tasks[task] in (DONE, FAILED):
+                job.superseded.pop(task, None)
 
     def _term_began(self, record: records.TermBegan) -> None:
         self.term, self.term_ended = record, None

@@ -267,6 +267,10 @@ class Intake:
             return records.Answered(
                 refusal=f"There is no job {control.job}." if control.job else ""
             )
+        if control.verb in ("interrupt", "abort") and control.job is None:
+            others = (self._readers.get(feed) for feed in job.feeds if feed != reader.name)
+            if any(other and other.alive for other in others):
+                return records.Answered()  # The same command still runs elsewhere.
         if control.calls is not None and (promises := job.promises):
             found = (promises.task_of_call(reader.name, n) for n in ranges.each(control.calls))
             tasks = ranges.of(sorted(task for task in found if task is not None))

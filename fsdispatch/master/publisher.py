@@ -32,6 +32,7 @@ class Publisher:
         self._fewest = MIN_TASKS_ON_LOCAL_DISK if context.farm.disk.local else 1
         self._under_way: dict[int, set[int]] = {}
         self._failures: dict[tuple[int, int], int] = {}
+        self._diverted: dict[int, str] = {}  # An example for each job, until it has been told.
         self._not_before: dict[int, float] = {}
 
     @property
@@ -85,8 +86,16 @@ class Publisher:
                     "input": name,
                     "seconds": outcome and round(outcome.seconds, 6),
                 }
-            item = beside.Publication(task, name, summary, completion, outcome)
-            beside.publish(context.farm, store.files(job), item, writer)
+            superseded = []
+            for earlier in list(job.superseded.get(task, ())):
+                try:
+                    superseded.append(store.outcome(job, earlier, task))
+                except OSError as error:
+                    if context.farm.will_pass(error):
+                        raise
+            item = beside.Publication(task, name, summary, completion, outcome, superseded)
+            if diverted := beside.publish(context.farm, store.files(job), item, writer):
+                self._diverted.setdefault(job.number, diverted[0])
 
         errors, checked = {}, float("-inf")
         for task in versions:
@@ -114,6 +123,12 @@ class Publisher:
         if isinstance(errors, OSError):
             context.trouble(errors)
             return
+        if example := self._diverted.get(job.number):
+            self._diverted[job.number] = ""
+            context.journal.warn(
+                f"Job {job.number} found .out or .err files that it had not written, and kept "
+                f"them. Its own output is in files such as {os.path.basename(example)}."
+            )
         hopeless = []
         for task, error in errors.items():
             tries = self._failures[job.number, task] = self._failures.get((job.number, task), 0) + 1

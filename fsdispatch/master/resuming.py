@@ -9,7 +9,7 @@ from fsdispatch.core.messages import Batch, Inputs
 from fsdispatch.core.ranges import Ranges
 from fsdispatch.core.records import Completed
 from fsdispatch.core.tasks import DONE
-from fsdispatch.share.beside import is_published
+from fsdispatch.share.beside import is_intact
 from fsdispatch.share.disk import TRANSIENT
 from fsdispatch.share.packs import Store
 
@@ -135,7 +135,7 @@ class Matcher:
         if job.spec.results != "beside" or task in job.unpublished:
             return False
         name = os.fsdecode(store.input_of(job, task))
-        return not is_published(store.farm, store.files(job), name, completion)
+        return not is_intact(store.farm, store.files(job), name, completion)
 
 
 def _same_stamps(one: Batch, other: Batch) -> bool:

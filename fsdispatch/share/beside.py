@@ -2,21 +2,26 @@
 
 `.result.json` is removed first and renamed into place last, so whenever it exists the other two
 come from the attempt that it names. Every step can be repeated after a crash.
+
+An `.out` or `.err` that is not ours is never overwritten: the user or the task itself may have
+written it. The stream then goes to `.stdout` or `.stderr`, and `.result.json` says so.
 """
 
+import errno
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from fsdispatch.core.job import Job
 from fsdispatch.core.records import Completed
+from fsdispatch.share.disk import Writer
 from fsdispatch.share.farm import FORMAT, Farm
 from fsdispatch.share.logs import read_pieces
-from fsdispatch.share.packs import JobFiles, Outcome, Store
+from fsdispatch.share.packs import JobFiles, Outcome
 
 RESULT = "result.json"
+SUFFIXES = {"out": ("out", "stdout"), "err": ("err", "stderr")}
 
 
 class Publication(NamedTuple):
@@ -25,71 +30,136 @@ class Publication(NamedTuple):
     summary: dict[str, Any] | None  # None withdraws a result that is out of date.
     completion: Completed | None = None
     outcome: Outcome | None = None
+    superseded: Sequence[Outcome] = ()  # Earlier results, whose output may still be there.
+
+
+class Summary(NamedTuple):
+    """What a `.result.json` says of the files around it."""
+
+    attempt: str
+    paths: dict[str, str]
+    checks: dict[str, str]  # Of the streams that are not empty.
 
 
 def attempt_name(files: JobFiles, completion: Completed | None) -> str:
     return f"{files.token}-{completion.slave}-{completion.ticket}" if completion else files.token
 
 
-def publish(farm: Farm, files: JobFiles, item: Publication, writer: str) -> None:
+def publish(farm: Farm, files: JobFiles, item: Publication, writer: str) -> list[str]:
+    """Returns the paths that were used in place of files that are not ours."""
     disk = farm.disk
     result = files.beside(item.name, RESULT)
-    files.refresh_beside(item.name)
     files.refuse_links(item.name)
+    before = read_summary(farm, files, item.name)
     disk.remove(result)
     if item.summary is None:
-        return
-    outcome, completion = item.outcome, item.completion
-    for stream in ("out", "err"):
-        target = files.beside(item.name, stream)
-        if outcome and completion and stream in outcome.detail.spilled:
-            spill = files.spill(completion.slave, completion.ticket, item.task, stream, item.name)
-            try:
-                disk.rename(spill, target)
-            except FileNotFoundError:  # It was renamed before a crash, or its reply was lost.
-                names = disk.list(os.path.dirname(target))
-                if os.path.basename(spill) in names or os.path.basename(target) not in names:
-                    raise
-        else:
-            content = _inline_output(outcome, stream)
-            disk.put(target, content, "replace", files.file_mode, sync=bool(content))
-    summary = {"format": FORMAT, **item.summary, "attempt": attempt_name(files, completion)}
+        return []
+    paths = {stream: _write_stream(farm, files, item, stream, before) for stream in SUFFIXES}
+    summary = {
+        "format": FORMAT,
+        **item.summary,
+        "attempt": attempt_name(files, item.completion),
+        "files": {stream: os.path.basename(path) for stream, path in paths.items()},
+        "checks": {s: check for s in SUFFIXES if (check := _check_of(farm, item.outcome, s))},
+    }
     draft = os.path.join(os.path.dirname(result), f".fsdispatch-{files.token}-{writer}.json")
     text = json.dumps(summary).encode() + b"\n"
     disk.put(draft, text, "replace", files.file_mode, sync=not disk.local)  # To hear of no room.
     disk.rename(draft, result)
+    return [path for stream, path in paths.items() if not path.endswith(f".{stream}")]
 
 
-def is_published(farm: Farm, files: JobFiles, name: str, completion: Completed) -> bool:
-    """Whether the files beside the task are still those of this attempt."""
-    return _published_attempt(farm, files, name) == attempt_name(files, completion)
+def read_summary(farm: Farm, files: JobFiles, name: str) -> Summary:
+    try:
+        files.refresh_beside(name)
+        summary = json.loads(farm.disk.read(files.beside(name, RESULT)))
+        named, checks = summary.get("files", {}), dict(summary.get("checks", {}))
+        paths = {
+            stream: files.beside(name, other if named.get(stream, "").endswith(other) else usual)
+            for stream, (usual, other) in SUFFIXES.items()
+        }
+    except FileNotFoundError:
+        if not farm.is_mounted():
+            raise
+        return Summary("", {}, {})
+    except (NotADirectoryError, IsADirectoryError, ValueError, AttributeError, TypeError):
+        return Summary("", {}, {})
+    return Summary(str(summary.get("attempt")), paths, checks)
 
 
-def own_files(store: Store, job: Job, task: int, name: str) -> Iterator[str]:
+def is_intact(farm: Farm, files: JobFiles, name: str, completion: Completed) -> bool:
+    """Whether this attempt's files are still beside the task. Nobody misses an empty one."""
+    found = read_summary(farm, files, name)
+    return found.attempt == attempt_name(files, completion) and all(
+        farm.disk.exists(path) or os.path.basename(path) in farm.disk.list(os.path.dirname(path))
+        for stream, path in found.paths.items()
+        if stream in found.checks
+    )
+
+
+def own_files(farm: Farm, files: JobFiles, name: str) -> Iterator[str]:
     """Those of the three that are still as the job wrote them, with the proof of that last."""
-    farm, files, completion = store.farm, store.files(job), job.completion_of(task)
-    if _published_attempt(farm, files, name).partition("-")[0] != files.token:
+    found = read_summary(farm, files, name)
+    if found.attempt.partition("-")[0] != files.token:
         return
-    for stream in ("out", "err"):
-        path = files.beside(name, stream)
+    for stream, path in found.paths.items():
         with suppress(OSError):
-            outcome = store.outcome(job, completion, task) if completion else None
-            if os.path.isfile(path) and _holds_output(farm, path, outcome, stream):
+            if os.path.isfile(path) and _check(farm, read_pieces(farm, path)) == found.checks.get(
+                stream, ""
+            ):
                 yield path
     yield files.beside(name, RESULT)
 
 
-def _published_attempt(farm: Farm, files: JobFiles, name: str) -> str:
+def _write_stream(
+    farm: Farm, files: JobFiles, item: Publication, stream: str, before: Summary
+) -> str:
+    outcome, completion = item.outcome, item.completion
+    for suffix in SUFFIXES[stream]:
+        target = files.beside(item.name, suffix)
+        file: Writer | None = None
+        try:
+            file = farm.disk.open(target, "new", files.file_mode)
+        except FileExistsError:
+            if not _is_ours(farm, target, stream, item, before):
+                continue
+        if outcome and completion and stream in outcome.detail.spilled:
+            if file:
+                file.close()
+            spill = files.spill(completion.slave, completion.ticket, item.task, stream, item.name)
+            _move_spill(farm, spill, target, outcome.detail.spilled[stream])
+            return target
+        content = _inline_output(outcome, stream)
+        file = file or farm.disk.open(target, "replace", files.file_mode)
+        try:
+            file.write(0, content, sync=bool(content))
+        finally:
+            file.close()
+        return target
+    raise FileExistsError(errno.EEXIST, "Another file of that name is in the way", target)
+
+
+def _move_spill(farm: Farm, spill: str, target: str, check: str) -> None:
     try:
-        files.refresh_beside(name)
-        summary = json.loads(farm.disk.read(files.beside(name, RESULT)))
-    except FileNotFoundError:
-        if not farm.is_mounted():
+        farm.disk.rename(spill, target)
+    except FileNotFoundError:  # It was renamed before a crash, or its reply was lost.
+        farm.disk.list(os.path.dirname(target))
+        if _check(farm, read_pieces(farm, target)) != check:
             raise
-        return ""
-    except (NotADirectoryError, IsADirectoryError, ValueError):
-        return ""
-    return str(summary.get("attempt")) if isinstance(summary, dict) else ""
+
+
+def _is_ours(farm: Farm, path: str, stream: str, item: Publication, before: Summary) -> bool:
+    """It holds an output of this task, or the start of one whose writing was cut short."""
+    if os.path.islink(path) or os.path.isdir(path):
+        return False
+    outcomes = [item.outcome, *item.superseded]
+    inline = [_inline_output(outcome, stream) for outcome in outcomes]
+    start = farm.disk.read(path, 0, max(map(len, inline)) + 1)
+    if any(content.startswith(start) for content in inline):
+        return True
+    checks = [outcome.detail.spilled.get(stream) for outcome in outcomes if outcome]
+    checks.append(before.checks.get(stream))
+    return any(checks) and _check(farm, read_pieces(farm, path)) in checks
 
 
 def _inline_output(outcome: Outcome | None, stream: str) -> bytes:
@@ -98,11 +168,15 @@ def _inline_output(outcome: Outcome | None, stream: str) -> bytes:
     return outcome.stdout if stream == "out" else outcome.detail.stderr
 
 
-def _holds_output(farm: Farm, path: str, outcome: Outcome | None, stream: str) -> bool:
-    if outcome is None or stream not in outcome.detail.spilled:
-        content = _inline_output(outcome, stream)
-        return farm.disk.read(path, 0, len(content) + 1) == content
-    check = farm.seal.running_check()
-    for data in read_pieces(farm, path):
+def _check_of(farm: Farm, outcome: Outcome | None, stream: str) -> str:
+    spilled = outcome.detail.spilled if outcome else {}
+    return spilled.get(stream) or _check(farm, [_inline_output(outcome, stream)])
+
+
+def _check(farm: Farm, pieces: Iterable[bytes]) -> str:
+    """Empty for no content."""
+    check, is_empty = farm.seal.running_check(), True
+    for data in pieces:
         check.update(data)
-    return check.hexdigest() == outcome.detail.spilled[stream]
+        is_empty = is_empty and not data
+    return "" if is_empty else check.hexdigest()

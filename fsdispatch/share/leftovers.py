@@ -61,8 +61,8 @@ class Survey:
     def all_files_of(self, job: Job) -> Iterator[str]:
         files = self._store.files(job)
         if job.spec.results == "beside":
-            for task, name in self._task_names(job):
-                yield from beside.own_files(self._store, job, task, name)
+            for _, name in self._task_names(job):
+                yield from beside.own_files(self.farm, self._store.files(job), name)
         yield from (path for path, _ in self._named_after(job))
         yield files.folder
 

@@ -6,6 +6,8 @@ import sys
 import time
 from collections.abc import Sequence
 
+from fsdispatch.errors import FarmError
+
 # Terminal escapes and other controls, marks that reorder text, and undecodable bytes.
 _ACTIVE = "\0-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
 _ACTIVE_IN_BLOCK = re.compile(f"[{_ACTIVE}]")
@@ -44,13 +46,28 @@ class DataStream:
         self._decode = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode
 
     def write(self, data: bytes) -> None:
-        if self.is_terminal:
-            self._stream.write(inert_block(self._decode(data)))
-        else:
-            self._stream.buffer.write(data)
+        try:
+            if self.is_terminal:
+                self._stream.write(inert_block(self._decode(data)))
+            else:
+                self._stream.buffer.write(data)
+        except OSError as error:
+            raise _explained(error) from None
 
     def flush(self) -> None:
-        self._stream.flush()
+        try:
+            self._stream.flush()
+        except OSError as error:
+            raise _explained(error) from None
+
+
+def _explained(error: OSError) -> Exception:
+    if isinstance(error, BrokenPipeError):
+        return error
+    return FarmError(
+        f"Cannot write the output: {error.strerror}. Send it elsewhere; "
+        "`fsdispatch results` prints it again."
+    )
 
 
 def duration(seconds: float) -> str:

@@ -181,8 +181,9 @@ class FolderScan:
         return False
 
     def _is_result(self, name: str, base: str, neighbours: dict[str, os.DirEntry[str]]) -> bool:
-        if name.endswith((".out", ".err")):
-            return name[:-4] in self._candidates or base[:-4] + _RESULT_RECORD in neighbours
+        if name.endswith((".out", ".err", ".stdout", ".stderr")):
+            task, task_base = name.rpartition(".")[0], base.rpartition(".")[0]
+            return task in self._candidates or task_base + _RESULT_RECORD in neighbours
         return name.endswith(_RESULT_RECORD)
 
     def _reason_to_skip(self, name: str, entry: os.DirEntry[str]) -> str | None:
