@@ -28,7 +28,8 @@ from fsdispatch.share.opening import open_farm
 from fsdispatch.share.packs import Frame, JobFiles
 from fsdispatch.slot import calls
 from fsdispatch.slot.calls import BRAKE, ENTRY, USED, Eventful, Leg, LegEnd
-from fsdispatch.slot.protocol import Channel, Chunk
+from fsdispatch.slot.channel import Channel
+from fsdispatch.slot.protocol import Chunk
 from fsdispatch.slot.runner import CannotStart
 from fsdispatch.system import processes
 from fsdispatch.system.host import Host

@@ -6,7 +6,8 @@ import sys
 import weakref
 from contextlib import suppress
 
-from fsdispatch.slot.protocol import Channel, Chunk, Stop, Update
+from fsdispatch.slot.channel import Channel
+from fsdispatch.slot.protocol import Chunk, Stop, Update
 from fsdispatch.system import processes
 
 # The keeper's command line does not name the project: `pkill -9 -f fsdispatch` must leave it

@@ -8,6 +8,7 @@ from fsdispatch.actions.programs import verify_programs
 from fsdispatch.actions.shell import Invocation, line_invocation
 from fsdispatch.actions.stamps import files_stamp
 from fsdispatch.errors import FarmError
+from fsdispatch.slot import STRAY_GRACE_SECONDS
 from fsdispatch.slot.protocol import Setup
 from fsdispatch.slot.runner import (
     EXIT_POLL_SECONDS,
@@ -22,7 +23,6 @@ from fsdispatch.slot.turn import Interrupted, Turn
 from fsdispatch.system import processes
 from fsdispatch.system.processes import Child
 
-STRAY_GRACE_SECONDS = 1.0  # For what a task left running, such as `> >(gzip)`, to finish.
 CANNOT_EXECUTE = 126
 
 

@@ -12,7 +12,7 @@ import sys
 import tempfile
 import traceback
 
-from fsdispatch.slot.protocol import Channel
+from fsdispatch.slot.channel import Channel
 from fsdispatch.slot.serving import serve_slot
 from fsdispatch.system import processes
 from fsdispatch.system.identity import is_being_killed

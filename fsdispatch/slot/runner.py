@@ -8,8 +8,9 @@ import time
 from collections.abc import Sequence
 
 from fsdispatch.core.messages import FIELD_SEPARATOR
+from fsdispatch.slot.channel import Channel
 from fsdispatch.slot.posts import POSTS_VARIABLE
-from fsdispatch.slot.protocol import Channel, Setup
+from fsdispatch.slot.protocol import Setup
 from fsdispatch.slot.turn import Turn
 from fsdispatch.system import processes
 from fsdispatch.system.processes import Child

@@ -3,9 +3,10 @@
 import os
 
 from fsdispatch.errors import FarmError
+from fsdispatch.slot.channel import Channel
 from fsdispatch.slot.commands import CommandRunner
 from fsdispatch.slot.posts import PostBox
-from fsdispatch.slot.protocol import Channel, Chunk, Setup
+from fsdispatch.slot.protocol import Chunk, Setup
 from fsdispatch.slot.runner import CannotStart, Runner, Workplace
 from fsdispatch.slot.scripts import ScriptRunner
 from fsdispatch.slot.turn import Interrupted, Turn

@@ -10,8 +10,9 @@ import time
 from collections.abc import Callable, Sequence
 
 from fsdispatch.core.messages import Detail, Emission, Results
+from fsdispatch.slot.channel import Channel
 from fsdispatch.slot.posts import PostBox
-from fsdispatch.slot.protocol import Channel, Chunk, Stop, Update
+from fsdispatch.slot.protocol import Chunk, Stop, Update
 from fsdispatch.system import processes
 
 TICK_SECONDS = 0.1

@@ -16,8 +16,8 @@ import types
 from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 
-from fsdispatch.slot.commands import STRAY_GRACE_SECONDS
-from fsdispatch.slot.protocol import Channel
+from fsdispatch.slot import STRAY_GRACE_SECONDS
+from fsdispatch.slot.channel import Channel
 from fsdispatch.system import processes
 
 assert sys.platform != "win32"

@@ -8,7 +8,7 @@ import time
 
 from fsdispatch.actions.shell import Invocation
 from fsdispatch.api.flows import StepFailed
-from fsdispatch.slot.commands import STRAY_GRACE_SECONDS
+from fsdispatch.slot import STRAY_GRACE_SECONDS
 from fsdispatch.slot.runner import CannotStart
 from fsdispatch.slot.turn import REASON_CHARACTERS
 from fsdispatch.system import processes
