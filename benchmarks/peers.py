@@ -18,6 +18,7 @@ from benchmarks.tools import command, timed, write_lines
 OURS = "fsdispatch"
 WHOLE = "fsdispatch, whole command"
 BARE = "bare loop"
+PATIENCE_SECONDS = 7  # A contestant that has taken this long is not repeated.
 SERVERS = ["HyperQueue", "Ray", "dask"]
 
 Trial = Generator[float, None, None]  # Yields the seconds that each repeat took.
@@ -246,6 +247,8 @@ if __name__ == "__main__":
 
     with tools.scratch():
         trial = IMPORTED[sys.argv[1]].trial(sys.argv[2])
-        median = statistics.median(next(trial) for _ in range(tools.REPEATS))
+        seconds = [next(trial)]
+        while len(seconds) < tools.REPEATS and sum(seconds) < PATIENCE_SECONDS:
+            seconds.append(next(trial))
         trial.close()
-    print(median)
+    print(statistics.median(seconds))

@@ -137,3 +137,16 @@ def test_only_the_guilty_task_of_a_lost_ticket_fails():
         else:
             model.finish(slave.id, count=1, seconds=0.01)
     assert (list(job.failures), job.tasks.counts[DONE], generation) == ([guilty], 499, 3)
+
+
+def test_a_slave_that_was_only_out_of_touch_is_no_strike_against_its_task():
+    model = Model(a=1)
+    job, state = model.submit(1), model.state
+    profile = state.live["a.1"].profile
+    for incarnation in range(1, 20):
+        model.hand_out()
+        state.apply(records.SlaveGone(slave=f"a.{incarnation}", lost="silent", claimed=1))
+        state.apply(records.SlaveJoined(slave=f"a.{incarnation + 1}", profile=profile))
+        if incarnation == 8:
+            assert not job.failures
+    assert "took down" in job.failures[0].reason  # It may be what freezes them.

@@ -13,6 +13,7 @@ from fsdispatch.core.spec import Location
 from fsdispatch.core.tasks import CANCELLED, DONE, FAILED, HELD, WAITING, TaskTable
 
 _ONE_MORE = bytes(min(count + 1, 255) for count in range(256))
+_MAX_PARDONED_ATTEMPTS = 10
 _MEAN_WEIGHT = 20  # Recent tasks outweigh all older ones once there are this many.
 
 
@@ -186,6 +187,14 @@ class Job:
     def count_attempt(self, tasks: Ranges) -> None:
         for start, stop in tasks:
             self.earlier[start:stop] = self.earlier[start:stop].translate(_ONE_MORE)
+
+    def pardon(self, tasks: Ranges) -> None:
+        """Take back a strike. Not for ever: a task can also freeze each machine that runs it."""
+        for task in ranges.each(tasks):
+            if task in self.strikes and self.earlier[task] < _MAX_PARDONED_ATTEMPTS:
+                self.strikes[task] -= 1
+                if not self.strikes[task]:
+                    del self.strikes[task]
 
     def end(self, tasks: Ranges, state: int) -> None:
         self.tasks.move(tasks, state)

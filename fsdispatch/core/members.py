@@ -24,6 +24,7 @@ class Slave:
         self.last_offer: records.Allocated | None = None
         self.tickets: dict[int, OpenTicket] = {}
         self.to_stop: list[tuple[int, Ranges]] = []
+        self.struck: list[tuple[Job, Ranges]] = []  # The tasks that its loss counted against.
         self.report_line = 0
         self.done = 0
 

@@ -210,6 +210,10 @@ class State:
     def _slave_joined(self, record: records.SlaveJoined) -> None:
         slave = Slave(record.slave, record.profile)
         self.slaves[slave.key] = self.live[slave.key] = slave
+        before = self.slaves.get(f"{slave.id}.{int(slave.key.rpartition('.')[2]) - 1}")
+        if before and before.profile.process == slave.profile.process:
+            for job, tasks in before.struck:  # It was only out of touch.
+                job.pardon(tasks)
 
     def _slave_leaving(self, record: records.SlaveLeaving) -> None:
         if slave := self.live.get(record.slave):
@@ -229,7 +233,8 @@ class State:
             self._requeue(job, tasks, started=started, why=f"slave {slave.id} was lost")
             # A slave that serves one command dies with it, whenever a person kills that.
             if blamed and not slave.profile.only_for:
-                self._strike(job, job.tasks.find(WAITING, within=tasks), ticket)
+                slave.struck.append((job, job.tasks.find(WAITING, within=tasks)))
+                self._strike(*slave.struck[-1], ticket)
             self._review(job, record.time)
         for job in self.active.values():
             job.stints.pop(slave.key, None)
