@@ -37,7 +37,7 @@ def _nowhere(*_: object) -> Any:
 class _Journey(threading.local):
     ties: Ties | None = None  # None while a result is pickled: a promise then stays a promise.
     job: str = ""  # The token of the job that the call belongs to.
-    read_stored: Callable[[Location], bytes] = staticmethod(_nowhere)
+    load_stored: Callable[[Location], Any] = staticmethod(_nowhere)
     value_of: Callable[[str], Any] = staticmethod(_nowhere)
     promise_named: Callable[[str], Any] = staticmethod(_nowhere)
 
@@ -76,7 +76,7 @@ def unpickle(pickled: bytes) -> Any:
 
 
 def load_stored(file: str, offset: int, size: int) -> Any:
-    return pickle.loads(journey.read_stored(Location(file, offset, size)))
+    return journey.load_stored(Location(file, offset, size))
 
 
 def value_of(name: str) -> Any:

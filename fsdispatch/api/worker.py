@@ -8,7 +8,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -19,7 +19,7 @@ from fsdispatch.api.flows import StepFailed
 from fsdispatch.api.promise import Promise
 from fsdispatch.api.snapshot import SnapshotImporter
 from fsdispatch.api.steadiness import IMMUTABLE
-from fsdispatch.api.travel import journey
+from fsdispatch.api.travel import itself, journey
 from fsdispatch.core.messages import Effect
 from fsdispatch.core.spec import Location
 from fsdispatch.errors import FarmError
@@ -71,12 +71,12 @@ class Worker:
         self._call: task_api.Call | None = None
         self._encoder: tuple[str, Encoder] | None = None
         self._functions: dict[bytes, Callable[..., Any]] = {}
-        self._stored: dict[Location, bytes] = {}
+        self._stored: dict[Location, Callable[[], Any]] = {}
         self._frame = lru_cache(8)(lambda at: Frame(self._read(at)))
         self._link: SpaceLink | None = None
         if setup.spec.code:
             SnapshotImporter(self.farm, pickle.loads(self._read(setup.spec.code.at))).install()
-        journey.read_stored, journey.value_of = self._read_stored, self._value_of
+        journey.load_stored, journey.value_of = self._load_stored, self._value_of
         journey.promise_named = lambda name: Promise(journey.job, name, None)
 
     @property
@@ -205,13 +205,20 @@ class Worker:
             outcome.detail.delivered[value.delivered] if value.delivered else outcome.value
         )
 
-    def _read_stored(self, at: Location) -> bytes:
-        data = self._stored[at] = self._stored.pop(at, b"") or self._read(at)
-        while (
-            len(self._stored) > 1 and sum(each.size for each in self._stored) > STORED_CACHE_BYTES
-        ):
-            del self._stored[next(iter(self._stored))]
-        return data
+    def _load_stored(self, at: Location) -> Any:
+        """Each call gets a copy of its own, unless no call could change it."""
+        stored = self._stored
+        if at in stored:
+            stored[at] = stored.pop(at)
+            return stored[at]()
+        pickled = self._read(at)
+        value = pickle.loads(pickled)
+        stored[at] = (
+            partial(itself, value) if type(value) in IMMUTABLE else partial(pickle.loads, pickled)
+        )
+        while len(stored) > 1 and sum(each.size for each in stored) > STORED_CACHE_BYTES:
+            del stored[next(iter(stored))]
+        return value
 
     def _read(self, at: Location) -> bytes:
         return self._patiently(lambda: read_frame(self.farm, at))
