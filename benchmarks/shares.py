@@ -117,7 +117,7 @@ def _ours() -> str:
 
 def _in_lab(protocol: str, who: str) -> list[float]:
     lab = [tools.PROJECT / "tests/lab/netfs-lab", "--fs", protocol, "--delay", "1", "--"]
-    argv = [*lab, "lab", "on", "c1", sys.executable, "-m", "benchmarks.shares", who]
+    argv = [*lab, sys.executable, "-m", "benchmarks.shares", who]
     output = subprocess.check_output(argv, cwd=tools.PROJECT, text=True)
     return [float(word) for word in output.splitlines()[-1].split()]
 
