@@ -99,3 +99,10 @@ def test_a_subfolder_that_became_a_link_gets_no_results(site, outside):
     site.open_gate()
     assert "has become a link" in run.finish(1).err
     assert is_untouched(outside)
+
+
+def test_no_pack_is_written_through_a_linked_job_folder(site, farm, outside):
+    (site.flags / "jobs" / TOKEN).symlink_to(outside)
+    with pytest.raises(OSError, match="has become a link"):
+        folder_job(site, farm).create_log("01.1-1")
+    assert is_untouched(outside)

@@ -54,6 +54,8 @@ class JobFiles:
         with suppress(FileExistsError):
             disk.make_folder(self.folder, self._folder_mode)
             disk.sync_folder(os.path.dirname(self.folder))
+        if self.spec.results != "packed" and os.path.islink(self.folder):
+            raise OSError(errno.ELOOP, "The job's folder has become a link", self.folder)
         base = f"{self.token}-{writer}.{suffix}"
         file = disk.open(os.path.join(self.folder, base), "keep", self.file_mode)
         disk.sync_folder(self.folder)
