@@ -91,10 +91,20 @@ def is_intact(farm: Farm, files: JobFiles, name: str, completion: Completed) -> 
     """Whether this attempt's files are still beside the task. Nobody misses an empty one."""
     found = read_summary(farm, files, name)
     return found.attempt == attempt_name(files, completion) and all(
-        farm.disk.exists(path) or os.path.basename(path) in farm.disk.list(os.path.dirname(path))
-        for stream, path in found.paths.items()
-        if stream in found.checks
+        _is_there(farm, path) for stream, path in found.paths.items() if stream in found.checks
     )
+
+
+def _is_there(farm: Farm, path: str) -> bool:
+    """Not by `exists`, which also says no while the share is unwell."""
+    for is_last_look in (False, True):
+        try:
+            farm.disk.read(path, 0, 1)
+            return True
+        except FileNotFoundError:
+            if not is_last_look:
+                farm.disk.list(os.path.dirname(path))  # NFS may remember it as missing.
+    return False
 
 
 def own_files(farm: Farm, files: JobFiles, name: str) -> Iterator[str]:
