@@ -225,7 +225,7 @@ WORKS = {
 
 def _measure(work: str, who: str) -> float:
     argv = [sys.executable, "-m", "benchmarks.peers", work, who]
-    return float(command(*argv)[1].split()[-1])
+    return float(command(*argv)[1].rpartition(b"median ")[2].split()[0])
 
 
 def main(options: Namespace) -> None:
@@ -251,4 +251,4 @@ if __name__ == "__main__":
         while len(seconds) < tools.REPEATS and sum(seconds) < PATIENCE_SECONDS:
             seconds.append(next(trial))
         trial.close()
-    print(statistics.median(seconds))
+    print("median", statistics.median(seconds))

@@ -88,7 +88,7 @@ def _hyperqueue(slots: int) -> Iterator[Commands]:
     from hyperqueue import Job
     from hyperqueue.cluster import LocalCluster, WorkerConfig
 
-    with LocalCluster(Path("hq").absolute(), WorkerConfig(cores=slots)) as cluster:
+    with LocalCluster(worker_config=WorkerConfig(cores=slots)) as cluster:
         client = cluster.client()
 
         def run(argvs: list[list[str]]) -> None:

@@ -29,6 +29,7 @@ log = logging.getLogger("fsdispatch")
 
 IDLE_POLL_SECONDS = 0.5
 RETRY_SECONDS = 0.25
+BEATS_PER_CHECK = 10
 LOCAL_REPORT_SECONDS = 0.1
 SHARE_REPORT_SECONDS = 0.5
 WALL_TIME_MARGIN_SECONDS = 5.0
@@ -128,7 +129,8 @@ class SlaveLoop:
         if now >= self._next_beat:
             self._try(self._beat, now)
             self._try(self._tidy, now)
-            if slaves.has_successor(self._farm, self.who):  # It may die before it takes the flag.
+            # A successor may die before it takes the flag. That is rare, and asking is dear on SMB.
+            if not self._beats % BEATS_PER_CHECK and slaves.has_successor(self._farm, self.who):
                 self._give_way()
         if self._reported[1] == "left" and self._report.flushed == self._report.size:
             self.has_left = True
