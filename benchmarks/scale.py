@@ -75,6 +75,7 @@ def _keep_busy(
     label: str, slaves: int, seconds: float, rounds: int, master: psutil.Process
 ) -> None:
     wait_until(lambda: len(ledger("slave_joined")) == slaves, 1)
+    command("fsdispatch", "submit", write_lines("warm", ["sleep 1"] * slaves), "--wait")
     listing = write_lines(f"sleep{seconds}.txt", [f"sleep {seconds}"] * slaves * rounds)
     before = sum(master.cpu_times()[:2])
     whole = command("fsdispatch", "submit", listing, "--wait")[0]
@@ -87,15 +88,15 @@ def _keep_busy(
 def real() -> None:
     slaves = [["fsdispatch", "slave", "-j", "1"]] * 200
     with background(["fsdispatch", "master", "--watch"], *slaves) as (master, *_):
-        for seconds, rounds in ((5, 4), (1, 20)):
+        for seconds, rounds in ((5, 3), (1, 10)):
             _keep_busy("200 real", 200, seconds, rounds, psutil.Process(master.pid))
 
 
 def simulated() -> None:
-    for slaves in (500, 1000, 2000):
+    for slaves in (500, 2000):
         crowd = [sys.executable, "-m", "benchmarks.crowd", str(slaves)]
         with tools.scratch(), _delayed_master(), background(crowd):
-            _keep_busy(f"{slaves:,} simulated", slaves, 20, 3, psutil.Process())
+            _keep_busy(f"{slaves:,} simulated", slaves, 15, 2, psutil.Process())
 
 
 def speed_up() -> None:

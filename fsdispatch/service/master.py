@@ -14,6 +14,7 @@ from fsdispatch.share.ledger import DeposedError
 from fsdispatch.system.host import Host
 
 WIND_DOWN_SECONDS = 5.0
+GATHER_SECONDS_PER_SLAVE = 4e-5
 MAX_WATCHED_SLAVES = 32  # Past this, the events would cost more than the polls that they save.
 
 
@@ -96,6 +97,9 @@ class MasterService(Service):
             if self._farm.disk.local:
                 self._watch(wanted=self._gains_from_watching(loop))
             self._wake.wait(pause)
+            # A step goes through all slaves, so with many it must gather more than one's news.
+            if (slaves := len(loop.state.live)) > MAX_WATCHED_SLAVES:
+                self._host.sleep(slaves * GATHER_SECONDS_PER_SLAVE)
 
     def _gains_from_watching(self, loop: MasterLoop) -> bool:
         live = loop.state.live.values()

@@ -5,7 +5,6 @@ import logging
 from fsdispatch.service.threads import Service
 from fsdispatch.share import watching
 from fsdispatch.share.farm import Farm
-from fsdispatch.share.flags import flag_name
 from fsdispatch.slave.crew import Crew
 from fsdispatch.slave.enlisting import Enlistment, enlist
 from fsdispatch.slave.loop import Ending, SlaveLoop, SlaveSettings
@@ -54,8 +53,9 @@ class SlaveService(Service):
         slots = f"{settings.capacity.cpus} slot{'s' * (settings.capacity.cpus > 1)}"
         log.info("Slave %s is ready with %s on %s.", loop.who.id, slots, farm.root)
         # One that serves a single client nearly always has its master in the same process.
+        # Not the flag: watchdog would watch its folder, and wake every slave for every flag.
         unwatch = (
-            None if settings.only_for else watching.watch(farm, {flag_name(loop.who.id): False})
+            None if settings.only_for else watching.watch(farm, {f"tickets/{loop.who.id}": False})
         )
         try:
             pause = 0.0

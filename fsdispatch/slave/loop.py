@@ -86,8 +86,8 @@ class SlaveLoop:
 
     def hear(self, name: str) -> None:
         """A file has changed. Any thread may call it."""
-        if name == flag_name(self.who.id):
-            self._next_look = 0.0
+        if name == flag_name(self.who.id) or name.startswith(f"tickets/{self.who.id}/"):
+            self._next_look, self._last_activity = 0.0, self._host.now()
             self._crew.wake()
 
     def leave(self, ending: Ending) -> None:
@@ -230,8 +230,7 @@ class SlaveLoop:
             self._said_ready = True
         if self._wants_work or self._bench.has_idle_core:
             quiet = now - self._last_activity
-            sources = OWN_MASTER, flag_name(self.who.id)
-            pause = poll_interval(self._farm, quiet, IDLE_POLL_SECONDS, *sources)
+            pause = poll_interval(self._farm, quiet, IDLE_POLL_SECONDS, OWN_MASTER)
             if pause < IDLE_POLL_SECONDS:
                 self._next_look = min(self._next_look, now + self._host.jitter(pause))
 
