@@ -30,6 +30,7 @@ CSV_COLUMNS = (
     "reason",
 )
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
+_SIGN = re.compile(r"[=+\-@\uff1d\uff0b\uff0d\uff20\t\r]").search  # Most cells have none.
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 # A spreadsheet set to another separator would start a new cell, or row, at these.
 _FORMULA_WITHIN = re.compile(
@@ -102,7 +103,7 @@ class ResultsView:
         def line(cells: Iterable[object]) -> bytes:
             buffer.seek(0)
             buffer.truncate()
-            writer.writerow(_as_text(cell) if isinstance(cell, str) else cell for cell in cells)
+            writer.writerow([_as_text(c) if isinstance(c, str) and _SIGN(c) else c for c in cells])
             return buffer.getvalue().encode(errors="replace")
 
         columns = self._job.spec.columns
