@@ -1,6 +1,7 @@
 """`swarm` where no scheduler is needed, and shell completion. tests/lab has the real ones."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -45,7 +46,7 @@ def test_a_dry_run_shows_the_submission_and_touches_nothing(site, words, expecte
     key = site.write("key", "a secret of more than sixteen bytes")
     shown = site.run("swarm", *words, "--key-file", "key", "--dry-run", "--", "-x", "a b").out
     assert expected in shown
-    assert f"exec {sys.executable} " in shown
+    assert f"exec {os.path.dirname(sys.executable)}/python" in shown
     assert f"--key-file={key}" in shown
     assert "secret" not in shown
     assert not site.flags.exists()
