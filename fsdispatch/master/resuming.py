@@ -10,7 +10,6 @@ from fsdispatch.core.ranges import Ranges
 from fsdispatch.core.records import Completed
 from fsdispatch.core.tasks import DONE
 from fsdispatch.share.beside import is_intact
-from fsdispatch.share.disk import TRANSIENT
 from fsdispatch.share.packs import Store
 
 
@@ -122,7 +121,7 @@ class Matcher:
         try:
             read()
         except OSError as error:
-            if error.errno in TRANSIENT or not self._store.farm.is_mounted():
+            if self._store.farm.will_pass(error):
                 raise
             return False
         return True

@@ -98,9 +98,6 @@ class Turn:
             self._spill(stream)
             self.send()
 
-    def discard_output(self, stream: str) -> None:
-        self._output[stream].clear()
-
     def finish(
         self,
         exit_code: int | None = 0,
