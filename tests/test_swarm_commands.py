@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 from harness import wait_until
 
 from fsdispatch.swarm.recipe import Recipe
+from fsdispatch.swarm.slurm import Slurm
 
 AWKWARD = "-a b'c\"$(touch x)`touch x`;\n#$ -h\\"
 
@@ -29,7 +31,7 @@ def test_every_word_reaches_the_slave_as_it_was_typed(tmp_path):
 
 
 def test_a_failed_setup_starts_no_slave():
-    script = Recipe(python="echo", setup=("false",)).script()
+    script = Recipe(python="echo", setup=("(exit 99)",)).script()
     ended = subprocess.run(["bash", "-s"], input=script, text=True, capture_output=True)
     assert (ended.returncode, ended.stdout) == (1, "")
 
@@ -67,6 +69,25 @@ def test_a_dry_run_shows_the_submission_and_touches_nothing(site, words, expecte
 def test_bad_usage_names_the_remedy(site, words, remedy):
     assert remedy in site.run(*words.split(), status=2, env={"SLURM_JOB_ID": None}).err
     assert not site.flags.exists()
+
+
+def test_no_array_is_larger_than_slurm_allows_by_default(site):
+    shown = site.run("swarm", "slurm", "start", "2001", "--dry-run").out
+    assert re.findall(r"--array=1-(\d+)", shown) == ["1000", "1000", "1"]
+
+
+def test_idle_cpus_are_counted_where_sbatch_would_submit(tmp_path, monkeypatch):
+    sinfo = tmp_path / "sinfo"
+    sinfo.write_text(
+        '#!/bin/sh\ncase "$*" in *--partition=big) ;; *) echo "a main* 1/3/0/4" ;; esac\n'
+        'echo "b big 0/64/0/64"\n'
+    )
+    sinfo.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("SBATCH_PARTITION", raising=False)
+    assert Slurm(Recipe()).idle_cpus() == 3
+    monkeypatch.setenv("SBATCH_PARTITION", "big")
+    assert Slurm(Recipe()).idle_cpus() == 64
 
 
 def test_without_the_scheduler_heartbeats_still_list_and_stop_its_slaves(site):

@@ -52,7 +52,7 @@ def add(kind: str, given: Given, *, top_up: bool = False) -> int:
     farm, recipe = _prepare(given)
     system = BATCH_SYSTEMS[kind](recipe)
     if given["dry_run"]:
-        return _preview([system.submission(count)])
+        return _preview(system.submissions(count))
     assert farm
     if top_up and (present := len(in_service(_members(farm, kind, system.members())))):
         say(f"The swarm has {plural(present, 'slave')} already, running or queued.")
@@ -189,13 +189,13 @@ def _scale(kind: str, given: Given) -> int:
     farm, recipe = _prepare(given)
     system = None if hosts else BATCH_SYSTEMS[kind](recipe)
     if given["dry_run"]:
-        calls = [system.submission(most)] if system else map(Ssh(recipe).submission, hosts)
+        calls = system.submissions(most) if system else map(Ssh(recipe).submission, hosts)
         return _preview(list(calls))
     assert farm
     limits = Limits(most, given["interval"] or AUTO_INTERVAL_SECONDS)
     pulses = Pulses(farm, Host())
     if system:
-        system.submission(1)  # What can never work is an error, not a reason to back off.
+        system.submissions(1)  # What can never work is an error, not a reason to back off.
         system.members()
         if (reserve := given["leave_free"]) is not None:
             limits = limits._replace(spare_cpus=lambda: system.idle_cpus() - reserve)

@@ -1,6 +1,6 @@
 """Waking early when another process on this machine writes to a farm on a local disk.
 
-No event ever arrives from another machine, so everything also works by polling alone.
+A share reports no other machine's write, and a full queue drops events, so polling goes on.
 """
 
 import os
@@ -28,7 +28,7 @@ def watch(farm: Farm, names: dict[str, bool]) -> Callable[[], None]:
     kinds: list[type[events.FileSystemEvent]] = [events.FileModifiedEvent, events.FileCreatedEvent]
     observer.start()
     for name, recursive in names.items():
-        with suppress(OSError):  # Each user gets only so many watches.
+        with suppress(OSError):  # Each user gets only so many instances and watches.
             path = farm.path(name) if name else farm.root
             observer.schedule(Relay(), path, recursive=recursive, event_filter=kinds)
             if sys.platform == "linux":  # Elsewhere events come late, or not at all.

@@ -1,6 +1,5 @@
 """Slaves as the tasks of Grid Engine array jobs."""
 
-import getpass
 import os
 import re
 import time
@@ -12,7 +11,7 @@ import psutil
 
 from fsdispatch.errors import FarmError
 from fsdispatch.share.launches import LOGS
-from fsdispatch.swarm.launcher import Allocation, Call, Member, clock_seconds
+from fsdispatch.swarm.launcher import Allocation, Call, Member, clock_seconds, submitted_job
 from fsdispatch.swarm.recipe import SHELL, Recipe
 
 _JOB = re.compile(r"\d+(\.\d+)?")
@@ -25,7 +24,7 @@ class GridEngine:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
 
-    def submission(self, count: int) -> Call:
+    def submissions(self, count: int) -> list[Call]:
         recipe = self.recipe
         if odd := re.search(r"[,:$\n]", recipe.root):
             raise FarmError(
@@ -41,16 +40,17 @@ class GridEngine:
         if recipe.queue:
             argv += ["-q", recipe.queue]
         argv += [*recipe.site_options, "-terse", "-N", recipe.job_name, "-t", f"1-{count}"]
-        return Call(argv, recipe.script(f"--allocation={self.kind}"))
+        return [Call(argv, recipe.script(f"--allocation={self.kind}"))]
 
     def submit(self, count: int) -> list[str]:
-        said = self.submission(count).run()
-        if not (job := re.search(r"^(\d+)\.\d+-\d+:\d+$", said, re.MULTILINE)):
-            raise FarmError(f"qsub named no job. Check the options after `--`. {said[:400]}")
-        return [f"{job[1]}.{index + 1}" for index in range(count)]
+        [call] = self.submissions(count)
+        job = submitted_job(call, r"^(\d+)\.\d+-\d+:\d+$")
+        return [f"{job}.{index + 1}" for index in range(count)]
 
     def members(self) -> list[Member]:
-        jobs = _qstat("-g", "d", "-u", getpass.getuser()).iter("job_list")
+        # A job belongs to the user id, whatever $USER says. An sge_qstat file may hide states.
+        owner = psutil.Process().username()
+        jobs = _qstat("-g", "d", "-s", "prs", "-u", owner).iter("job_list")
         return [_member(job) for job in jobs if job.findtext("JB_name") == self.recipe.job_name]
 
     def cancellations(self, members: Sequence[Member]) -> list[Call]:
@@ -72,7 +72,9 @@ class GridEngine:
     def seconds_left(allocation: Allocation) -> float | None:
         """The job's or the queue's limit, less the time since this process began as the job."""
         job = Call(["qstat", "-j", allocation.name.partition(".")[0]]).run(20)
-        queue = Call(["qconf", "-sq", os.environ["QUEUE"]]).run(20)
+        # A queue's limits can differ from host to host.
+        instance = f"{os.environ['QUEUE']}@{os.environ['HOSTNAME']}"
+        queue = Call(["qconf", "-sq", instance]).run(20)
         limits = [
             limit
             for line in (job + queue).splitlines()
@@ -98,6 +100,8 @@ def _member(job: ElementTree.Element) -> Member:
         return Member(name, "leaving")
     if "E" in state:
         return Member(name, "error", f"`qstat -j {number}` says why")
+    if re.search("[sST]", state):
+        return Member(name, "queued", "suspended")
     if job.get("state") == "running":
         return Member(name, "starting")
     return Member(name, "queued", "held" if "h" in state else "")

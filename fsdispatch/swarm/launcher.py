@@ -1,6 +1,7 @@
 """What Slurm, Grid Engine and SSH have in common."""
 
 import os
+import re
 import shlex
 import subprocess
 from collections.abc import Sequence
@@ -11,8 +12,11 @@ from fsdispatch.errors import FarmError
 from fsdispatch.swarm.recipe import Recipe
 
 PATIENCE_SECONDS = 120
-# A user's own defaults would hide our jobs, and what this machine has would pass for theirs.
-_MISLEADING_VARIABLES = ("SQUEUE_", "SINFO_", "SCANCEL_", "SLURM_MEM_PER_", "CUDA_VISIBLE_DEVICES")
+_MISLEADING_VARIABLES = (
+    *("SQUEUE_", "SINFO_", "SCANCEL_"),  # A user's own defaults would hide our jobs,
+    *("SBATCH_WAIT", "SBATCH_ERROR"),  # or hold sbatch up and send the logs elsewhere.
+    *("SLURM_MEM_PER_", "CUDA_VISIBLE_DEVICES"),  # What this machine has would pass for theirs.
+)
 
 
 class Call(NamedTuple):
@@ -82,7 +86,7 @@ class Launcher(Protocol):
 class BatchSystem(Launcher, Protocol):
     def __init__(self, recipe: Recipe) -> None: ...
 
-    def submission(self, count: int) -> Call: ...
+    def submissions(self, count: int) -> list[Call]: ...
 
     def idle_cpus(self) -> int: ...
 
@@ -92,6 +96,14 @@ class BatchSystem(Launcher, Protocol):
 
     @staticmethod
     def seconds_left(allocation: Allocation) -> float | None: ...
+
+
+def submitted_job(call: Call, pattern: str) -> str:
+    """Submit. The pattern's first group finds the job's number in the answer."""
+    said = call.run()
+    if not (job := re.search(pattern, said, re.MULTILINE)):
+        raise FarmError(f"{call.argv[0]} named no job. Check the options after `--`. {said[:400]}")
+    return job[1]
 
 
 def origin(kind: str, name: str) -> str:

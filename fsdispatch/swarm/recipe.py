@@ -48,7 +48,8 @@ class Recipe(NamedTuple):
         words += [f"--{name}={value}" for name, value in values.items() if value is not None]
         words += [f"--tag={tag}" for tag in self.tags] + ["--when-idle"] * self.when_idle
         # The script may be on the shell's own input, where a command must not swallow it.
-        setup = [f"eval {shlex.quote(command)} </dev/null || exit" for command in self.setup]
+        # Its status is not passed on: Grid Engine would rerun the job on 99, and keep it on 100.
+        setup = [f"eval {shlex.quote(command)} </dev/null || exit 1" for command in self.setup]
         # `exec`, so that signals for the job reach the slave.
         return "\n".join([f"#!/bin/{SHELL}", *setup, f"exec {shlex.join(words)}", ""])
 

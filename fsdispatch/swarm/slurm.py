@@ -7,9 +7,10 @@ from math import ceil
 
 from fsdispatch.errors import FarmError
 from fsdispatch.share.launches import LOGS
-from fsdispatch.swarm.launcher import Allocation, Call, Member, clock_seconds
+from fsdispatch.swarm.launcher import Allocation, Call, Member, clock_seconds, submitted_job
 from fsdispatch.swarm.recipe import Recipe
 
+LARGEST_ARRAY = 1000  # What the default MaxArraySize allows.
 _JOB = re.compile(r"\d+(_\d+)?")
 
 
@@ -19,7 +20,10 @@ class Slurm:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
 
-    def submission(self, count: int) -> Call:
+    def submissions(self, count: int) -> list[Call]:
+        return [self._submission(size) for size in _array_sizes(count)]
+
+    def _submission(self, count: int) -> Call:
         recipe = self.recipe
         if "\\" in recipe.root:
             raise FarmError("Slurm cannot keep logs under a path with a backslash. Rename it.")
@@ -40,10 +44,11 @@ class Slurm:
         return Call(["sbatch", *defaults, *recipe.site_options, *fixed], script)
 
     def submit(self, count: int) -> list[str]:
-        said = self.submission(count).run()
-        if not (job := re.search(r"^(\d+)(;.*)?$", said, re.MULTILINE)):
-            raise FarmError(f"sbatch named no job. Check the options after `--`. {said[:400]}")
-        return [f"{job[1]}_{index + 1}" for index in range(count)]
+        names = []
+        for size in _array_sizes(count):
+            job = submitted_job(self._submission(size), r"^(\d+)(;.*)?$")
+            names += [f"{job}_{index + 1}" for index in range(size)]
+        return names
 
     def members(self) -> list[Member]:
         query = ["squeue", "--noheader", "--all", "--array", "--me", "--format=%i|%T|%r"]
@@ -56,7 +61,7 @@ class Slurm:
 
     def idle_cpus(self) -> int:
         """In the partition that was named, else in the default one."""
-        queue = self.recipe.queue
+        queue = self.recipe.queue or os.environ.get("SBATCH_PARTITION")
         query = ["sinfo", "--noheader", "--Node", "--format=%N %P %C"]
         said = Call([*query, f"--partition={queue}"] if queue else query).run()
         rows = re.findall(r"^(\S+) (\S+) \d+/(\d+)/", said, re.MULTILINE)
@@ -81,11 +86,17 @@ class Slurm:
         return clock_seconds(left) if re.fullmatch(r"[\d:-]+", left) else None  # Or UNLIMITED.
 
 
+def _array_sizes(count: int) -> list[int]:
+    return [min(left, LARGEST_ARRAY) for left in range(count, 0, -LARGEST_ARRAY)]
+
+
 def _member(job: str, state: str, reason: str) -> Member:
-    if state in ("RUNNING", "CONFIGURING"):
+    if state in ("RUNNING", "CONFIGURING", "RESIZING", "SIGNALING"):
         return Member(job, "starting")
-    if state == "COMPLETING":
+    if state in ("COMPLETING", "STAGE_OUT"):
         return Member(job, "leaving")
+    if state in ("SUSPENDED", "STOPPED"):
+        return Member(job, "queued", "suspended")
     if "requeued held" in reason.replace("_", " "):  # Its launch failed.
         return Member(job, "error", reason)
     return Member(job, "queued", "" if reason == "None" else reason)

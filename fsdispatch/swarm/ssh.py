@@ -9,6 +9,7 @@ from fsdispatch.swarm.launcher import Call, Member, origin
 from fsdispatch.swarm.recipe import SHELL, Recipe
 
 CONNECTIONS = 8  # Below sshd's default MaxStartups, in case all go through one jump host.
+_GREETING = "fsdispatch: the script has arrived"
 _HOST = re.compile(r"[\w\[][\w.@:%/\[\]-]*", re.ASCII)
 
 
@@ -34,15 +35,18 @@ class Ssh:
     def submission(self, host: str) -> Call:
         arguments = ["--background", f"--origin={origin(self.kind, host)}"]
         arguments += [f"--slots={self.recipe.slots}"] if self.recipe.slots else []
+        recipe = self.recipe._replace(setup=(f"echo {_GREETING}", *self.recipe.setup))
         # A script on the input needs no quoting for the login shell, whichever that is.
-        return Call(self._ssh(host, SHELL, "-s"), self.recipe.script(*arguments))
+        return Call(self._ssh(host, SHELL, "-s"), recipe.script(*arguments))
 
     def start_on(self, hosts: Sequence[str]) -> Iterator[tuple[str, FarmError | None]]:
         def start(host: str) -> tuple[str, FarmError | None]:
             try:
-                self.submission(host).run()
+                said = self.submission(host).run()
             except FarmError as error:
                 return host, error
+            if _GREETING not in said:  # A shell that is given no script succeeds too.
+                return host, FarmError("ssh ran no script. Drop -n, -f or StdinNull.")
             return host, None
 
         with ThreadPoolExecutor(CONNECTIONS) as pool:
@@ -71,4 +75,5 @@ class Ssh:
     def _ssh(self, host: str, *command: str) -> list[str]:
         # The first value that ssh is given for a setting wins.
         defaults = ["-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=15"]
+        defaults += ["-o", "RemoteCommand=none"]  # With one configured, ssh refuses ours.
         return ["ssh", *self.recipe.site_options, *defaults, "--", check_host(host), *command]

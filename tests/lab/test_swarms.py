@@ -31,17 +31,20 @@ class Cluster:
         family = psutil.Process(self._wrapper.pid).children(recursive=True)
         self._inside = next(each for each in family if each.name() in ("sh", "cat"))
 
-    def start(self, site, *argv):
+    def start(self, site, *argv, variables=()):
         env = {k: v for k, v in self._inside.environ().items() if k.startswith(("SLURM", "SGE"))}
         spaces = ["--mount", "--net", "--uts", "--ipc", "--pid"]
         enter = ["nsenter", "--target", self._inside.pid, *spaces, "env", "-C", site.path]
-        return site.start_program(*enter, *argv, env=env)
+        return site.start_program(*enter, *variables, *argv, env=env)
 
-    def start_swarm(self, site, *words):
-        return self.start(site, f"{SCRIPTS}/fsdispatch", "swarm", self.kind, *words)
+    def shell(self, site, line):
+        self.start(site, "sh", "-ec", line).finish()
 
-    def swarm(self, site, *words, status=0):
-        return self.start_swarm(site, *words).finish(status)
+    def start_swarm(self, site, *words, **options):
+        return self.start(site, f"{SCRIPTS}/fsdispatch", "swarm", self.kind, *words, **options)
+
+    def swarm(self, site, *words, status=0, **options):
+        return self.start_swarm(site, *words, **options).finish(status)
 
     def members(self, site, *words):
         return json.loads(self.swarm(site, "list", "--json", *words).out)
@@ -118,6 +121,54 @@ def test_a_wall_time_that_only_the_scheduler_knows(site, clusters, kind, limit):
     wait_until(lambda: not cluster.members(site), "an empty queue")
 
 
+def test_a_queues_limit_for_this_host_counts(site, clusters):
+    grid = clusters["gridengine"]
+    grid.shell(site, "qconf -mattr queue h_rt 0:30:00 all.q@grid1")
+    grid.swarm(site, "start", "1")
+    [member] = grid.serving(site, 1)
+    grid.swarm(site, "stop", "--now")
+    grid.shell(site, "qconf -purge queue h_rt all.q@grid1")
+    assert 1500 < member["seconds_left"] < 1800
+
+
+def test_a_users_defaults_hide_no_grid_engine_job(site, clusters):
+    grid, defaults = clusters["gridengine"], "$SGE_ROOT/$SGE_CELL/common/sge_qstat"
+    grid.swarm(site, "start", "2", *HELD["gridengine"])
+    grid.shell(site, f"echo '-s r' >{defaults}")
+    said = grid.swarm(site, "stop", variables=["USER=other", "LOGNAME=other"]).err
+    grid.shell(site, f"rm {defaults}")
+    assert "Cancelled" in said
+
+
+def test_a_users_defaults_neither_hold_sbatch_up_nor_move_the_log(site, clusters):
+    slurm = clusters["slurm"]
+    slurm.swarm(site, "start", "1", variables=["SBATCH_WAIT=1", "SBATCH_ERROR=/dev/null"])
+    slurm.serving(site, 1)
+    [log] = (site.flags / "logs").iterdir()
+    wait_until(lambda: "is ready" in log.read_text(), "the log")
+    slurm.swarm(site, "stop")
+
+
+def test_more_slaves_than_one_slurm_array_holds(site, clusters):
+    slurm = clusters["slurm"]
+    slurm.swarm(site, "start", "1002", *HELD["slurm"])
+    assert len(slurm.members(site)) == 1002
+    slurm.swarm(site, "stop")
+    wait_until(lambda: not slurm.members(site), "an empty queue")
+
+
+@pytest.mark.parametrize(
+    ("kind", "suspend"), [("slurm", "scontrol suspend"), ("gridengine", "qmod -sj")]
+)
+def test_a_suspended_job_is_listed_as_such(site, clusters, kind, suspend):
+    cluster = clusters[kind]
+    cluster.swarm(site, "start", "1", "--setup", f"trap '' USR1; cd {site.path}; >begun; sleep 300")
+    wait_until((site.path / "begun").exists, "the job to begin")
+    cluster.shell(site, f"{suspend} {cluster.members(site)[0]['name']}")
+    wait_until(lambda: cluster.members(site)[0]["note"] == "suspended", "the suspension")
+    cluster.swarm(site, "stop")
+
+
 @pytest.mark.parametrize("kind", BATCH)
 def test_auto_gives_a_chain_one_slave_and_an_impossible_task_none(site, clusters, kind):
     site.run("submit", "--command", "echo {}", ":::", "huge", "--cpus", "64")
@@ -187,6 +238,15 @@ def test_ssh_start_add_list_and_stop(site, clusters):
 
     unmounted = ssh.swarm(site, "start", "lab01", "--remote-flags", "/no/farm", *farm, status=2)
     assert "There is no farm at /no/farm" in unmounted.err
+
+
+def test_ssh_settings_that_would_start_no_slave(site, clusters):
+    ssh = clusters["ssh"]
+    assert "Drop -n" in ssh.swarm(site, "start", "lab01", "--", "-n", status=2).err
+    site.write("config", "Include /etc/ssh/ssh_config\nRemoteCommand tmux attach\n")
+    ssh.swarm(site, "start", "lab01", "-j1", "--", "-F", "config")
+    ssh.serving(site, 1)
+    ssh.swarm(site, "stop")
 
 
 def test_ssh_auto_passes_over_a_dead_host(site, clusters):
