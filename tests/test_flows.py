@@ -238,6 +238,7 @@ REFUSALS = {
     LEAF + '[inputs]\nx = "."': "holds the results too",
     LEAF + '[outputs]\nsteps = "a.out"': "cannot be called steps",
     step("a", "cat {typo}"): "no such input or output",
+    step("a", "echo 'a"): "step a: the command has a ' that is never closed",
     step("a", "true", outputs=OUT): "where its outputs go",
     step("a", "touch {o}", outputs='{ o = "../o" }'): "not a plain name",
     step("a", "cat < {x}") + '[inputs]\nx = "*.toml"': "several files",

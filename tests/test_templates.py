@@ -5,6 +5,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from fsdispatch.actions.placeholders import Columns
 from fsdispatch.actions.template import Template
 from fsdispatch.errors import FarmError
 
@@ -69,7 +70,7 @@ def test_a_value_is_one_literal_argument(text, value):
 @settings(derandomize=True, max_examples=8, deadline=None, database=None)
 @given(first=hostile, second=hostile)
 def test_several_values_are_separate_arguments(text, first, second):
-    assert run(Template(text, width=2), first, second) == f"[{first}][{second}]"
+    assert run(Template(text, Columns(width=2)), first, second) == f"[{first}][{second}]"
 
 
 @pytest.mark.parametrize(
@@ -106,7 +107,7 @@ def test_modifiers_and_simple_templates_need_no_shell(placeholder, value, expect
 )
 @pytest.mark.parametrize("columns", [(), ("name",)])
 def test_other_braces_pass_through(text, expected, columns):
-    assert run(Template(text, columns), "x y") == expected
+    assert run(Template(text, Columns(columns)), "x y") == expected
 
 
 def test_a_value_that_is_the_whole_script_is_run():
@@ -114,9 +115,15 @@ def test_a_value_that_is_the_whole_script_is_run():
 
 
 def test_columns_ignore_case_and_spaces():
-    template = Template("prog {learning rate} { FILE } {file.} {1}", ["Learning Rate", "file"])
+    template = Template(
+        "prog {learning rate} { FILE } {file.} {1}", Columns(["Learning Rate", "file"])
+    )
     assert template.fill(["007", "a.b"], 1).argv == ["prog", "007", "a.b", "a", "007"]
-    assert Template("prog {n} {N}", ["N", "n"]).fill(["1", "2"], 1).argv == ["prog", "2", "1"]
+    assert Template("prog {n} {N}", Columns(["N", "n"])).fill(["1", "2"], 1).argv == [
+        "prog",
+        "2",
+        "1",
+    ]
 
 
 def test_uses_number_and_program():
@@ -163,14 +170,14 @@ def test_a_nested_shell_that_lost_its_variables_fails():
 )
 def test_refusals_name_the_remedy(text, message):
     with pytest.raises(FarmError, match=message):
-        Template(text, ["name", "ab", "AB"])
+        Template(text, Columns(["name", "ab", "AB"]))
 
 
 @settings(derandomize=True, max_examples=500, deadline=None, database=None)
 @given(st.lists(st.sampled_from([*FRAGMENTS, "sh -c ", "{#}", "{x}", "<<", "$((", "${", "ssh "])))
 def test_any_text_compiles_or_is_refused(fragments):
     try:
-        template = Template("".join(fragments), ["a", "b"])
+        template = Template("".join(fragments), Columns(["a", "b"]))
     except FarmError:
         return
     os.fsencode("".join(template.fill(["1", "2"], 1).argv) + template.preview(["1", "2"], 1))

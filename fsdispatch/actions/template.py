@@ -6,12 +6,12 @@ A simple command then has its values put straight into its arguments. Anything e
 script that refers to environment variables, so no shell ever parses a value.
 """
 
-import os
 import re
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from fsdispatch.actions.placeholders import MODIFIERS, NUMBER, Columns, Field, Vocabulary
 from fsdispatch.actions.scanner import (
     ARITHMETIC,
     FIRST_MARK,
@@ -25,57 +25,31 @@ from fsdispatch.actions.scripts import POSIX_SHELLS, WINDOWS, program_name
 from fsdispatch.actions.shell import Invocation, direct_words, line_invocation
 from fsdispatch.errors import FarmError
 
-_NUMBER = -1
-
+_ONE_VALUE = Columns()
 _BRACES = re.compile(r"(?<!\$)\{([^{}]*)\}")
-_LIKE_A_COLUMN = re.compile(r" *[^\W\d](?:[\w -]|\.\w)*(?:/\.|//|/|\.)?")
 _PLAIN_VALUE = re.compile(r"[\w./-]+")
-
-
-def _without_extension(path: str) -> str:
-    return os.path.splitext(path)[0]
-
-
-def _base_name(path: str) -> str:
-    return os.path.basename(path.rstrip("/")) or path
-
-
-_MODIFIERS: dict[str, Callable[[str], str]] = {
-    "": str,
-    "/.": lambda path: _without_extension(_base_name(path)),
-    "//": lambda path: os.path.dirname(path.rstrip("/") or path) or ".",
-    "/": _base_name,
-    ".": _without_extension,
-}
-
-
-class _Field(NamedTuple):
-    position: int  # among the input's values, or _NUMBER
-    modifier: str
 
 
 class _Braces(NamedTuple):
     text: str
-    fields: list[_Field]  # empty if the braces name a value that does not exist
+    fields: list[Field]  # empty if the braces name a value that does not exist
 
 
 class Template:
-    """`columns` is a table's header, and `width` the number of values in each input."""
-
-    def __init__(self, text: str, columns: Sequence[str] = (), width: int = 1) -> None:
+    def __init__(self, text: str, vocabulary: Vocabulary = _ONE_VALUE) -> None:
+        self._vocabulary = vocabulary
         if not text.strip():
-            raise FarmError("--command is empty. Give a command, as in --command 'gzip -k {}'.")
-        self._columns = list(columns)
-        self._width = len(columns) or width
+            raise self._refusal("is empty. Give a command, as in --command 'gzip -k {}'.")
         self._braces: dict[str, _Braces] = {}
         self._locate(text)
-        if not self._places:
+        if not self._places and vocabulary.appends_values:
             self._append_values(text)
         self._fields = list(
             dict.fromkeys(field for mark in self._places for field in self._braces[mark].fields)
         )
-        self.uses_number: bool = _Field(_NUMBER, "") in self._fields
-        self._getters = [(field.position, _MODIFIERS[field.modifier]) for field in self._fields]
+        self.positions_used = {field.position for field in self._fields}
+        self.uses_number = NUMBER in self.positions_used
+        self._getters = [(field.position, MODIFIERS[field.modifier]) for field in self._fields]
         self._variables = [f"FSDISPATCH_VALUE_{n + 1}" for n in range(len(self._fields))]
         self._argument_formats = self._compile_arguments()
         if not self._argument_formats:
@@ -109,7 +83,7 @@ class Template:
 
     def _texts(self, values: Sequence[str], number: int) -> list[str]:
         return [
-            str(number) if position == _NUMBER else modify(values[position])
+            str(number) if position == NUMBER else modify(values[position])
             for position, modify in self._getters
         ]
 
@@ -117,12 +91,15 @@ class Template:
         """Find the placeholders in the text, and where each one stands."""
         self._braces.clear()
         marked = _BRACES.sub(self._mark, text)
-        places = {mark: Place() for mark in self._braces} if WINDOWS else Scanner(marked).scan()
+        try:
+            places = {m: Place() for m in self._braces} if WINDOWS else Scanner(marked).scan()
+        except FarmError as error:
+            raise self._refusal(str(error).removeprefix("--command ")) from None
         self._places: dict[str, Place] = {}
         for mark, braces in self._braces.items():
             place = places.get(mark)
             if place and braces.fields:
-                _refuse_if_unsafe(braces, place)
+                self._refuse_if_unsafe(braces, place)
                 self._places[mark] = place
                 continue
             if place:
@@ -133,66 +110,48 @@ class Template:
     def _append_values(self, text: str) -> None:
         self._locate(text.rstrip() + " {}")
         if not self._places or any(place.is_command for place in self._places.values()):
-            raise FarmError(
-                "--command has no placeholder, and an argument cannot be added at its end. "
+            raise self._refusal(
+                "has no placeholder, and an argument cannot be added at its end. "
                 "Write {} where the value belongs."
             )
 
     def _mark(self, match: re.Match[str]) -> str:
-        fields = self._fields_named(match[1])
+        fields = self._vocabulary.fields(match[1])
         if fields is None:
             return match[0]
         if len(self._braces) == MAX_MARKS:
-            raise FarmError(f"--command has over {MAX_MARKS} placeholders. Move it to a script.")
+            raise self._refusal(f"has over {MAX_MARKS} placeholders. Move it to a script.")
         mark = chr(FIRST_MARK + len(self._braces))
         self._braces[mark] = _Braces(match[0], fields)
         return mark
 
-    def _fields_named(self, inside: str) -> list[_Field] | None:
-        """What the text between braces stands for; None if it is nothing like a placeholder."""
-        if inside == "#":
-            return [_Field(_NUMBER, "")]
-        if inside in _MODIFIERS:
-            return [_Field(position, inside) for position in range(self._width)]
-        for modifier in filter(inside.endswith, _MODIFIERS):
-            name = inside.removesuffix(modifier)
-            if (position := self._column_position(name)) is not None:
-                return [_Field(position, modifier)]
-            if re.fullmatch(r"[1-9][0-9]{0,5}", name):
-                return [_Field(int(name) - 1, modifier)] if int(name) <= self._width else []
-        return [] if self._columns and _LIKE_A_COLUMN.fullmatch(inside) else None
-
-    def _column_position(self, name: str) -> int | None:
-        if not name.strip():
-            return None
-        for key in (str, lambda text: text.strip().casefold()):
-            matches = [n for n, column in enumerate(self._columns) if key(column) == key(name)]
-            if len(matches) > 1:
-                choices = " or ".join(f"{{{n + 1}}}" for n in matches)
-                raise FarmError(
-                    f"{{{name}}} in --command fits {len(matches)} columns of the table. "
-                    f"Rename one, or write {choices}."
-                )
-            if matches:
-                return matches[0]
-        return None
-
     def _refuse_if_mistyped(self, text: str, place: Place, before: str) -> None:
-        as_text = f"For literal braces, break them up with empty quotes: {{''{text[1:]}."
         if text[1].isdigit():
-            is_regex_count = before.endswith(("]", ")", r"\d", r"\w"))
-            if not is_regex_count:
-                values = "1 value" if self._width == 1 else f"{self._width} values"
-                raise FarmError(
-                    f"--command uses {text}, but each input has only {values}. "
-                    f"Use a lower number. {as_text}"
-                )
-        elif not (place.in_other_language or text == "{print}" or before.endswith(("%", "@"))):
-            columns = ", ".join(f"{{{column}}}" for column in self._columns if column)
-            raise FarmError(
-                f"--command uses {text}, but the table has no such column. "
-                f"Use one of {columns}. {as_text}"
+            is_meant = before.endswith(("]", ")", r"\d", r"\w"))  # A regex's count.
+        else:
+            is_meant = place.in_other_language or text == "{print}" or before.endswith(("%", "@"))
+        if not is_meant:
+            raise self._refusal(
+                f"uses {text}, but {self._vocabulary.why_unknown(text)} "
+                f"For literal braces, break them up with empty quotes: {{''{text[1:]}."
             )
+
+    def _refuse_if_unsafe(self, braces: _Braces, place: Place) -> None:
+        is_harmless = braces.fields[0].position == NUMBER and place.hazard == ARITHMETIC
+        if place.hazard and not is_harmless:
+            where, remedy = place.hazard
+            raise self._refusal(
+                f"has {braces.text} {where}, where a value cannot be kept literal. "
+                + remedy.replace("{}", braces.text)
+            )
+        if place.takes_one_word and len(braces.fields) > 1:
+            raise self._refusal(
+                f"has {braces.text} in a redirection or assignment, which takes one word, "
+                f"but {self._vocabulary.why_several(len(braces.fields))}"
+            )
+
+    def _refusal(self, complaint: str) -> FarmError:
+        return FarmError(f"{self._vocabulary.subject} {complaint}")
 
     def _compile_arguments(self) -> list[str]:
         """A format string for each argument, or none if the values must travel as variables."""
@@ -211,9 +170,9 @@ class Template:
 
     def _compile_script(self) -> Invocation:
         if WINDOWS:
-            raise FarmError(
-                "This --command needs a shell, and on Windows none can keep a value literal. "
-                "Move the command to a script, and use --command 'python script.py {}'."
+            raise self._refusal(
+                "needs a shell, and on Windows none can keep a value literal. "
+                "Move it to a script, and pass that the values, as in 'python script.py {}'."
             )
         # With `?`, a nested shell that lost the variables stops, and never runs with empty values.
         references = {
@@ -246,18 +205,3 @@ def _reaches_a_shell(words: list[str]) -> bool:
         ):
             return True
     return False
-
-
-def _refuse_if_unsafe(braces: _Braces, place: Place) -> None:
-    is_harmless = braces.fields[0].position == _NUMBER and place.hazard == ARITHMETIC
-    if place.hazard and not is_harmless:
-        where, remedy = place.hazard
-        raise FarmError(
-            f"--command has {braces.text} {where}, where a value cannot be kept literal. "
-            + remedy.replace("{}", braces.text)
-        )
-    if place.takes_one_word and len(braces.fields) > 1:
-        raise FarmError(
-            f"--command has {braces.text} in a redirection or assignment, which takes one word, "
-            f"but each input has {len(braces.fields)} values. Name them singly, as in {{1}}-{{2}}."
-        )

@@ -13,6 +13,7 @@ from itertools import chain
 from typing import Literal, NamedTuple
 from zlib import crc32
 
+from fsdispatch.actions.placeholders import Columns
 from fsdispatch.actions.programs import ProgramStamps
 from fsdispatch.actions.scripts import is_script, script_command
 from fsdispatch.actions.shell import line_invocation, named_programs
@@ -71,7 +72,8 @@ class JobSource:
         self._named_files = NamedFiles()
         self.kind, self._groups = self._open()
         self.action = self._choose_action()
-        self.template = Template(order.command, self.columns, self.width) if order.command else None
+        columns = Columns(self.columns, self.width)
+        self.template = Template(order.command, columns) if order.command else None
         command = order.command or order.filter or ""
         programs = named_programs(command)
         self._version = self._programs.of([*programs, *_own_program_on_path(command)])

@@ -94,10 +94,11 @@ class CommandRunner(ProcessRunner):
         spec = setup.spec
         self._template = None
         if spec.action == "command":
+            from fsdispatch.actions.placeholders import Columns
             from fsdispatch.actions.template import Template
 
             try:
-                self._template = Template(spec.command, spec.columns, spec.width)
+                self._template = Template(spec.command, Columns(spec.columns, spec.width))
             except FarmError as error:  # It passed when submitted, so another system can run it.
                 self.close()
                 raise CannotStart(str(error)) from None

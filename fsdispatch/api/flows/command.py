@@ -1,48 +1,44 @@
-"""A step's command: a template in which a name can stand for several values."""
+"""A step's command: a template in which a name can stand for several paths."""
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
 
+from fsdispatch.actions.placeholders import LIKE_A_NAME, Field, positions_of, readings
+from fsdispatch.actions.shell import Invocation
 from fsdispatch.actions.template import Template
-from fsdispatch.errors import FarmError
-
-_OWN_WORDS = {
-    "--command": "the command",
-    "the table has no such column": "the step has no such input or output",
-    " Use one of .": "",
-}
 
 
-class Command(Template):
-    def __init__(self, text: str, values: Mapping[str, Sequence[str]]) -> None:
-        self.values = [value for each in values.values() for value in each]
-        ends = accumulate(map(len, values.values()), initial=0)
-        self._positions = [range(*span) for span in pairwise(ends)]
-        try:
-            super().__init__(text, [*values, ""])  # With no column, a misspelt name would be text.
-        except FarmError as error:
-            message = str(error)
-            if "but each input has" in message:
-                message = message.partition("but each input has")[0] + (
-                    "but it stands for several files. Pass them as arguments, or use `each`."
-                )
-            for general, own in _OWN_WORDS.items():
-                message = message.replace(general, own)
-            raise FarmError(message) from None
-        used = {field.position for field in self._fields}
-        spans = zip(values, self._positions, strict=True)
-        self.names_used = [name for name, span in spans if span[0] in used]
+def names_used(command: str, counts: Mapping[str, int]) -> list[str]:
+    """`counts` says how many paths each name stands for. A mistake raises FarmError."""
+    names = _StepNames(counts)
+    used = Template(command, names).positions_used
+    return [name for name, span in zip(counts, names.spans, strict=True) if span.start in used]
 
-    def _fields_named(self, inside: str) -> list[Any] | None:
-        if not inside.lstrip()[:1].isidentifier():
-            return None  # As in `find -exec rm {} +`. A step's values have names only.
-        fields = super()._fields_named(inside)
-        return fields and [
-            field._replace(position=position)
-            for field in fields
-            for position in self._positions[field.position]
-        ]
 
-    def _append_values(self, text: str) -> None:
-        """A command gets only what it names."""
+def filled(command: str, paths: Mapping[str, Sequence[str]]) -> Invocation:
+    names = _StepNames({name: len(each) for name, each in paths.items()})
+    return Template(command, names).fill([path for each in paths.values() for path in each], 0)
+
+
+class _StepNames:
+    """The `Vocabulary` of a step: the names of its inputs and outputs."""
+
+    subject = "the command"
+    appends_values = False
+
+    def __init__(self, counts: Mapping[str, int]) -> None:
+        self._names = list(counts)
+        self.spans = [range(*ends) for ends in pairwise(accumulate(counts.values(), initial=0))]
+
+    def fields(self, inside: str) -> list[Field] | None:
+        for name, modifier in readings(inside):
+            if len(matches := positions_of(name, self._names)) == 1:
+                return [Field(position, modifier) for position in self.spans[matches[0]]]
+        return [] if LIKE_A_NAME.fullmatch(inside) else None
+
+    def why_unknown(self, braces: str) -> str:
+        names = ", ".join(f"{{{name}}}" for name in self._names)
+        return "the step has no such input or output." + (names and f" Use one of {names}.")
+
+    def why_several(self, count: int) -> str:
+        return "it stands for several files. Pass them as arguments, or use `each`."

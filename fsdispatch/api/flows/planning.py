@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from fsdispatch.actions.programs import ProgramStamps
 from fsdispatch.actions.shell import named_programs
-from fsdispatch.api.flows.command import Command
+from fsdispatch.api.flows.command import names_used
 from fsdispatch.api.flows.document import Document, Entry, choices, read_document
 from fsdispatch.api.flows.plan import GIVEN, Plan, Products, Source, Step
 from fsdispatch.api.flows.results import STEPS, SUFFIX
@@ -217,14 +217,14 @@ class _File:
     def _checked_command(self, entry: Entry, inputs: Wires, where: str) -> Wires:
         """The step's inputs, with those of the file's own that its command names."""
         offered = {k: w for k, w in self._inputs.items() if k not in entry.outputs} | inputs
-        values = {
-            key: [key] * (2 if wire.kind == "several" and key not in entry.each else 1)
+        counts = {
+            key: 2 if wire.kind == "several" and key not in entry.each else 1
             for key, wire in offered.items()
         }
-        if both := [key for key in entry.outputs if key in values]:
+        if both := [key for key in entry.outputs if key in counts]:
             raise FarmError(f"{where}: {both[0]} is both an input and an output. Rename one.")
         try:
-            used = Command(entry.command, values | {k: [k] for k in entry.outputs}).names_used
+            used = names_used(entry.command, counts | dict.fromkeys(entry.outputs, 1))
         except FarmError as error:
             raise FarmError(f"{where}: {error}") from None
         if entry.outputs and entry.outputs.keys().isdisjoint(used):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from fsdispatch.actions.programs import ProgramStamps, verify_programs
 from fsdispatch.actions.shell import named_programs
 from fsdispatch.api.flows import StepFailed
-from fsdispatch.api.flows.command import Command
+from fsdispatch.api.flows.command import filled
 from fsdispatch.api.flows.plan import GIVEN, Item, Plan, Products, Source, Step
 from fsdispatch.api.flows.program import run_program
 from fsdispatch.api.flows.results import ResultsFolder, Shelf
@@ -199,10 +199,9 @@ def _make_outputs(here: _Here, step: Step, items: dict[str, list[Item]], draft: 
         values[name] = [os.path.join(draft, file.rstrip("/"))]
         if file.endswith("/"):
             os.mkdir(values[name][0])
-    command = Command(step.command, values)
     variables = task_variables(here.setup, here.task, here.chunk.earlier)
     variables["PWD"] = os.getcwd()
-    exit_code, last_line = run_program(command.fill(command.values, 0), variables)
+    exit_code, last_line = run_program(filled(step.command, values), variables)
     if exit_code:
         raise StepFailed(describe_exit(exit_code, last_line))
     for name, file in step.outputs.items():
