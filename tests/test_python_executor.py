@@ -4,12 +4,14 @@ import ctypes
 import dataclasses
 import errno
 import gc
+import io
 import os
 import pickle
 import tempfile
 import threading
 import time
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import redirect_stdout
 from queue import SimpleQueue
 
 import psutil
@@ -19,6 +21,7 @@ from python_calls import Gate, identity, terminating
 
 from fsdispatch import Executor, FarmError, TaskError
 from fsdispatch.api.encoding import Blobs
+from fsdispatch.share.logs import READ_BYTES
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +52,21 @@ def test_a_call_has_the_environment_and_its_output_is_relayed(pool, capsys):
     pool.submit(lambda: print(os.environ["COLOUR"])).result()
     assert list(pool.map(print, "ab")) == [None, None]
     assert capsys.readouterr().out == "teal\na\nb\n"
+
+
+def test_long_output_keeps_the_letters_that_straddle_its_pieces(pool, capsys):
+    text = "a" + "é" * (READ_BYTES // 2)
+    pool.submit(print, text).result()
+    assert set(capsys.readouterr().out) == set("aé\n")
+
+
+def test_a_full_standard_output_costs_no_result(pool):
+    class Full(io.StringIO):
+        def write(self, text):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with redirect_stdout(Full()):
+        assert pool.submit(lambda: print("lost") or 7).result() == 7
 
 
 def test_exceptions_with_odd_constructors_come_back_as_themselves(pool):
@@ -243,6 +261,9 @@ def test_futures_fail_if_the_session_breaks(tmp_path, monkeypatch):
         ([], {"max_workers": 4}, "Use slots"),
         ([], {"retries": "2"}, "wrong type"),
         ([], {"timeout": 0}, "greater than 0"),
+        ([], {"needs": [1]}, "wrong type"),
+        ([], {"env": {"A=B": "c"}}, "cannot set 'A=B'"),
+        ([], {"env": {"A": "\0"}}, "cannot set 'A'"),
         ([], {"name": 7}, "printable"),
         ([], {"key_file": "no-such-key"}, "Cannot read the key"),
         (["no/such/flags"], {}, "does not exist"),

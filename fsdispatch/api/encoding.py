@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from fsdispatch.api.steadiness import IMMUTABLE, steadiness_test
+from fsdispatch.api.pickle_reuse import IMMUTABLE, unchanged_test
 from fsdispatch.api.travel import Stored, Ties, journey
-from fsdispatch.core.messages import FIELD_SEPARATOR
+from fsdispatch.core.messages import FIELD_SEPARATOR, Value
 from fsdispatch.core.spec import Location
 from fsdispatch.share.logs import Log
 from fsdispatch.share.opening import explained
-from fsdispatch.share.packs import JobFiles
+from fsdispatch.share.packs import JobFiles, Outcome
 
 LARGE_BYTES = 1 << 14
 REPEATED_BYTES = 256  # A function larger than this is stored once it is used twice.
@@ -49,6 +49,11 @@ def pickle_result(value: object) -> bytes:
         return pickle.dumps(value, _PROTOCOL)
     pickled: bytes = cloudpickle.dumps(value, _PROTOCOL)
     return pickled
+
+
+def pickle_in(outcome: Outcome, value: Value) -> bytes:
+    """What the task returned, or what it delivered to the promise that `value` names."""
+    return outcome.detail.delivered[value.delivered] if value.delivered else outcome.value
 
 
 def split_input(raw: bytes) -> tuple[int, int]:
@@ -109,10 +114,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class Encoder:
-    def __init__(self, job: str, blobs: Blobs) -> None:
+    """For the job with this token. `head` once for a function, then `encode` for each call."""
+
+    def __init__(
+        self, job: str, blobs: Blobs, on_new_function: Callable[[object], None] = lambda _: None
+    ) -> None:
+        self.job = job
         self.blobs = blobs
-        self.on_new_function: Callable[[object], None] = lambda _: None
-        self._job = job
+        self._on_new_function = on_new_function
         self._heads: dict[int, tuple[object, Head, Callable[[], bool]]] = {}
         self._functions_seen: set[int] = set()
         self._immutables: dict[int, _Large] = {}
@@ -122,8 +131,8 @@ class Encoder:
         known = self._heads.get(id(function))
         if known and known[2]():
             return known[1]
-        self.on_new_function(function)
-        ties, is_current = Ties(), steadiness_test(function)
+        self._on_new_function(function)
+        ties, is_current = Ties(), unchanged_test(function)
         pickled = self._pickle(function, ties, {})
         mark = b"" if is_current or repeated else STATEFUL
         repeated = repeated or hash(pickled) in self._functions_seen
@@ -169,7 +178,7 @@ class Encoder:
 
     def _pickle(self, value: object, ties: Ties, large: dict[int, _Large]) -> bytes:
         outer = journey.ties, journey.job
-        journey.ties, journey.job = ties, self._job
+        journey.ties, journey.job = ties, self.job
         try:
             file = io.BytesIO()
             pickler = _Pickler(file, _PROTOCOL)

@@ -2,7 +2,8 @@
 
 import pickle
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, Protocol, Self, TypeVar
 
@@ -83,6 +84,10 @@ class Promise(Future[T]):
             if first:
                 self.set_running_or_notify_cancel()  # Only this wakes `wait` and `as_completed`.
         return first
+
+    def _fail(self, error: BaseException) -> None:
+        with suppress(InvalidStateError):  # It was cancelled meanwhile.
+            self.set_exception(error)
 
     def _notice_waiters(self) -> None:
         self._waiters = _Waiters(self)

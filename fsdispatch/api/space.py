@@ -11,6 +11,7 @@ from typing import Any
 
 from fsdispatch.api.encoding import pickle_result
 from fsdispatch.api.errors import TransactionError
+from fsdispatch.api.shared_session import countdown
 from fsdispatch.api.task import Call, space
 from fsdispatch.api.travel import unpickle
 from fsdispatch.core.messages import Fields, Pattern, Put, Request, Seek, Settle, Withdraw
@@ -39,6 +40,11 @@ class SpaceLink(threading.local):
     def catch_up(self) -> None:
         """Wait until this process's state shows all that anyone had written by now."""
         self.session.await_answer(self.session.send(Withdraw("")))
+
+    def sizes(self) -> dict[str, int]:
+        self.catch_up()
+        with self.session.changed:
+            return {name: len(it.tuples) for name, it in self.session.state.spaces.named.items()}
 
     def ask(
         self, name: str, timeout: float | None, *requests: Request
@@ -120,13 +126,12 @@ class Space:
     ) -> tuple[Any, ...]:
         link, pattern = self._link(), _pattern(template)
         owner = link.transaction or (link.running_call().attempt if link.running_call else None)
-        deadline = None if timeout is None else time.monotonic() + timeout
+        seconds_left = countdown(timeout)
         while True:
             name = link.new_name()
-            left = None if deadline is None else max(0.0, deadline - time.monotonic())
-            fields = None
+            seek, fields = Seek(name, self.name, pattern, take, owner), None
             try:
-                answered, fields = link.ask(name, left, Seek(name, self.name, pattern, take, owner))
+                answered, fields = link.ask(name, seconds_left(), seek)
                 if not answered:
                     fields = link.ask(name, None, Withdraw(name))[1]
                 if fields is not None:

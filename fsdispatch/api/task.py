@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
 
 from fsdispatch.api.encoding import pickle_result
 from fsdispatch.api.promise import OpenPromise, Promise
+from fsdispatch.core.members import slave_id
 from fsdispatch.core.messages import AttemptId, Effect, Fields, Link, Load
 from fsdispatch.slot import posts
 
@@ -49,7 +50,7 @@ class Call:
             Link(len(self.children), name, list(ties.needs), list(ties.senders))
         )
         self.children.append(raw)
-        return Promise(self.worker.chunk.setup.token, name, None)
+        return Promise(encoder.job, name, None)
 
     def promise(self) -> OpenPromise[Any]:
         self.effect.promises.append(self.worker.new_name())
@@ -94,7 +95,7 @@ def space(name: str = "default") -> "Space":
 def current_task() -> TaskInfo:
     call = running_call("fsdispatch.current_task")
     chunk, task = call.worker.chunk, call.effect.task
-    slave = chunk.setup.slave.rpartition(".")[0]
+    slave = slave_id(chunk.setup.slave)
     return TaskInfo(f"{chunk.setup.job}.{task + 1}", chunk.earlier.get(task, 0) + 1, slave)
 
 

@@ -1,4 +1,8 @@
-"""What pickling and unpickling need to know about the call that they are part of."""
+"""How promises and stored objects travel inside pickles.
+
+`__reduce__` takes no arguments, so what it needs to know of the call is in `journey`. A pickle
+names one of the functions at the end of this file, which asks the loading thread's `journey`.
+"""
 
 import io
 import pickle

@@ -13,12 +13,11 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fsdispatch.api import task as task_api
-from fsdispatch.api.encoding import STATEFUL, Blobs, Encoder, pickle_result, split_input
-from fsdispatch.api.errors import one_line, pack_exception
-from fsdispatch.api.flows import StepFailed
+from fsdispatch.api.encoding import STATEFUL, Blobs, Encoder, pickle_in, pickle_result, split_input
+from fsdispatch.api.errors import StepFailed, one_line, pack_exception
+from fsdispatch.api.pickle_reuse import IMMUTABLE
 from fsdispatch.api.promise import Promise
 from fsdispatch.api.snapshot import SnapshotImporter
-from fsdispatch.api.steadiness import IMMUTABLE
 from fsdispatch.api.travel import itself, journey
 from fsdispatch.core.messages import Effect
 from fsdispatch.core.spec import Location
@@ -41,6 +40,7 @@ T = TypeVar("T")
 IDLE_SECONDS = 5.0
 STORED_CACHE_BYTES = 1 << 28
 FUNCTIONS_KEPT = 256
+_NO_HEAD = b"\0\0"  # No input starts so.
 
 
 class _Unable(BaseException):
@@ -69,7 +69,7 @@ class Worker:
         self._names_made = 0
         self._position = 0
         self._call: task_api.Call | None = None
-        self._encoder: tuple[str, Encoder] | None = None
+        self._encoder: Encoder | None = None
         self._functions: dict[bytes, Callable[..., Any]] = {}
         self._stored: dict[Location, Callable[[], Any]] = {}
         self._frame = lru_cache(8)(lambda at: Frame(self._read(at)))
@@ -88,19 +88,18 @@ class Worker:
     @property
     def encoder(self) -> Encoder:
         setup = self.chunk.setup
-        if self._encoder is None or self._encoder[0] != setup.token:
-            if self._encoder:
-                self._encoder[1].blobs.close()
+        if self._encoder is None or self._encoder.job != setup.token:
+            self._drop_encoder()
             blobs = Blobs(JobFiles(self.farm, setup.token, setup.spec), self.new_name())
-            self._encoder = setup.token, Encoder(setup.token, blobs)
-        return self._encoder[1]
+            self._encoder = Encoder(setup.token, blobs)
+        return self._encoder
 
     def new_name(self) -> str:
         self._names_made += 1
         return f"{self._name}-{self._names_made}"
 
     def link_to_spaces(self) -> "SpaceLink":
-        from fsdispatch.api.session import SharedSession
+        from fsdispatch.api.shared_session import SharedSession
         from fsdispatch.api.space import SpaceLink
 
         if self._link is None:
@@ -115,27 +114,20 @@ class Worker:
         link, self._link = self._link, None
         if link:
             link.session.close()
-        encoder, self._encoder = self._encoder, None
-        if encoder:
-            encoder[1].blobs.close()
+        self._drop_encoder()
         os.chdir(os.sep)  # So that the share can be unmounted.
         self._stored.clear()
         self._frame.cache_clear()
 
     def run_leg(self, leg: Leg) -> LegEnd:
+        """All in one loop, since this is what each call costs."""
         if leg.chunk:
             self.chunk, self.chunk_arrived = leg.chunk, time.monotonic()
         journey.job = self.chunk.setup.token
-        # The folder that a client on another machine stood in need not exist here.
-        folder = (
-            self.chunk.setup.cwd if os.path.isdir(self.chunk.setup.cwd) else os.path.expanduser("~")
-        )
-        with suppress(OSError):
-            os.chdir(folder)
-        folder = os.getcwd()
+        folder = _enter(self.chunk.setup.cwd)
         items, slate, clock = self.chunk.items, self._slate, time.perf_counter
         words, used = memoryview(slate).cast("q"), calls.FIRST_ENTRY
-        head, skip, function = b"\0\0", 0, print
+        head, skip, function = _NO_HEAD, 0, print  # Calls with one head share their function.
         for self._position in range(leg.start, len(items)):
             raw, began = items[self._position][1], clock()
             self.needs_attention, self._call = False, None
@@ -145,7 +137,7 @@ class Worker:
                     start, skip = split_input(raw)
                     function, head = self._function(raw[start:skip]), raw[:skip]
                     if head.endswith(STATEFUL) and not _is_plain(function):
-                        head = b"\0\0"
+                        head = _NO_HEAD
                 arguments = pickle.loads(raw[skip:])
                 if type(arguments) is tuple:
                     value = function(*arguments)
@@ -156,7 +148,7 @@ class Worker:
             except (_Unable, CannotStart) as lack:
                 return LegEnd(refusal=str(lack))
             except BaseException as error:
-                head, result = b"\0\0", _failure(error)
+                head, result = _NO_HEAD, _failure(error)
             arguments = value = None
             seconds = clock() - began
             if _flush_streams() or _current_folder() != folder:
@@ -170,6 +162,11 @@ class Worker:
             if words[BRAKE]:
                 break
         return LegEnd()
+
+    def _drop_encoder(self) -> None:
+        encoder, self._encoder = self._encoder, None
+        if encoder:
+            encoder.blobs.close()
 
     def _function(self, pickled: bytes) -> Callable[..., Any]:
         function = self._functions.get(pickled)
@@ -200,10 +197,7 @@ class Worker:
 
     def _value_of(self, name: str) -> Any:
         value = self.chunk.values[self.chunk.items[self._position][0]][name]
-        outcome = self._frame(value.at).outcome(value.task)
-        return pickle.loads(
-            outcome.detail.delivered[value.delivered] if value.delivered else outcome.value
-        )
+        return pickle.loads(pickle_in(self._frame(value.at).outcome(value.task), value))
 
     def _load_stored(self, at: Location) -> Any:
         """Each call gets a copy of its own, unless no call could change it."""
@@ -257,6 +251,13 @@ def _flush_streams() -> bool:
         _open_streams()
         return True
     return False
+
+
+def _enter(folder: str) -> str:
+    """The folder that a client on another machine stood in need not exist here."""
+    with suppress(OSError):
+        os.chdir(folder if os.path.isdir(folder) else os.path.expanduser("~"))
+    return os.getcwd()
 
 
 def _current_folder() -> str:

@@ -1,5 +1,5 @@
-"""Workflows: a TOML file of steps that wrap programs, run as the Python calls of one job."""
+"""Workflows: a TOML file of steps that wrap programs, run as the Python calls of one job.
 
-
-class StepFailed(Exception):
-    """Its text is the whole story: the fault is not in any Python code."""
+`document` reads a file, `planning` makes a `plan` of it, and `submitting` starts the job. Its
+`tasks` spawn one another, and have `running` make each step's outputs in the `results` folder.
+"""

@@ -7,7 +7,7 @@ import sys
 import time
 
 from fsdispatch.actions.shell import Invocation
-from fsdispatch.api.flows import StepFailed
+from fsdispatch.api.errors import StepFailed
 from fsdispatch.slot import STRAY_GRACE_SECONDS
 from fsdispatch.slot.runner import CannotStart
 from fsdispatch.slot.turn import REASON_CHARACTERS

@@ -22,7 +22,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from fsdispatch.api.flows import StepFailed
+from fsdispatch.api.errors import StepFailed
 from fsdispatch.api.flows.plan import Item, Product, Products
 from fsdispatch.api.flows.stamping import FOLDER, digest, folder_product, walk
 from fsdispatch.share.farm import Farm

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from fsdispatch.actions.programs import ProgramStamps, verify_programs
 from fsdispatch.actions.shell import named_programs
-from fsdispatch.api.flows import StepFailed
+from fsdispatch.api.errors import StepFailed
 from fsdispatch.api.flows.command import filled
 from fsdispatch.api.flows.plan import GIVEN, Item, Plan, Products, Source, Step
 from fsdispatch.api.flows.program import run_program

@@ -10,9 +10,9 @@ from fsdispatch.core import ranges, records
 from fsdispatch.core.job import OpenTicket
 from fsdispatch.core.members import Slave
 from fsdispatch.core.state import State
-from fsdispatch.core.tasks import first_of
 from fsdispatch.share.farm import Farm
 from fsdispatch.share.ledger import Rewritten
+from fsdispatch.views.overview import running_in
 
 Fate = Literal["done", "failed", "lost", "returned", "cancelled", "running"]
 
@@ -161,12 +161,4 @@ def _fate(record: records.Record) -> Fate:
 
 
 def _running(slave: Slave) -> list[tuple[OpenTicket, list[int]]]:
-    """Tasks start in order, so those that run are the first of each job that a slave holds."""
-    found = []
-    for stint in slave.stints:
-        room = stint.lanes
-        for ticket in stint.tickets.values():
-            if tasks := first_of(ticket.open, room):
-                found.append((ticket, tasks))
-                room -= len(tasks)
-    return found
+    return [held for stint in slave.stints for held in running_in(stint)]

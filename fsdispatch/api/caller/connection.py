@@ -1,11 +1,16 @@
-"""An Executor's threads: its session, a master in waiting, and perhaps a slave."""
+"""An Executor's farm, and its threads there: a session, a master in waiting, perhaps a slave."""
 
+import os
 import shutil
 import tempfile
 from contextlib import suppress
 from glob import escape, glob
+from operator import index
 
-from fsdispatch.api.session import SharedSession
+from fsdispatch.api.shared_session import SharedSession
+from fsdispatch.core.job import Job
+from fsdispatch.core.lookup import job_named
+from fsdispatch.core.messages import Control
 from fsdispatch.core.spec import Resources
 from fsdispatch.errors import FarmError
 from fsdispatch.master.election import MasterSettings
@@ -13,25 +18,35 @@ from fsdispatch.service.master import MasterService
 from fsdispatch.service.slave import SlaveService
 from fsdispatch.share import masters, opening
 from fsdispatch.slave.loop import SlaveSettings
+from fsdispatch.slot.calls import PYTHON
 from fsdispatch.system import machine
 from fsdispatch.system.host import Host
 
+StrPath = str | os.PathLike[str]
 PRIVATE_PREFIX = "fsdispatch-farm-"
 
 
 class Connection:
     def __init__(
-        self, root: str | None, slots: int | None, key_file: str | None, *, must_exist: bool
+        self,
+        farm: StrPath | None,
+        slots: int | None,
+        key_file: StrPath | None,
+        *,
+        must_exist: bool = False,
     ) -> None:
-        self.is_private = root is None
-        if root is None:
+        if isinstance(farm, int):
+            raise TypeError(f"The first argument is a farm's folder. Write Executor(slots={farm}).")
+        if slots is not None and index(slots) < (1 if farm is None else 0):
+            raise ValueError("slots must be greater than 0.")
+        key = None if key_file is None else os.fspath(key_file)
+        self.is_private = farm is None
+        if farm is None:
             _remove_dead_private_farms()
-            root, slots = tempfile.mkdtemp(prefix=PRIVATE_PREFIX), slots or machine.usable_cpus()
-        self._root = root
+            farm, slots = tempfile.mkdtemp(prefix=PRIVATE_PREFIX), slots or machine.usable_cpus()
+        self._root = root = os.fspath(farm)
         try:
-            self.farm = (opening.open_farm if must_exist else opening.open_or_create)(
-                root, key_file
-            )
+            self.farm = (opening.open_farm if must_exist else opening.open_or_create)(root, key)
             opening.check_trust(self.farm, pointed_at=True)  # Results are unpickled here.
             self.session = SharedSession(self.farm)
         except (OSError, FarmError) as error:
@@ -51,6 +66,24 @@ class Connection:
             service.start()
         if not self.is_private:
             self.session.watch_ledger()
+
+    def attach(self, name: str) -> Job:
+        """Make the newest Python job of this name the session's own."""
+        session = self.session
+        # Its answer comes after those to all that the first client left unanswered.
+        serial = session.send(Control("attach"))
+        while not session.await_answer(serial, 0.5):
+            self.check()
+        job = job_named(session.state, name)
+        if job is None or job.promises is None:
+            raise FarmError(f"The farm has no Python job called {name}. See `fsdispatch status`.")
+        if job.spec.python != PYTHON:
+            raise FarmError(
+                f"Job {name} was made with Python {job.spec.python}, and this is {PYTHON}. "
+                "Attach with the same version."
+            )
+        session.await_answer(session.send(Control("attach", job.number)))
+        return job
 
     def check(self) -> None:
         self._master.check()

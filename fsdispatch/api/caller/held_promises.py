@@ -5,11 +5,11 @@ It lets go of one when it waits for that promise, or for a call that depends on 
 
 from collections.abc import Iterable
 
-from fsdispatch.api.outbox import Outbox
+from fsdispatch.api.caller.outbox import Outbox
 from fsdispatch.core.messages import Hold
 
 
-class Holds:
+class HeldPromises:
     def __init__(self, outbox: Outbox) -> None:
         self.dependants: dict[str, set[str]] = {}  # Each promise counts among its own.
         self._outbox = outbox

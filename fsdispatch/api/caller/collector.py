@@ -1,5 +1,6 @@
 """Giving a client's futures their results as the ledger names them."""
 
+import codecs
 import sys
 from collections import deque
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from concurrent.futures import InvalidStateError
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from fsdispatch.api.encoding import pickle_in
 from fsdispatch.api.errors import BrokenPromise, TaskError, add_note, unpack_exception
 from fsdispatch.api.promise import Promise
 from fsdispatch.api.travel import journey, unpickle
@@ -17,18 +19,17 @@ from fsdispatch.core.members import slave_id
 from fsdispatch.core.messages import Value
 from fsdispatch.core.promises import Broken, Node, Promises
 from fsdispatch.service.session import Session
-from fsdispatch.share.disk import TRANSIENT
 from fsdispatch.share.packs import SUCCESS, Outcome
 from fsdispatch.views.text import inert_block
 
 
 class _Due(NamedTuple):
     promise: Promise[Any]
-    own: Node
+    own: Node  # The promise's own, where `outcome` may be of one that it was forwarded to.
     outcome: Value | Broken
 
 
-class Settlement:
+class Collector:
     """`step` runs on the session's thread. `watch` may be called from any."""
 
     def __init__(self, session: Session, promise_named: Callable[[str], Promise[Any]]) -> None:
@@ -36,8 +37,8 @@ class Settlement:
         self._promise_named = promise_named
         self._job: Job | None = None
         self._unplaced: deque[Promise[Any]] = deque()  # The ledger does not know them yet.
-        self._waiting: dict[Node, list[tuple[Promise[Any], Node]]] = {}
-        self._due: deque[_Due] = deque()
+        self._waiting: dict[Node, list[tuple[Promise[Any], Node]]] = {}  # By what must end.
+        self._due: deque[_Due] = deque()  # Their results are yet to be read.
 
     @property
     def is_idle(self) -> bool:
@@ -61,9 +62,9 @@ class Settlement:
             try:
                 self._settle(job, self._due[0])
             except OSError as error:
-                if error.errno in TRANSIENT or not self._session.farm.is_mounted():
+                if self._session.farm.will_pass(error):
                     return
-                fail(self._due[0].promise, TaskError(f"Its result cannot be read: {error}"))
+                self._due[0].promise._fail(TaskError(f"Its result cannot be read: {error}"))
             self._due.popleft()
         if self._unplaced:
             with self._session.changed:
@@ -74,16 +75,6 @@ class Settlement:
     def load(self, pickled: bytes) -> Any:
         journey.promise_named = self._promise_named
         return unpickle(pickled)
-
-    def relay_output(self, job: Job, task: int, outcome: Outcome) -> None:
-        """Print here what the call printed, as a local pool would have."""
-        row = Row(task, b"", job.completion_of(task), outcome)
-        for name, stream in (("out", sys.stdout), ("err", sys.stderr)):
-            if name == "out" or not outcome.detail.reason:
-                for data in output(self._session.store, job, row, name):
-                    with suppress(ValueError, AttributeError, BrokenPipeError):
-                        text = data.decode(errors="replace")
-                        stream.write(inert_block(text) if stream.isatty() else text)
 
     def _collect(self, job: Job, promises: Promises) -> None:
         if job is not self._job:  # The first look, or the ledger was read anew.
@@ -123,17 +114,15 @@ class Settlement:
             if error is None:
                 promise._mark_cancelled()
             else:
-                fail(promise, error)
+                promise._fail(error)
             return
         stored = self._session.store.frame(job, outcome.at).outcome(outcome.task)
         if stored.stdout or stored.detail is not SUCCESS:
-            self.relay_output(job, outcome.task, stored)
+            self._relay_output(job, outcome.task, stored)
         try:
-            value = self.load(
-                stored.detail.delivered[outcome.delivered] if outcome.delivered else stored.value
-            )
+            value = self.load(pickle_in(stored, outcome))
         except Exception as problem:
-            fail(promise, problem)
+            promise._fail(problem)
             return
         try:
             promise.set_result(value)
@@ -154,7 +143,7 @@ class Settlement:
         if completion and stored:
             where += f" on slave {slave_id(completion.slave)}"
             if own == cause:
-                self.relay_output(job, cause, stored)
+                self._relay_output(job, cause, stored)
         if stored and stored.value:
             error = unpack_exception(stored.value, where)
         else:
@@ -163,7 +152,13 @@ class Settlement:
             add_note(error, f"Raised by {where}, which this call depends on.")
         return error
 
-
-def fail(promise: Promise[Any], error: BaseException) -> None:
-    with suppress(InvalidStateError):
-        promise.set_exception(error)
+    def _relay_output(self, job: Job, task: int, outcome: Outcome) -> None:
+        """Print here what the call printed, as a local pool would have."""
+        row = Row(task, b"", job.completion_of(task), outcome)
+        for name, stream in (("out", sys.stdout), ("err", sys.stderr)):
+            if name == "out" or not outcome.detail.reason:  # The exception has the traceback.
+                pieces = output(self._session.store, job, row, name)
+                for text in codecs.iterdecode(pieces, "utf-8", "replace"):
+                    # A stream that is closed, absent or full is no fault of the call.
+                    with suppress(ValueError, AttributeError, OSError):
+                        stream.write(inert_block(text) if stream.isatty() else text)

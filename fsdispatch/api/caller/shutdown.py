@@ -6,34 +6,34 @@ import threading
 import weakref
 from contextlib import ExitStack, suppress
 
-from fsdispatch.api.client import Client
-from fsdispatch.api.connection import Connection
-from fsdispatch.api.mapping import MapResults
+from fsdispatch.api.caller.client import Client
+from fsdispatch.api.caller.mapping import Map
+from fsdispatch.core import ranges
+from fsdispatch.core.messages import Control, Listed
 
 ABORT_SECONDS = 3.0
 
-_unclosed: set["Lifetime"] = set()
+_unclosed: set["Shutdown"] = set()
 
 
-class Lifetime:
-    def __init__(self, owner: object, connection: Connection, client: Client) -> None:
+class Shutdown:
+    def __init__(self, owner: object, client: Client) -> None:
         self.takes_calls = True
-        self.maps: weakref.WeakSet[MapResults] = weakref.WeakSet()
-        self._connection = connection
+        self.maps: weakref.WeakSet[Map] = weakref.WeakSet()
         self._client = client
         self._pid = os.getpid()
         self._closing = threading.Lock()
-        self._on_drop = weakref.finalize(owner, self.shutdown, wait=False)
+        self._on_drop = weakref.finalize(owner, self.finish, wait=False)
         self._on_drop.atexit = False
         _unclosed.add(self)
 
-    def shutdown(self, *, wait: bool, cancel: bool = False) -> None:
+    def finish(self, *, wait: bool, cancel: bool = False) -> None:
         if not self._stop_taking_calls():
             return
         if wait:
-            self._finish(cancel)
+            self._wait_and_close(cancel)
         elif not self._client.is_closed:
-            threading.Thread(target=self._finish, args=[cancel], name="shutdown").start()
+            threading.Thread(target=self._wait_and_close, args=[cancel], name="shutdown").start()
 
     def terminate(self) -> None:
         client = self._client
@@ -41,8 +41,9 @@ class Lifetime:
             return
         try:
             with suppress(RuntimeError):  # It is closed already.
-                if client.is_open:
-                    client.cancel_all(spare_running=False)
+                if client.code.has_job:
+                    client.outbox.flush()
+                    client.outbox.add(Control("cancel"))
                     client.session.wait_until(client.has_ended, ABORT_SECONDS)
         finally:
             self._close()
@@ -53,11 +54,11 @@ class Lifetime:
         self._on_drop.detach()
         return self._pid == os.getpid()
 
-    def _finish(self, cancel: bool) -> None:
+    def _wait_and_close(self, cancel: bool) -> None:
         client = self._client
         try:
-            if cancel and client.is_open:
-                client.cancel_all(spare_running=True)
+            if cancel and client.code.has_job:
+                self._cancel_all_but_running()
             client.holds.let_go_of_all()
             client.outbox.flush()
             client.wait_until(client.has_ended)
@@ -75,21 +76,38 @@ class Lifetime:
         try:
             with self._closing:
                 if not client.is_closed:
-                    self._wind_up()
+                    self._disconnect()
         finally:  # Without the lock, because a callback may call `shutdown`.
-            for promise in client.settlement.unsettled():
+            for promise in client.collector.unsettled():
                 promise._mark_cancelled()
             client.callbacks.finish()
 
-    def _wind_up(self) -> None:
+    def _cancel_all_but_running(self) -> None:
+        client = self._client
+        client.outbox.flush()
+        client.wait_until(client.is_answered)
+        with client.session.changed:
+            spared = ranges.of(sorted(set(client.running_tasks())))
+            rest = ranges.split([(0, len(client.job.tasks))], spared)[1]
+        client.outbox.add(Control("cancel", tasks=rest))
+
+    def _disconnect(self) -> None:
+        """If the job has ended, first bring all its results home and mark it complete."""
         client = self._client
         try:
-            client.wind_up(list(self.maps))
+            with client.session.changed:
+                has_ended = client.code.has_job and client.error is None and client.has_ended()
+            if has_ended:
+                for each in list(self.maps):
+                    each.read_all()
+                client.outbox.add(Listed())
+                client.is_closing = True
+                client.wait_until(lambda: client.is_answered() and client.collector.is_idle)
         finally:
             client.is_closed = True
             _unclosed.discard(self)
-            self._connection.close()
-            client.blobs.close()
+            client.connection.close()
+            client.outbox.blobs.close()
 
 
 def _finish_all() -> None:
@@ -100,7 +118,7 @@ def _finish_all() -> None:
             if isinstance(last_error, KeyboardInterrupt):
                 stack.callback(each.terminate)
             else:
-                stack.callback(each.shutdown, wait=True)
+                stack.callback(each.finish, wait=True)
 
 
 def _disown_all() -> None:

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -10,6 +11,14 @@ from fsdispatch.service.session import Session
 from fsdispatch.share.farm import Farm
 
 SHUT_DOWN = "The Executor has been shut down."
+
+
+def countdown(timeout: float | None) -> Callable[[], float | None]:
+    """What is left of one timeout that several waits share."""
+    if timeout is None:
+        return lambda: None
+    deadline = time.monotonic() + timeout
+    return lambda: max(0.0, deadline - time.monotonic())
 
 
 class SharedSession(Session):

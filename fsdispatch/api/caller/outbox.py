@@ -4,7 +4,7 @@ import threading
 from collections import deque
 
 from fsdispatch.api.encoding import Blobs
-from fsdispatch.api.session import SharedSession
+from fsdispatch.api.shared_session import SharedSession
 from fsdispatch.api.travel import Ties
 from fsdispatch.core.messages import Batch, Link, Request
 
@@ -16,9 +16,9 @@ RETRY_SECONDS = 0.05
 class Outbox:
     def __init__(self, session: SharedSession, blobs: Blobs) -> None:
         self.calls = 0  # How many have been added.
-        self.is_heavy = False
+        self.is_heavy = False  # Too much waits to leave it to the session's thread.
+        self.blobs = blobs  # Written first, since the calls point into them.
         self._session = session
-        self._blobs = blobs
         self._requests: deque[Request] = deque()
         self._batch: Batch | None = None
         self._batch_bytes = 0
@@ -51,7 +51,7 @@ class Outbox:
                         batch.links.append(Link(position, "", [*ties.needs], [*ties.senders]))
             finally:  # A miscount after Ctrl-C would give later futures the wrong results.
                 self.calls = batch.first + len(batch.inputs) if batch else first
-            self.is_heavy = self.is_heavy or self._blobs.unflushed_bytes > BATCH_BYTES
+            self.is_heavy = self.is_heavy or self.blobs.unflushed_bytes > BATCH_BYTES
             return first
 
     def add(self, request: Request) -> None:
@@ -67,7 +67,7 @@ class Outbox:
                 count, self._batch, self.is_heavy = len(self._requests), None, False
             if count:
                 try:
-                    self._blobs.flush()
+                    self.blobs.flush()
                 except OSError as error:
                     self._session.trouble = error
                     return False

@@ -27,13 +27,13 @@ def travels_by_name(function: object) -> bool:
     return found is function
 
 
-def steadiness_test(function: object) -> Callable[[], bool] | None:
+def unchanged_test(function: object) -> Callable[[], bool] | None:
     """A call that is True for as long as the function's pickle, as of now, stays good.
 
     None if it takes along anything that can change unnoticed.
     """
     checks: list[_Check] = []
-    if not _is_steady(function, checks, set()):
+    if not _can_be_watched(function, checks, set()):
         return None
     if not checks:
         return lambda: True
@@ -47,7 +47,7 @@ def code_objects(code: CodeType) -> Iterator[CodeType]:
             yield from code_objects(constant)
 
 
-def _is_steady(value: Any, checks: list[_Check], seen: set[int]) -> bool:
+def _can_be_watched(value: Any, checks: list[_Check], seen: set[int]) -> bool:
     if (
         type(value) in IMMUTABLE
         or isinstance(value, ModuleType | CodeType)
@@ -55,7 +55,7 @@ def _is_steady(value: Any, checks: list[_Check], seen: set[int]) -> bool:
     ):
         return True
     if type(value) in (tuple, frozenset):
-        return len(value) < 100 and all(_is_steady(each, checks, seen) for each in value)
+        return len(value) < 100 and all(_can_be_watched(each, checks, seen) for each in value)
     if type(value) is not FunctionType or vars(value) or value.__kwdefaults__:
         return False
     if id(value) in seen:
@@ -64,7 +64,7 @@ def _is_steady(value: Any, checks: list[_Check], seen: set[int]) -> bool:
     for look in _dependencies(value):
         found = look()
         checks.append((look, found))
-        if found is not _MISSING and not _is_steady(found, checks, seen):
+        if found is not _MISSING and not _can_be_watched(found, checks, seen):
             return False
     return True
 
