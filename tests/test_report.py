@@ -90,6 +90,14 @@ def test_a_run_keeps_its_page_fresh_and_leaves_a_final_one(site):
     assert not [name for name in os.listdir(site.path) if name.startswith(".fsdispatch")]
 
 
+def test_a_failure_whose_output_was_removed_does_not_stop_the_report(site):
+    site.write("tasks/loud.sh", "seq 200000 >&2; exit 3")
+    site.run("run", "tasks", "-j", "1", "--nice", "0", status=1)
+    (site.path / "tasks/loud.sh.err").unlink()
+    site.run("report")
+    assert "loud.sh.err has been removed" in (site.path / "report.html").read_text()
+
+
 def test_the_graph_has_calls_promises_and_results(site):
     site.start_program(sys.executable, site.write("calls.py", CALLS)).finish()
     site.run("report", "-o", "graph.dot")

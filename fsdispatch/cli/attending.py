@@ -19,7 +19,7 @@ from fsdispatch.service.slave import SlaveService
 from fsdispatch.service.submitting import Submission
 from fsdispatch.service.threads import Service
 from fsdispatch.slave.loop import SlaveSettings
-from fsdispatch.views import reporter
+from fsdispatch.views import job_lines
 from fsdispatch.views.reporter import Reporter
 
 TICK_SECONDS = 0.1
@@ -171,7 +171,7 @@ class Attendance:
         seconds = time.monotonic() - self.reporter.began
         flags = self._flags if self._flags != os.environ.get("FSDISPATCH_FLAGS") else None
         for job in jobs:
-            for line in reporter.summary(self.session, job, seconds, flags):
+            for line in job_lines.summary(self.session, job, seconds, flags):
                 self.reporter.say(line)
         # Among Python calls, cancelling the losers of a race is part of succeeding.
         fine = (
@@ -209,11 +209,11 @@ class Attendance:
             job = session.job
             if job is None or not session.feed.is_answered(session.state, submission.listed):
                 return
-            line = reporter.opening_line(job)
+            line = job_lines.opening_line(job)
         self._has_opened = True
         self.reporter.say(line)
         scan = submission.source.scan
-        for line in reporter.skipped_lines(scan.skipped if scan else {}):
+        for line in job_lines.skipped_lines(scan.skipped if scan else {}):
             self.reporter.say(line)
 
     def _print_outputs(self, *, to_the_end: bool) -> None:

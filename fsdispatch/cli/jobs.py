@@ -20,7 +20,7 @@ from fsdispatch.service.delivery import deliver
 from fsdispatch.service.session import Session
 from fsdispatch.service.submitting import Submission
 from fsdispatch.share import opening
-from fsdispatch.views import reporter
+from fsdispatch.views import job_lines
 from fsdispatch.views.text import DataStream, inert, say
 
 
@@ -208,9 +208,9 @@ def _send(session: Session, submission: Submission, *, stay: bool) -> None:
     answered = deliver(session, session.feed.serial)
     with session.changed:
         job = session.job if answered else None
-        say(reporter.opening_line(job) if job else "The job is stored, for the next master.")
+        say(job_lines.opening_line(job) if job else "The job is stored, for the next master.")
     scan = submission.source.scan
-    for line in reporter.skipped_lines(scan.skipped if scan else {}):
+    for line in job_lines.skipped_lines(scan.skipped if scan else {}):
         say(line)
     if job and not stay:
         print(job.number)
@@ -252,6 +252,6 @@ def _preview(source: JobSource) -> int:
             out.write(os.fsencode(line) + b"\n")
     if source.action == "filter":
         say(f"Each line would go to: {inert(source.order.filter or '')}")
-    for line in reporter.skipped_lines(source.scan.skipped if source.scan else {}):
+    for line in job_lines.skipped_lines(source.scan.skipped if source.scan else {}):
         say(line)
     return 0

@@ -1,25 +1,21 @@
 """Telling a person how the work goes: in plain lines here, or live in `console`."""
 
-import shlex
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from itertools import islice
 from typing import NamedTuple
 
 from fsdispatch.core import health, ranges, records
 from fsdispatch.core.job import Job
 from fsdispatch.core.members import slave_id
-from fsdispatch.core.tasks import CANCELLED, FAILED
 from fsdispatch.service.session import Session
 from fsdispatch.views import overview
 from fsdispatch.views.history import Narrator
-from fsdispatch.views.text import DataStream, duration, inert, plural, say
+from fsdispatch.views.text import DataStream, duration, inert, say
 
 PROGRESS_SECONDS = 5.0
 STUCK_SECONDS = 2.0
 FAILURES_NAMED = 50
-SKIPPED_NAMED = 4
 
 
 class Ending(NamedTuple):
@@ -141,38 +137,3 @@ class Reporter:
         where = f" ({where})" if (where := self.where(ending)) else ""
         verdict, why = ("FAILED", f": {inert(ending.reason)}") if ending.reason else ("done", "")
         return f"{verdict} {ending.job.label(ending.task)} {self.name(ending)}{where}{why}"
-
-
-def opening_line(job: Job) -> str:
-    total = job.tasks.total
-    return (
-        f"Job {job.number} ({inert(job.spec.name)}): {plural(total, 'task')}: {job.kept:,} already "
-        f"done, {job.adopted:,} still running, {total - job.kept - job.adopted:,} to run."
-    )
-
-
-def skipped_lines(skipped: dict[str, list[str]]) -> Iterator[str]:
-    for reason, names in skipped.items():
-        more = f" and {len(names) - SKIPPED_NAMED:,} more" if len(names) > SKIPPED_NAMED else ""
-        yield inert(f"Skipped ({reason}): {', '.join(names[:SKIPPED_NAMED])}{more}")
-
-
-def summary(session: Session, job: Job, seconds: float, flags: str | None) -> Iterator[str]:
-    """How a job ended. `flags` is what the user must type to reach this farm, if anything."""
-    state, counts = session.state, overview.count_tasks([job])
-    farm = f" --flags {shlex.quote(flags)}" if flags else ""
-    yield f"Job {job.number} ({inert(job.spec.name)}): {counts} in {duration(seconds)}."
-    for task in islice(ranges.each(job.tasks.find(FAILED)), FAILURES_NAMED):
-        name = inert(overview.label_or_blank(session.store, job, task), 80)
-        yield f"  {name} failed: {inert(job.failures[task].reason)}"
-        yield f"    fsdispatch show {job.label(task)}{farm}"
-    if counts.failed > FAILURES_NAMED:
-        yield f"  To list all {counts.failed:,}: fsdispatch results {job.number} --failed{farm}"
-    if job.paused == "interrupted" and job.tasks.unfinished:
-        yield "Interrupted. Type the same command again to go on."
-    elif job.tasks.unfinished:
-        yield f"The rest wait: {inert(health.why_waiting(state, job))}."
-    elif not job.complete and not job.tasks.counts[CANCELLED]:
-        yield "Its submitter stopped before all the inputs were in. Submit it again."
-    if counts.failed:
-        yield f"To run the failed tasks again: fsdispatch retry {job.number}{farm}"

@@ -10,7 +10,7 @@ from fsdispatch.share.packs import Store
 from fsdispatch.system.host import Host
 from fsdispatch.views import overview
 from fsdispatch.views.overview import Counts, HeldTask, JobRow, SlaveRow
-from fsdispatch.views.text import duration, inert, plural, table
+from fsdispatch.views.text import duration, first_few, inert, plural, table
 
 ENDED_JOBS_SHOWN = 10
 TASKS_SHOWN = 3
@@ -72,7 +72,7 @@ def describe(status: Status) -> str:
     if hidden:
         lines.append(f"and {plural(len(hidden), 'older job')}; --json lists all")
     slaves = [
-        (row.id, row.host, row.state, f"{len(row.tasks)}/{row.slots}", f"{row.done:,}", holds(row))
+        (row.id, row.host, row.state, f"{len(row.tasks)}/{row.slots}", f"{row.done:,}", _holds(row))
         for row in status.slaves
     ]
     header = ("SLAVE", "HOST", "STATE", "SLOTS", "DONE", "HOLDS")
@@ -80,10 +80,8 @@ def describe(status: Status) -> str:
     return "\n".join(lines)
 
 
-def holds(row: SlaveRow) -> str:
-    shown = ", ".join(map(_held, row.tasks[:TASKS_SHOWN]))
-    more = len(row.tasks) - TASKS_SHOWN
-    return row.note or (f"{shown} and {more} more" if more > 0 else shown)
+def _holds(row: SlaveRow) -> str:
+    return row.note or first_few(list(map(_held, row.tasks)), TASKS_SHOWN)
 
 
 def _held(task: HeldTask) -> str:

@@ -16,6 +16,7 @@ from fsdispatch.share.logs import read_pieces
 from fsdispatch.share.packs import Store
 from fsdispatch.system.host import Host
 from fsdispatch.views import overview
+from fsdispatch.views.excerpts import tail_of
 from fsdispatch.views.text import DataStream, duration, inert, inert_block, say, timestamp
 
 TAIL_BYTES = 16_000
@@ -36,9 +37,7 @@ def describe_task(state: State, store: Store, job: Job, task: int) -> Iterator[s
         yield f"Emitted   {len(emitted) - EMISSIONS_SHOWN:,} earlier results, then:"
     yield from (f"Emitted   {inert(text)}" for text in emitted[-EMISSIONS_SHOWN:])
     for stream in ("out", "err"):
-        tail, size = b"", 0
-        for data in _output_so_far(store, job, task, stream, 0):
-            tail, size = (tail + data)[-TAIL_BYTES:], size + len(data)
+        tail, size = tail_of(_output_so_far(store, job, task, stream, 0), TAIL_BYTES)
         if size:
             part = f" (the end of {size:,} bytes)" if size > TAIL_BYTES else ""
             yield f"\n--- std{stream}{part} ---"

@@ -19,7 +19,7 @@ from fsdispatch.views.report.graph import Grapher
 from fsdispatch.views.report.markup import job_colour, meter, note, styles, table, tag, text
 from fsdispatch.views.report.notable import Notable
 from fsdispatch.views.report.timeline import timeline
-from fsdispatch.views.text import duration, plural, timestamp
+from fsdispatch.views.text import duration, first_few, plural, timestamp
 
 FORMS = (".html", ".dot", ".svg")
 GRAPH_NODES = {".html": 60, ".svg": 400, ".dot": 2000}
@@ -116,7 +116,7 @@ class Report:
         if state.term_ended and not all(map(state.has_ended, state.active.values())):
             yield "No master is running, so no more tasks start."
         if stopped := [s.slave.id for s in stays if any(t.fate == "returned" for t in s.spans)]:
-            names = ", ".join(stopped[:LOSSES_NAMED]) + (", ..." if stopped[LOSSES_NAMED:] else "")
+            names = first_few(stopped, LOSSES_NAMED)
             yield f"{plural(len(stopped), 'slave')} stopped midway and handed tasks back: {names}."
         lost = [stay for stay in stays if stay.lost]
         if len(lost) > LOSSES_NAMED:

@@ -8,7 +8,7 @@ from itertools import groupby
 from fsdispatch.views.report.axis import Axis
 from fsdispatch.views.report.chronicle import Span, Stay
 from fsdispatch.views.report.markup import job_colour, legend, note, percent, tag, text
-from fsdispatch.views.text import duration, plural
+from fsdispatch.views.text import duration, first_few, plural
 
 MOST_LANES = 240
 ROOMY_LANES = 32
@@ -198,13 +198,10 @@ def _stretched(width: int, *content: str) -> str:
 
 
 def _legend(lanes: list[Lane], plot: str) -> str:
-    jobs: dict[str, list[int]] = defaultdict(list)
+    jobs: dict[str, list[str]] = defaultdict(list)
     for number in sorted({span.job for lane in lanes for span in lane.spans}):
-        jobs[job_colour(number)].append(number)
-    entries = {
-        colour: f"job {', '.join(map(str, numbers[:3]))}{', ...' if numbers[3:] else ''}"
-        for colour, numbers in jobs.items()
-    }
+        jobs[job_colour(number)].append(str(number))
+    entries = {colour: f"job {first_few(numbers, 3)}" for colour, numbers in jobs.items()}
     fates = {span.fate for lane in lanes for span in lane.spans}
     entries |= {fate: words for fate, words in _FATES.items() if fate in fates}
     marks = {
