@@ -8,7 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import AT_GATE, IN_LAB, is_alive, mark, wait_until
+from harness import AT_GATE, is_alive, mark, wait_until
 
 from fsdispatch.service.slave import SlaveService
 from fsdispatch.service.threads import Service
@@ -119,7 +119,7 @@ def test_cancel_ends_grandchildren_that_left_the_session_or_ignore_signals(site)
 @pytest.mark.share
 def test_a_hundred_slaves_that_start_together_get_an_id_each(site):
     open_or_create(str(site.flags))
-    count = 25 if IN_LAB else 100  # They race for each id in turn, which the lab does slowly.
+    count = 100
     together = threading.Barrier(count)
 
     def start(n):
@@ -129,10 +129,12 @@ def test_a_hundred_slaves_that_start_together_get_an_id_each(site):
         enlistment.report.close()
         enlistment.heartbeat.close()
         enlistment.flag.close()
-        return enlistment.who.key
+        return enlistment.who
 
     with ThreadPoolExecutor(count) as threads:
-        assert set(threads.map(start, range(count))) == {f"{n + 1:02}.1" for n in range(count)}
+        everyone = list(threads.map(start, range(count)))
+    assert len({who.id for who in everyone}) == count
+    assert {who.number for who in everyone} == {1}
 
 
 def test_no_output_of_a_failed_attempt_stays_beside_a_task_that_then_succeeds(site):

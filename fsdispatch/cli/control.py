@@ -108,9 +108,7 @@ def quit_slaves(flags: str | None, key_file: str | None, ids: Sequence[str]) -> 
     targets = [newest[name.lower()] for name in ids] or [
         who
         for who in newest.values()
-        if (beat := beats.get(who.key))
-        and not beat.gone
-        and not host.is_proven_dead(beat.profile.process)
+        if who.key in beats and not slaves.has_ended(host, beats[who.key])
     ]
     silent = presence.tell_to_quit(farm, host, targets)
     say(f"Told {plural(len(targets) - len(silent), 'slave')} to finish and leave.")

@@ -155,7 +155,7 @@ def _members(farm: Farm, host: Host) -> Iterator[Finding]:
         yield Finding("warning", "ledger", damage, "Have the server's disk checked.")
     if master := presence.live_master(farm, host):
         yield Finding("ok", "master", f"on {master.process.host}, process {master.process.pid}")
-    elif all(map(state.has_ended, state.active.values())):
+    elif state.all_have_ended:
         yield Finding("ok", "master", "none is running, and no job needs one")
     else:
         remedy = "Start one with `fsdispatch master`."

@@ -68,9 +68,7 @@ def tell_to_quit(farm: Farm, host: Host, targets: list[Incarnation]) -> list[Inc
     while flags and host.now() < deadline:
         for who, file in list(flags.items()):
             beat, flag = slaves.read_first_beat(farm, who.key), file.read()
-            heard = beat and (
-                beat.gone or beat.leaving or host.is_proven_dead(beat.profile.process)
-            )
+            heard = (beat and beat.leaving) or slaves.has_ended(host, beat)
             if heard or (flag and (flag.incarnation or 0) > who.number):
                 flags.pop(who).close()
             elif not (flag and flag.tells_to_quit(who.number) and not flag.rejoin):

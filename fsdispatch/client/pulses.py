@@ -35,7 +35,7 @@ class Pulses:
             key: beat
             for key, beat in (self._beats | fresh).items()  # A read may catch one half written.
             if (key in state.live or key not in state.slaves)
-            and not (beat.gone or self._host.is_proven_dead(beat.profile.process))
+            and not slaves.has_ended(self._host, beat)
         }
         self._silences = {key: self._silences.get(key) or Silence() for key in self._beats}
         for key, silence in self._silences.items():

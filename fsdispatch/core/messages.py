@@ -72,7 +72,16 @@ class Listed(Request):
 
 
 Verb = Literal[
-    "retry", "cancel", "pause", "resume", "interrupt", "abort", "attach", "forget", "upgrade"
+    "retry",
+    "cancel",
+    "pause",
+    "resume",
+    "interrupt",
+    "abort",
+    "attach",
+    "forget",
+    "upgrade",
+    "republish",
 ]
 
 

@@ -59,7 +59,7 @@ class Scheduler:
         state = self._state
         jobs = [job for job in state.active.values() if self._may_start(job)]
         yield from filter(None, map(self._give_up, jobs))
-        slots = sum(slave.profile.capacity.cpus for slave in state.live.values())
+        slots = state.slots
         draining: dict[int, int] = {}  # How many slaves make room for each job.
         # Slaves with free lanes choose first, so that no task queues while a slot is idle.
         openings = sorted(openings, key=lambda each: -each.slave.free.cpus)

@@ -9,9 +9,11 @@ class Silence:
 
     A long gap between two looks means that the observer or the server was stalled. The other
     side may need as long again to recover, so the gap is credited to it instead.
+    `observer` times the observer's own beat, for the stalls that came before the first look.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, observer: "Silence | None" = None) -> None:
+        self._observer = observer or self
         self.seconds = 0.0
         self.advanced = False  # It has been seen to move.
         self._beat: int | None = None
@@ -27,5 +29,5 @@ class Silence:
         if beat is not None and beat != self._beat:
             self.advanced = self.advanced or self._beat is not None
             self._beat, self.seconds = beat, 0.0
-        elif now >= self._grace_until:
+        elif now >= max(self._grace_until, self._observer._grace_until):
             self.seconds += gap

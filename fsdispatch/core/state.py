@@ -78,6 +78,18 @@ class State:
             return True
         return not job.tasks.unfinished and not self.is_listing(job)
 
+    @property
+    def all_have_ended(self) -> bool:
+        return all(map(self.has_ended, self.active.values()))
+
+    @property
+    def slots(self) -> int:
+        return sum(slave.profile.capacity.cpus for slave in self.live.values())
+
+    def last_answered(self, feed: str) -> int:
+        """The serial of the feed's last request that the ledger holds."""
+        return self.feeds[feed].serial if feed in self.feeds else 0
+
     def is_listing(self, job: Job) -> bool:
         """More inputs are still to come."""
         feeds = job.feeds if job.promises else [job.feed]
@@ -87,8 +99,7 @@ class State:
         jobs = self.active.values()
         running = sum(job.lanes for job in jobs)
         due = sum(job.tasks.counts[WAITING] + job.tasks.counts[HELD] for job in jobs)
-        slots = sum(slave.profile.capacity.cpus for slave in self.live.values())
-        return Load(max(0, due - running), running, slots)
+        return Load(max(0, due - running), running, self.slots)
 
     def holds(self, attempt: AttemptId) -> bool:
         slave = self.live.get(attempt.slave)
@@ -187,6 +198,9 @@ class State:
                 job.complete = job.complete and not job.promises
             case "upgrade":
                 job.spec = structs.replace(job.spec, code=control.code)
+            case "republish" if job.spec.results == "beside":
+                known = ranges.overlap(control.tasks or [], 0, len(job.tasks))
+                job.unpublished.update(ranges.each(known))
             case "forget" if self.has_ended(job) and not self.held_back_by(job):
                 del self.jobs[job.number]
                 if self.latest is job:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from fsdispatch.core.compaction import compact
 from fsdispatch.core.records import Noted, TermBegan
 from fsdispatch.core.state import State
-from fsdispatch.master.election import PROBE_SECONDS, MasterSettings, Seat, elect
+from fsdispatch.master.election import Seat, take_vacant_seat
 from fsdispatch.share import feeds, masters, slaves
 from fsdispatch.share.farm import Farm
 from fsdispatch.share.ledger import DeposedError, LedgerReader
@@ -14,7 +14,7 @@ from fsdispatch.system.host import Host
 
 def compact_ledger(farm: Farm, host: Host) -> None:
     """Does nothing if a master is up, or starts meanwhile."""
-    seat = _take_vacant_seat(farm, host)
+    seat = take_vacant_seat(farm, host)
     if seat is None:
         return
     try:
@@ -24,18 +24,6 @@ def compact_ledger(farm: Farm, host: Host) -> None:
         seat.heartbeat.close()
         masters.remove_heartbeat(farm, seat.ledger.term)
         seat.close()
-
-
-def _take_vacant_seat(farm: Farm, host: Host) -> Seat | None:
-    deadline = host.now() + 2 * PROBE_SECONDS
-    election = elect(farm, host, MasterSettings("clerk", standby=True))
-    try:
-        while host.now() < deadline:
-            host.sleep(next(election))
-    except StopIteration as end:
-        seat: Seat = end.value
-        return seat
-    return None
 
 
 def _rewrite(farm: Farm, host: Host, seat: Seat) -> None:

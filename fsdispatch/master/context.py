@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 
+from fsdispatch.core.silence import Silence
 from fsdispatch.master.errands import Errands
 from fsdispatch.master.journal import Journal
 from fsdispatch.share.farm import Farm
@@ -15,7 +16,13 @@ REPEAT_TROUBLE_SECONDS = 60.0
 
 class Context:
     def __init__(
-        self, farm: Farm, host: Host, journal: Journal, errands: Errands, lease_seconds: float
+        self,
+        farm: Farm,
+        host: Host,
+        journal: Journal,
+        errands: Errands,
+        lease_seconds: float,
+        own_silence: Silence,
     ) -> None:
         self.farm = farm
         self.host = host
@@ -25,6 +32,7 @@ class Context:
         self.errands = errands
         self.store = Store(farm, frames_kept=8)
         self.lease_seconds = lease_seconds
+        self.own_silence = own_silence
         self.listener: Callable[[str], None] | None = None  # This master's, on the farm.
         self.replan = True  # Something has changed that the ledger does not show.
         self.shortest_pause = 0.0  # Between two looks at one slave. It grows with their number.

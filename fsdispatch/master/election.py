@@ -20,8 +20,6 @@ from fsdispatch.system.host import Host
 PROBE_SECONDS = 3.0
 DEFAULT_LEASE_SECONDS = 30.0
 
-TryLock = Callable[[Farm], Callable[[], None] | None]
-
 
 class MasterSettings(NamedTuple):
     role: Role = "master"
@@ -40,9 +38,7 @@ class Seat(NamedTuple):
         self.unlock()
 
 
-def elect(
-    farm: Farm, host: Host, settings: MasterSettings, try_lock: TryLock = masters.try_lock
-) -> Generator[float, None, Seat]:
+def elect(farm: Farm, host: Host, settings: MasterSettings) -> Generator[float, None, Seat]:
     """Yields the seconds to sleep between looks."""
     watched, silence, locks_work = -1, Silence(), None
     while True:
@@ -55,11 +51,11 @@ def elect(
         if beat and silence.advanced and not vacant and not silence.seconds:
             _turn_away(beat, settings)
             if locks_work is None and settings.role != "clerk":
-                locks_work = not _can_lock(farm, try_lock)
+                locks_work = not _can_lock(farm)
         # Where locks work, a free lock shows that a silent master has died and is not just slow.
         patience = lease if silence.advanced and not locks_work else min(lease, PROBE_SECONDS)
         if vacant or silence.seconds >= patience:
-            unlock = try_lock(farm)
+            unlock = masters.try_lock(farm)
             stale_lock = silence.seconds >= (min(lease, PROBE_SECONDS) if vacant else lease)
             try:
                 if (unlock or stale_lock) and (
@@ -73,6 +69,21 @@ def elect(
         yield host.jitter(0.5 if silence.advanced and beat and beat.role != "clerk" else 0.05)
 
 
+def take_vacant_seat(farm: Farm, host: Host) -> Seat | None:
+    """As a clerk, for a chore of its own. None if a master is up."""
+    deadline = host.now() + 2 * PROBE_SECONDS
+    election = elect(farm, host, MasterSettings("clerk"))
+    try:
+        while host.now() < deadline:
+            host.sleep(next(election))
+    except StopIteration as end:
+        seat: Seat = end.value
+        return seat
+    except FarmError:
+        pass
+    return None
+
+
 def _turn_away(beat: MasterBeat, settings: MasterSettings) -> None:
     if not settings.standby and beat.role != "clerk":
         raise FarmError(
@@ -81,8 +92,8 @@ def _turn_away(beat: MasterBeat, settings: MasterSettings) -> None:
         )
 
 
-def _can_lock(farm: Farm, try_lock: TryLock) -> bool:
-    unlock = try_lock(farm)
+def _can_lock(farm: Farm) -> bool:
+    unlock = masters.try_lock(farm)
     if unlock:
         unlock()
     return unlock is not None

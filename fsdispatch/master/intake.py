@@ -24,17 +24,17 @@ MIN_LEASE_SECONDS = 5.0
 
 
 class _Reader:
-    def __init__(self, name: str, offset: int, now: float, *, is_new: bool) -> None:
+    def __init__(self, context: Context, name: str, offset: int, *, is_new: bool) -> None:
         self.name = name
         self.offset = offset
         self.requests: deque[tuple[Location, AnyRequest]] = deque()
         self.process: ProcessId | None = None
-        self.silence = Silence()
+        self.silence = Silence(context.own_silence)
         self.alive = is_new
         self.caught_up = False  # It has been read to its end at least once.
         self.is_busy = False
         self.next_look = 0.0
-        self.last_activity = now
+        self.last_activity = context.host.now()
         self.matcher: Matcher | None = None
         self.not_before = 0.0  # When to try again to answer its next request.
 
@@ -79,7 +79,7 @@ class Intake:
     def look(self, now: float) -> None:
         if now >= self.next_listing:
             self.next_listing = now + self._context.host.jitter(POLL_SECONDS)
-            self._discover(now)
+            self._discover()
         for reader in list(self._readers.values()):
             if not (reader.is_busy or reader.requests) and now >= reader.next_look:
                 reader.is_busy, reader.next_look = True, float("inf")
@@ -102,7 +102,7 @@ class Intake:
                     call, lambda _: None, inline=self._context.farm.disk.local
                 )
 
-    def _discover(self, now: float) -> None:
+    def _discover(self) -> None:
         farm, known = self._context.farm, self._context.state.feeds
         announced = feeds.announcements(farm)
         self._withdrawn.intersection_update(announced)
@@ -115,7 +115,7 @@ class Intake:
                     names.add(name)
         for name in sorted(names - self._readers.keys()):
             offset = known[name].end if name in known else 0
-            self._readers[name] = _Reader(name, offset, now, is_new=self._has_listed)
+            self._readers[name] = _Reader(self._context, name, offset, is_new=self._has_listed)
         self._announcements.update(fresh)  # Last, since one with no reader is withdrawn.
         self._has_listed = True
 

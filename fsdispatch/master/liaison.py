@@ -47,7 +47,7 @@ class Liaison:
         self._flag_is_in_use = False  # By an errand, which then is the one to close it.
         self._beat: SlaveBeat | None = None
         self._next_beat = 0.0
-        self._silence = Silence()
+        self._silence = Silence(context.own_silence)
         self._last_activity = context.host.now()
         self._report_offset = self.slave.report_line if self.slave else 0
         self._garbled_beats = 0

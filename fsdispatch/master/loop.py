@@ -8,6 +8,7 @@ from fsdispatch.core.job import Job
 from fsdispatch.core.messages import MasterBeat
 from fsdispatch.core.records import Noted, TermEnded
 from fsdispatch.core.scheduler import Scheduler
+from fsdispatch.core.silence import Silence
 from fsdispatch.master.context import Context
 from fsdispatch.master.election import MasterSettings, Seat
 from fsdispatch.master.errands import Errands
@@ -39,13 +40,15 @@ class MasterLoop:
     ) -> None:
         self._settings = settings
         self._seat = seat
-        self._journal = Journal(farm, host, seat.ledger, settings.role)
-        self._context = Context(farm, host, self._journal, errands, settings.lease_seconds)
+        self._silence = Silence()
+        self._silence.observe(0, host.now())  # An outage may begin while the ledger is read.
+        self._journal = journal = Journal(farm, host, seat.ledger, settings.role)
+        self._context = Context(farm, host, journal, errands, settings.lease_seconds, self._silence)
         self._context.listener, self._wake = self.hear, wake
         self.state = self._journal.state
         self.intake = Intake(self._context)
         self.roster = Roster(self._context)
-        self._publisher = Publisher(self._context, seat.ledger)
+        self.publisher = Publisher(self._context, seat.ledger)
         horizon = LOCAL_HORIZON_SECONDS if farm.disk.local else SHARE_HORIZON_SECONDS
         self._scheduler = Scheduler(self.state, horizon, self._serves)
         self._is_serving = settings.role != "clerk"
@@ -55,19 +58,18 @@ class MasterLoop:
 
     def is_finished(self, own_feed: str, serial: int) -> bool:
         """Every job has ended, and no client but the master's own might still add to one."""
-        state, intake = self.state, self.intake
         return (
             self._journal.is_committed
-            and intake.is_caught_up
-            and (state.feeds[own_feed].serial if own_feed in state.feeds else 0) >= serial
-            and intake.job_clients <= {own_feed}
-            and all(map(state.has_ended, state.active.values()))
+            and self.intake.is_caught_up
+            and self.state.last_answered(own_feed) >= serial
+            and self.intake.job_clients <= {own_feed}
+            and self.state.all_have_ended
         )
 
     @property
     def is_at_rest(self) -> bool:
         """Stopping now would leave no order undelivered and no result half published."""
-        return self._journal.is_committed and not self._publisher.is_busy and self.roster.is_at_rest
+        return self._journal.is_committed and not self.publisher.is_busy and self.roster.is_at_rest
 
     def hear(self, name: str) -> None:
         """A file has changed. Any thread may call it."""
@@ -102,7 +104,7 @@ class MasterLoop:
             return RETRY_SECONDS
         self.roster.act(now)
         self.intake.act()
-        self._publisher.act(now)
+        self.publisher.act(now)
         due = min(self._next_beat, self.roster.next_look, self.intake.next_look)
         return min(due, self._next_plan if self.state.active else due) - context.host.now()
 
@@ -111,6 +113,7 @@ class MasterLoop:
 
     def resign(self, *, finished: bool) -> None:
         """End the term in good order."""
+        self.publisher.await_writes()  # So that the commit shows whether they came in time.
         with suppress(OSError):
             self._journal.add(TermEnded(finished=finished))
             self._journal.commit()
@@ -132,6 +135,7 @@ class MasterLoop:
         load = self.state.load()
         beat = MasterBeat(self._beats, host.process, settings.role, settings.lease_seconds, load)
         self._seat.heartbeat.write(beat)
+        self._silence.observe(self._beats, host.now())
 
     def _do_chores(self, now: float) -> None:
         self._next_chores = now + CHORE_SECONDS

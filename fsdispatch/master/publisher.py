@@ -8,6 +8,7 @@ from typing import Any
 from fsdispatch.core import ranges
 from fsdispatch.core.job import Job
 from fsdispatch.core.members import slave_id
+from fsdispatch.core.ranges import Ranges
 from fsdispatch.core.records import Completed, Published
 from fsdispatch.core.tasks import DONE, FAILED, STATE_NAMES
 from fsdispatch.master.context import Context
@@ -31,6 +32,8 @@ class Publisher:
         self._lanes = list(range(ERRANDS))
         self._fewest = MIN_TASKS_ON_LOCAL_DISK if context.farm.disk.local else 1
         self._under_way: dict[int, set[int]] = {}
+        self._writing: set[int] = set()  # The lanes whose errands have not returned.
+        self._unconfirmed: dict[Job, set[int]] = {}  # Begun, and not committed as published.
         self._failures: dict[tuple[int, int], int] = {}
         self._diverted: dict[int, str] = {}  # An example for each job, until it has been told.
         self._not_before: dict[int, float] = {}
@@ -39,7 +42,22 @@ class Publisher:
     def is_busy(self) -> bool:
         return any(self._under_way.values())
 
+    @property
+    def doubts(self) -> dict[int, Ranges]:
+        """For a master that has been deposed: by job, the tasks whose files it may have spoiled."""
+        return {job.number: ranges.of(sorted(tasks)) for job, tasks in self._unconfirmed.items()}
+
+    def await_writes(self) -> None:
+        while self._writing:
+            self._context.host.sleep(0.01)
+
     def act(self, now: float) -> None:
+        """The ledger must be committed."""
+        self._unconfirmed = {
+            job: left
+            for job, tasks in self._unconfirmed.items()
+            if (left := tasks & job.unpublished)
+        }
         for job in self._context.state.active.values() if self._lanes else ():
             if not job.unpublished or now < self._not_before.get(job.number, now):
                 continue
@@ -49,7 +67,9 @@ class Publisher:
                 tasks = heapq.nsmallest(min(TASKS_PER_ERRAND, share), due)
                 under_way.update(tasks)
                 versions = {task: self._version(job, task) for task in tasks}
+                self._unconfirmed.setdefault(job, set()).update(tasks)
                 lane = self._lanes.pop()
+                self._writing.add(lane)
                 self._context.errands.run(
                     partial(self._publish, job, versions, lane),
                     partial(self._published, job, versions, lane),
@@ -73,40 +93,37 @@ class Publisher:
         return summary, completion
 
     def _publish(self, job: Job, versions: dict[int, _Version], lane: int) -> dict[int, OSError]:
-        context, store = self._context, self._context.store
-        writer = f"{context.term}-{lane}"
-
-        def publish(task: int) -> None:
-            summary, completion = versions[task]
-            name = os.fsdecode(store.input_of(job, task))
-            outcome = store.outcome(job, completion, task) if completion else None
-            if summary is not None:
-                summary = {
-                    **summary,
-                    "input": name,
-                    "seconds": outcome and round(outcome.seconds, 6),
-                }
-            superseded = []
-            for earlier in list(job.superseded.get(task, ())):
-                try:
-                    superseded.append(store.outcome(job, earlier, task))
-                except OSError as error:
+        context, errors, checked = self._context, {}, float("-inf")
+        try:
+            for task, version in versions.items():
+                if context.host.now() - checked > RETRY_SECONDS:  # It may have been frozen since.
+                    checked = context.host.now()
+                    self._ledger.check_term()
+                if error := attempt(partial(self._write_files, job, task, version, lane)):
                     if context.farm.will_pass(error):
-                        raise
-            item = beside.Publication(task, name, summary, completion, outcome, superseded)
-            if diverted := beside.publish(context.farm, store.files(job), item, writer):
-                self._diverted.setdefault(job.number, diverted[0])
-
-        errors, checked = {}, float("-inf")
-        for task in versions:
-            if context.host.now() - checked > RETRY_SECONDS:  # It may have been frozen since.
-                self._ledger.check_term()
-                checked = context.host.now()
-            if error := attempt(partial(publish, task)):
-                if context.farm.will_pass(error):
-                    raise error
-                errors[task] = error
+                        raise error
+                    errors[task] = error
+        finally:
+            self._writing.discard(lane)
         return errors
+
+    def _write_files(self, job: Job, task: int, version: _Version, lane: int) -> None:
+        farm, store = self._context.farm, self._context.store
+        summary, completion = version
+        name = os.fsdecode(store.input_of(job, task))
+        outcome = store.outcome(job, completion, task) if completion else None
+        if summary is not None:
+            summary = {**summary, "input": name, "seconds": outcome and round(outcome.seconds, 6)}
+        superseded = []
+        for earlier in list(job.superseded.get(task, ())):
+            try:
+                superseded.append(store.outcome(job, earlier, task))
+            except OSError as error:
+                if farm.will_pass(error):
+                    raise
+        item = beside.Publication(task, name, summary, completion, outcome, superseded)
+        if diverted := beside.publish(farm, store.files(job), item, f"{self._context.term}-{lane}"):
+            self._diverted.setdefault(job.number, diverted[0])
 
     def _published(
         self,

@@ -20,7 +20,7 @@ def deliver(session: Session, serial: int) -> bool:
     clerk.start()
     try:
         answered = None
-        while answered != (answered := _answered(session)):
+        while answered != (answered := session.state.last_answered(session.feed.name)):
             if session.await_answer(serial, PATIENCE_SECONDS):
                 if session.feed.is_closed:
                     session.wait_until(lambda: session.state.feeds[session.feed.name].closed, 1)
@@ -30,8 +30,3 @@ def deliver(session: Session, serial: int) -> bool:
     finally:
         clerk.stop()
         clerk.join()
-
-
-def _answered(session: Session) -> int:
-    known = session.state.feeds.get(session.feed.name)
-    return known.serial if known else 0

@@ -2,13 +2,17 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import partial
 
-from fsdispatch.master.election import MasterSettings, Seat, elect
+from fsdispatch.core.ranges import Ranges
+from fsdispatch.master.election import MasterSettings, Seat, elect, take_vacant_seat
 from fsdispatch.master.errands import Errands
 from fsdispatch.master.loop import MasterLoop
+from fsdispatch.service.amends import ask_to_republish, insist
 from fsdispatch.service.threads import Service
 from fsdispatch.share import watching
-from fsdispatch.share.disk import TRANSIENT
+from fsdispatch.share.disk import FULL
 from fsdispatch.share.farm import OWN_MASTER, Farm
 from fsdispatch.share.ledger import DeposedError
 from fsdispatch.system.host import Host
@@ -22,6 +26,7 @@ class MasterService(Service):
     def __init__(self, farm: Farm, settings: MasterSettings) -> None:
         super().__init__("master")
         self.loop: MasterLoop | None = None
+        self.doubts: dict[int, Ranges] = {}  # What it has yet to make amends for.
         self._farm = farm
         self._settings = settings
         self._host = Host()
@@ -44,37 +49,66 @@ class MasterService(Service):
     def serve(self) -> None:
         while not self.stopping.is_set():
             try:
-                seat = self.see_through(elect(self._farm, self._host, self._settings))
-                if seat:
-                    self._serve_term(seat)
+                if seat := self.see_through(elect(self._farm, self._host, self._settings)):
+                    self._serve_term(seat, self._settings, self._serve_until_stopped)
             except DeposedError:
+                self._make_amends()
                 if not self._settings.standby:
                     raise
             except OSError as error:
-                if error.errno not in TRANSIENT and self._farm.is_mounted():
+                if error.errno in FULL or not self._farm.will_pass(error):
                     raise
                 self.stopping.wait(1)
 
-    def _serve_term(self, seat: Seat) -> None:
-        try:
+    def _serve_term(
+        self, seat: Seat, settings: MasterSettings, work: Callable[[MasterLoop], None]
+    ) -> None:
+        with closing(seat):
             wake = self._wake.set
-            loop = MasterLoop(self._farm, self._host, self._settings, seat, Errands(wake), wake)
+            loop = self.loop = MasterLoop(
+                self._farm, self._host, settings, seat, Errands(wake), wake
+            )
             self._farm.listeners.append(loop.hear)
             self._farm.signalled.add(OWN_MASTER)
             try:
-                self.loop = loop
-                self._step_until(loop, self.stopping.is_set)
-                self._wind_down(loop)
+                work(loop)
+            except DeposedError:
+                loop.publisher.await_writes()
+                self.doubts = loop.publisher.doubts
+                raise
             finally:
                 self.loop = None
                 self._farm.signalled.discard(OWN_MASTER)
                 self._farm.listeners.remove(loop.hear)
                 self._watch(wanted=False)
                 loop.close()
-        finally:
-            seat.close()
 
-    def _wind_down(self, loop: MasterLoop) -> None:
+    def _make_amends(self) -> None:
+        """If its successor has come and gone, it stands in as a clerk to do the work."""
+        farm, host = self._farm, self._host
+        while self.doubts:
+            request = ask_to_republish(farm, host, self.doubts)
+            with suppress(DeposedError):
+                insist(farm, host, partial(self._republish_as_clerk, *request))
+
+    def _republish_as_clerk(self, feed: str, serial: int) -> None:
+        def work(loop: MasterLoop) -> None:
+            state = loop.state
+            self._step_until(
+                loop,
+                lambda: (
+                    state.last_answered(feed) >= serial
+                    and not any(job.unpublished for job in state.active.values())
+                ),
+            )
+            loop.resign(finished=False)
+
+        seat, self.doubts = take_vacant_seat(self._farm, self._host), {}
+        if seat:
+            self._serve_term(seat, MasterSettings("clerk"), work)
+
+    def _serve_until_stopped(self, loop: MasterLoop) -> None:
+        self._step_until(loop, self.stopping.is_set)
         deadline = self._host.now() + WIND_DOWN_SECONDS
         loop.stop_serving()
         if self._dismiss_slaves:

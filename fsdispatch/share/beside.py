@@ -64,7 +64,7 @@ def publish(farm: Farm, files: JobFiles, item: Publication, writer: str) -> list
     }
     draft = os.path.join(os.path.dirname(result), f".fsdispatch-{files.token}-{writer}.json")
     text = json.dumps(summary).encode() + b"\n"
-    disk.put(draft, text, "replace", files.file_mode, sync=not disk.local)  # To hear of no room.
+    disk.put(draft, text, "replace", files.file_mode, sync=True)
     disk.rename(draft, result)
     return [path for stream, path in paths.items() if not path.endswith(f".{stream}")]
 
@@ -165,11 +165,19 @@ def _is_ours(farm: Farm, path: str, stream: str, item: Publication, before: Summ
     outcomes = [item.outcome, *item.superseded]
     inline = [_inline_output(outcome, stream) for outcome in outcomes]
     start = farm.disk.read(path, 0, max(map(len, inline)) + 1)
-    if any(content.startswith(start) for content in inline):
+    if any(_is_part_of(content, start) for content in inline):
         return True
     checks = [outcome.detail.spilled.get(stream) for outcome in outcomes if outcome]
     checks.append(before.checks.get(stream))
     return any(checks) and _check(farm, read_pieces(farm, path)) in checks
+
+
+def _is_part_of(content: bytes, found: bytes) -> bool:
+    """A write that was cut short leaves its start, with zeros for pages that never arrived."""
+    pairs = zip(found, content, strict=False)
+    return content.startswith(found) or (
+        len(found) <= len(content) and all(byte in (0, wanted) for byte, wanted in pairs)
+    )
 
 
 def _inline_output(outcome: Outcome | None, stream: str) -> bytes:

@@ -18,7 +18,17 @@ from fsdispatch.system import files
 T = TypeVar("T")
 Opening = Literal["new", "keep", "replace"]
 
-TRANSIENT = frozenset({errno.ESTALE, errno.EAGAIN, errno.EHOSTDOWN, errno.ETIMEDOUT, errno.EBUSY})
+# The last two are what Linux's SMB client says of a failed send and of a dropped share.
+_TRANSIENT_NAMES = (
+    "ESTALE",
+    "EAGAIN",
+    "EHOSTDOWN",
+    "ETIMEDOUT",
+    "EBUSY",
+    "ECONNABORTED",
+    "EREMCHG",
+)
+TRANSIENT = frozenset(getattr(errno, name) for name in _TRANSIENT_NAMES if hasattr(errno, name))
 FULL = frozenset({errno.ENOSPC, errno.EDQUOT})
 _RETRY_DELAYS = (0.0, 0.01, 0.05, 0.2)
 _OPENING_FLAGS = {"new": os.O_EXCL, "keep": 0, "replace": os.O_TRUNC}

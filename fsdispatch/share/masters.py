@@ -36,11 +36,14 @@ def look_for_master(farm: Farm) -> tuple[int, bool, MasterBeat | None]:
 def try_lock(farm: Farm) -> Callable[[], None] | None:
     """The call that releases the master's lock, or None if another process holds it.
 
-    The lock only saves time. Some mounts ignore locks, and others keep a dead holder's.
+    The lock only saves time. Some mounts ignore locks, and others keep a dead holder's. So would
+    filelock's soft lock, which it otherwise falls back on where the mount has no flock.
     """
     import filelock
 
-    lock = filelock.FileLock(farm.path("master.lock"), mode=farm.file_mode, thread_local=False)
+    lock = filelock.FileLock(
+        farm.path("master.lock"), mode=farm.file_mode, thread_local=False, fallback_to_soft=False
+    )
 
     def release() -> None:
         with suppress(OSError):

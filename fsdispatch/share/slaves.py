@@ -9,6 +9,7 @@ from fsdispatch.core.messages import Report, SlaveBeat, Ticket
 from fsdispatch.share.farm import SLAVE_ID, Farm
 from fsdispatch.share.flags import HeartbeatFile, read_heartbeat
 from fsdispatch.share.logs import Entry, Log, read_lines
+from fsdispatch.system.host import Host
 
 BEAT_SECONDS = 1.0
 TICKET = re.compile(r"\d{6,}\.(?P<incarnation>\d+)\.\d+\.\d+-[\w.-]+")
@@ -22,6 +23,10 @@ class Incarnation(NamedTuple):
     @property
     def key(self) -> str:
         return f"{self.id}.{self.number}"
+
+    @property
+    def successor(self) -> "Incarnation":
+        return Incarnation(self.id, self.number + 1)
 
     @classmethod
     def of(cls, key: str) -> "Incarnation":
@@ -42,7 +47,7 @@ def newest_incarnations(farm: Farm) -> dict[str, Incarnation]:
 
 def has_successor(farm: Farm, who: Incarnation) -> bool:
     """Cheap, and so up to a minute late: NFS remembers that the name was missing."""
-    return farm.disk.exists(farm.path(f"slaves/{who._replace(number=who.number + 1).key}"))
+    return farm.disk.exists(farm.path(f"slaves/{who.successor.key}"))
 
 
 def read_beat(farm: Farm, key: str) -> SlaveBeat | None:
@@ -58,6 +63,11 @@ def read_first_beat(farm: Farm, key: str) -> SlaveBeat | None:
         if not farm.is_mounted():  # That must not pass for a slave's silence.
             raise
         return None
+
+
+def has_ended(host: Host, beat: SlaveBeat | None) -> bool:
+    """For certain. One that is only silent may yet come back."""
+    return beat is not None and (beat.gone or host.is_proven_dead(beat.profile.process))
 
 
 def report_name(key: str) -> str:

@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import filelock
 
@@ -38,8 +39,9 @@ class Trials:
 
     def locks(self) -> bool:
         path = os.path.join(self._folder, "lock")
+        lock = partial(filelock.FileLock, path, blocking=False, fallback_to_soft=False)
         try:
-            with filelock.FileLock(path, blocking=False), filelock.FileLock(path, blocking=False):
+            with lock(), lock():
                 return False
         except filelock.Timeout:
             return True

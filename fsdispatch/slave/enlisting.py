@@ -1,12 +1,12 @@
 """Taking a slave id. Whoever creates the next incarnation's folder has it."""
 
 import logging
+import re
 from collections.abc import Callable, Generator
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from typing import NamedTuple, TypeVar
 
-from fsdispatch.core.messages import SlaveBeat
 from fsdispatch.core.silence import Silence
 from fsdispatch.errors import FarmError
 from fsdispatch.share import slaves
@@ -20,6 +20,10 @@ log = logging.getLogger("fsdispatch")
 T = TypeVar("T")
 PROBE_SECONDS = 3 * slaves.BEAT_SECONDS
 RETRY_SECONDS = 0.25
+MAX_PROBES = 12  # Of heartbeats, for an id to use again.
+ORDERLY_COLLISIONS = 2
+MAX_SPREAD = 4096
+_OWN_ID = re.compile(r"0[1-9]|[1-9][0-9]{1,3}")
 
 
 class Enlistment(NamedTuple):
@@ -56,45 +60,55 @@ def _persist(farm: Farm, call: Callable[[], T]) -> Generator[float, None, T]:
 
 
 def _take_id(farm: Farm, host: Host, wanted: str | None) -> Generator[float, None, Incarnation]:
-    taken: set[Incarnation] = set()
+    chooser = _Chooser(farm, host)
     while True:
         newest = yield from _persist(farm, partial(slaves.newest_incarnations, farm))
         if wanted is None:
-            who = yield from _persist(farm, partial(_first_free, farm, host, newest, taken))
+            who = yield from _persist(farm, partial(chooser.choose, newest))
         elif previous := newest.get(wanted.lower()):
             yield from _outwait(farm, host, previous)
-            who = Incarnation(previous.id, previous.number + 1)
+            who = previous.successor
         else:
             who = Incarnation(wanted, 1)
         try:
             yield from _persist(farm, partial(slaves.begin_incarnation, farm, who))
             return who
         except FileExistsError:
+            chooser.collisions += 1
             yield host.jitter(0.02)
 
 
-def _has_ended(host: Host, beat: SlaveBeat | None) -> bool:
-    return beat is not None and (beat.gone or host.is_proven_dead(beat.profile.process))
+class _Chooser:
+    """Picks the lowest free number. In a crowd it picks at random, or all would race for each."""
 
+    def __init__(self, farm: Farm, host: Host) -> None:
+        self.collisions = 0
+        self._farm = farm
+        self._host = host
+        self._unprobed: list[Incarnation] | None = None  # Any that begin later are alive.
 
-def _first_free(
-    farm: Farm, host: Host, newest: dict[str, Incarnation], taken: set[Incarnation]
-) -> Incarnation:
-    for slave_id in (f"{number:02}" for number in count(1)):
-        previous = newest.get(slave_id)
-        if previous is None:
-            break
-        if previous not in taken and _has_ended(host, slaves.read_first_beat(farm, previous.key)):
-            return Incarnation(slave_id, previous.number + 1)
-        taken.add(previous)
-    return Incarnation(slave_id, 1)
+    def choose(self, newest: dict[str, Incarnation]) -> Incarnation:
+        spread = 2 ** max(0, self.collisions - ORDERLY_COLLISIONS)
+        if self._unprobed is None:
+            numbered = (who for who in newest.values() if _OWN_ID.fullmatch(who.id))
+            self._unprobed = sorted(numbered, key=lambda who: int(who.id))
+        probes = [who for who in self._unprobed if newest.get(who.id) == who]
+        if spread > 1 or len(probes) > MAX_PROBES:
+            probes = self._host.sample(probes, MAX_PROBES)
+        for who in probes:
+            if slaves.has_ended(self._host, slaves.read_first_beat(self._farm, who.key)):
+                return who.successor
+            self._unprobed.remove(who)
+        unused = (name for number in count(1) if (name := f"{number:02}") not in newest)
+        choices = list(islice(unused, min(spread, MAX_SPREAD)))
+        return Incarnation(self._host.sample(choices, 1)[0], 1)
 
 
 def _outwait(farm: Farm, host: Host, previous: Incarnation) -> Generator[float, None, None]:
     silence = Silence()
     while silence.seconds < PROBE_SECONDS:
         beat = yield from _persist(farm, partial(slaves.read_first_beat, farm, previous.key))
-        if _has_ended(host, beat):
+        if slaves.has_ended(host, beat):
             return
         silence.observe(beat.beat if beat else None, host.now())
         if beat and silence.advanced:

@@ -3,9 +3,13 @@
 import os
 import random
 import time
+from collections.abc import Sequence
+from typing import TypeVar
 
 from fsdispatch.system import identity
 from fsdispatch.system.identity import ProcessId
+
+T = TypeVar("T")
 
 
 class Host:
@@ -25,6 +29,9 @@ class Host:
     def jitter(self, seconds: float) -> float:
         """A little less than `seconds`, so that machines started together drift apart."""
         return seconds * self._random.uniform(0.8, 1.0)
+
+    def sample(self, items: Sequence[T], most: int) -> list[T]:
+        return self._random.sample(items, min(most, len(items)))
 
     def new_token(self) -> str:
         """A name never used before. Those made on one machine sort by age."""

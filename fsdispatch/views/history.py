@@ -23,6 +23,7 @@ _PAST = {
     "attach": "joined by a client",
     "forget": "cleaned away",
     "upgrade": "moved to newer code",
+    "republish": "published again, in case a deposed master has overwritten the files",
 }
 
 

@@ -1,7 +1,7 @@
 """The guarantees, checked against what really happened."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 
 from greenlet import getcurrent
 
@@ -25,12 +25,16 @@ class BesideWatch:
 
     def __init__(self, share, truth):
         self._share, self._truth = share, truth
-        self._spoiled = set()
+        self._late_writers = defaultdict(set)  # Masters that changed them after being deposed.
         share.on_change = self._changed
 
-    def is_spoiled(self, job, name):
-        """A master changed them after it was deposed, which no file system call can prevent."""
-        return job.spec.results == "beside" and name.decode() in self._spoiled
+    def had_late_writes(self, job, name):
+        """Then the files may be wrong until that master has had them written again."""
+        return job.spec.results == "beside" and name.decode() in self._late_writers
+
+    def is_beyond_repair(self, name):
+        """The late writer was also killed, before it could tell anyone."""
+        return any(each.was_killed for each in self._late_writers.get(name.decode(), ()))
 
     def summary(self, name):
         """What `.result.json` says, once the other two files are found to agree with it."""
@@ -56,10 +60,11 @@ class BesideWatch:
     def _changed(self, key):
         if not key.startswith(f"/{TASK_FOLDER}/") or not (name := key[7:].partition(".")[0]):
             return
-        loop = getattr(getcurrent().process.service, "loop", None)
+        process = getcurrent().process
+        loop = getattr(process.service, "loop", None)
         if not loop or f"/flags/ledger/{loop.state.term.term + 1:06}.jsonl" in self._share.nodes:
-            self._spoiled.add(name)
-        if name not in self._spoiled:
+            self._late_writers[name].add(process)
+        if name not in self._late_writers:
             self.summary(name)
 
 
@@ -93,9 +98,9 @@ def audit(scenario):
                 try:
                     _check_files(scenario.beside, job, row)
                 except Violation:
-                    if not scenario.beside.is_spoiled(job, row.input):
+                    if not scenario.beside.is_beyond_repair(row.input):
                         raise
-                    scenario.world.counts["result files spoiled by a deposed master"] += 1
+                    scenario.world.counts["results spoiled by a master deposed and killed"] += 1
         if job.promises:
             _check_promises(truth, state, job)
     counts = scenario.world.counts

@@ -39,12 +39,18 @@ class FakeWriter:
             self.in_flight = offset, data
             disk.send(self.path, changes=True, unmounted=errno.ESTALE)
             whole = self.flush()
+            if disk.local:
+                disk.share.last_synced.setdefault(self._file, bytes(self._file.data))
             if len(data) > 1 and disk.rng.random() < disk.share.lag:
                 self._write_slowly(offset, data)
             self.in_flight = None
             if not (self._store(offset, data) and whole):
                 disk.world.counts["calls failed"] += 1
                 raise error(disk.share.full_error, self.path)
+            if sync:
+                if disk.local:
+                    disk.pause(self.path, changes=True)
+                disk.share.last_synced.pop(self._file, None)
             disk.reply(self.path, changes=True)
         except OSError as failure:
             self.in_flight = None
@@ -146,6 +152,7 @@ class FakeDisk(Disk):
         key, file = self.reach_for_writing(path, create=True, exclusive=opening == "new")
         if opening == "replace":
             file.data.clear()
+            self.share.last_synced.pop(file, None)
             file.tear = None
         self.share.on_change(key)
         self.reply(path, changes=True, repeated=errno.EEXIST if opening == "new" else None)

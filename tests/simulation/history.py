@@ -18,7 +18,7 @@ class History:
         self._store = store
         self._held = set()
         self._states = {}
-        self._known_since = {}
+        self._term_began = 0.0
 
     def add(self, record):
         job = self.state.jobs.get(getattr(record, "job", 0))
@@ -34,9 +34,8 @@ class History:
             case records.Noted():
                 require(record.kind != "damage", "nothing acknowledged is lost", record.text)
         self.state.apply(record)
-        if isinstance(record, records.TermBegan | records.SlaveJoined):
-            keys = [record.slave] if isinstance(record, records.SlaveJoined) else self.state.live
-            self._known_since.update(dict.fromkeys(keys, self._true_time(record)))
+        if isinstance(record, records.TermBegan):
+            self._term_began = self._true_time(record)
         for each in [job] if job else self.state.jobs.values():
             self._check_counts(each)
             self._check_revivals(each, record)
@@ -69,16 +68,16 @@ class History:
         version = self._store.batch(record.at).version
         for task in ranges.each(record.rerun):
             changed = self._store.batch(job.batch_of(task).at).version != version
-            spoiled = self._scenario.beside.is_spoiled(job, self._store.input_of(job, task))
+            spoiled = self._scenario.beside.had_late_writes(job, self._store.input_of(job, task))
             require(changed or job.spec.again or spoiled, "no needless rerun", task, "in", record)
 
     def _check_loss(self, record):
         world = self._scenario.world
         slave = world.processes[self.state.slaves[record.slave].profile.process]
         is_fair = slave.sick_since <= self._true_time(record) + 0.01
-        # Only one who watched it before an outage gives it time to come back from that.
+        # Only one who was there for an outage gives others time to come back from it.
         is_by_a_newcomer = record.lost == "it was started again"
-        watched = self._true_time(record) if is_by_a_newcomer else self._known_since[record.slave]
+        watched = self._true_time(record) if is_by_a_newcomer else self._term_began
         is_fair = is_fair or slave.straggled_at < watched
         require(is_fair, "no healthy slave is lost", slave.name, record)
 

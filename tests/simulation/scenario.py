@@ -10,6 +10,7 @@ from fsdispatch.errors import FarmError
 from fsdispatch.master.election import MasterSettings
 from fsdispatch.service.master import MasterService
 from fsdispatch.service.slave import SlaveService
+from fsdispatch.share import feeds
 from fsdispatch.share.disk import FULL
 from fsdispatch.share.farm import MANIFEST
 from fsdispatch.share.ledger import list_terms
@@ -40,7 +41,7 @@ class Mix(NamedTuple):
     faults: tuple = (
         *("kill", "kill", "freeze", "freeze", "stop", "twin"),
         *MACHINE_FAULTS,
-        *("server restart", "full disk"),
+        *("server restart", "server power cut", "full disk"),
     )
     victims: tuple = ("master", "master", "slave", "slave", "client")
     sources: tuple = ("folder", "folder", "list", "array", "python")
@@ -61,7 +62,7 @@ class Scenario:
         self.truth = Truth(key=b"sixteen bytes of key" if rng.random() < 0.1 else None)
         self.machines = [Machine(world, f"m{number}") for number in range(4)]
         for machine in self.machines:
-            Mount(share, machine, local=machine is self.machines[0] and rng.random() < 0.15)
+            Mount(share, machine, local=machine is self.machines[0] and rng.random() < 0.25)
         self.farm = self.truth.farm_for(Mount(share, Machine(world, "observer"), local=True))
         self.follower = Follower(self.farm)
         self.beside = BesideWatch(share, self.truth)
@@ -121,14 +122,18 @@ class Scenario:
         for job in state.jobs.values():
             if not state.has_ended(job):
                 return f"job {job.number}, with the counts {job.tasks.counts}"
-        if any(not feed.closed for feed in state.feeds.values()):
+        unread = set(feeds.announcements(self.farm).values()) - state.feeds.keys()
+        if unread or any(not feed.closed for feed in state.feeds.values()):
             return "a feed stays open"
         loops = [each.service.loop for each in self._running("slave") if each.service]
         ids = [loop.who.id for loop in loops if loop and not loop.has_left]
         if len(set(ids)) < len(ids):
             return f"one incarnation per id, but these serve: {ids}"
-        if sum(bool(each.service and each.service.loop) for each in self._running("master")) > 1:
+        masters = [each.service for each in self._running("master") + self._running("stand-in")]
+        if sum(bool(each and each.loop) for each in masters) > 1:
             return "one master decides, but two serve"
+        if any(each and getattr(each, "doubts", None) for each in masters):
+            return "a deposed master has amends to make"
         return ""
 
     # ---- Processes
@@ -153,7 +158,7 @@ class Scenario:
 
         def run():
             main(process)
-            process.kill()
+            process.exit()
 
         process.spawn(run)
         return process
@@ -268,6 +273,11 @@ class Scenario:
             case "unmount", _:
                 machine.mount.unmounted_until = world.now + seconds
             case "server restart", _:
+                self._restart_server(seconds)
+            case "server power cut", _:
+                for local in (each for each in self.machines if each.mount.local):
+                    local.lose_power()
+                self.share.lose_unsynced_writes()
                 self._restart_server(seconds)
             case "full disk", _:
                 self.share.full_until = world.now + seconds

@@ -41,6 +41,7 @@ class Share:
         self.locks = "work"  # Or "do nothing", or "go stale".
         self.lock_holder = None
         self.on_change = lambda path: None
+        self.last_synced = {}  # Of each file that the server's own processes have not synced.
         self._deleted = 0
 
     @property
@@ -66,6 +67,13 @@ class Share:
         hidden = f"{key.rpartition('/')[0]}/{name}"
         self.link(hidden, name, file)
         return hidden
+
+    def lose_unsynced_writes(self):
+        """Names survive, as they do in a journal. A file may keep its new length, as zeros."""
+        for file, content in self.last_synced.items():
+            self.world.counts["files that lost unsynced writes"] += 1
+            file.data[:] = content.ljust(self.world.rng.choice([0, len(file.data)]), b"\0")
+        self.last_synced.clear()
 
     def store(self, file, offset, data):
         """False if there was no room for all of it."""

@@ -109,6 +109,7 @@ class Process(Host):
         self.process = ProcessId(machine.name, f"boot{machine.boots}", len(world.processes), "0")
         self.name = f"{role} {self.process.pid} on {machine.name}"
         self.alive = True
+        self.was_killed = role == "kernel"  # It acts for a process that was.
         self.frozen_until = 0.0
         self.sick_since = inf  # When a fault first struck it or its machine alone.
         self.straggled_at = inf  # When an outage began that it was slow to come back from.
@@ -141,6 +142,10 @@ class Process(Host):
         self.frozen_until = max(self.frozen_until, self.world.now + seconds)
 
     def kill(self):
+        self.was_killed = self.was_killed or self.alive
+        self.exit()
+
+    def exit(self):
         if self.alive:
             self.fall_sick()
             self.alive = False
