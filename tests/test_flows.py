@@ -4,7 +4,6 @@ import random
 import re
 import shutil
 import signal
-import sys
 from collections import Counter
 from contextlib import suppress
 
@@ -156,14 +155,18 @@ def test_the_manual_s_workflow_runs_with_no_client(site):
     manual = (PROJECT / "docs" / "workflows.md").read_text()
     site.write("flow.toml", re.search(r"```toml\n(.*?)```", manual, re.DOTALL)[1])
     site.write("book.txt", "three short words\n" * 2500)
-    submit = (
-        "from fsdispatch.cli import commands, flows\n"
-        "flows.submit_flow(commands.submit.make_context('submit', ['flow.toml']).params)"
-    )
-    assert site.start_program(sys.executable, "-c", submit).finish().out == "1\n"
+    assert site.run("submit", "flow.toml").out == "1\n"
     site.start(*SLAVE, "-j", "1")
     site.run("master")
     assert answer(site, "total.txt") == "7500\n"
+
+
+def test_a_master_serves_a_workflow_whose_script_names_no_interpreter(site):
+    site.write("greet", 'echo hello > "$1"\n').chmod(0o755)
+    site.write("flow.toml", step("a", "./greet {out}", outputs=OUT))
+    site.start(*SLAVE, "-j", "1")
+    site.run("master", "flow.toml")
+    assert answer(site) == "hello\n"
 
 
 def test_patterns_are_paired_by_name_and_give_a_folder_of_results(site):

@@ -187,6 +187,16 @@ with fsdispatch.Executor("flags", name="calls", slots=1) as pool:
     assert python(site, text).finish().out == "trying\n3\n"
 
 
+def test_retry_runs_a_failed_call_and_its_dependant_with_no_master_or_client(site):
+    text = """
+with fsdispatch.Executor("flags", slots=1) as pool:
+    pool.submit(mark, pool.submit(lambda: open("needed").read()))"""
+    python(site, text).finish()
+    site.write("needed", "abc")
+    assert "2 of 2 done" in site.run("retry").err
+    assert site.marks() == ["abc"]
+
+
 def test_a_script_task_posts_progress_and_results(site):
     text = "fsdispatch.emit([1, 2])\nfsdispatch.progress(f'{fsdispatch.load().slots >= 0} so far')"
     site.write("tasks/a.py", f"{PRELUDE}{text}\nat_gate()")

@@ -5,6 +5,8 @@ A relative path starts at the folder of the outermost file, so it holds on every
 
 from typing import NamedTuple
 
+from fsdispatch.core.spec import Place
+
 GIVEN = ""  # Stands where a step's name would, for the files that [inputs] tables name.
 
 
@@ -45,3 +47,10 @@ class Plan(NamedTuple):
     given: Products
     steps: list[Step]  # Each comes after those that it needs.
     outputs: dict[str, Source]  # By their names in the results folder.
+
+
+class Setting(NamedTuple):
+    """What a task needs to find the workflow's files on its own machine."""
+
+    results: str  # The results folder's name.
+    places: dict[str, Place]  # Of the folders that the plan names by absolute paths.

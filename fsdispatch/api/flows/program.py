@@ -54,9 +54,12 @@ def run_program(invocation: Invocation, variables: dict[str, str]) -> tuple[int,
 def _start(invocation: Invocation, variables: dict[str, str], stderr: int) -> Child:
     argv, env = invocation.argv, {**os.environ, **variables, **invocation.env}
     _find(invocation.program or argv[0])
+    program, streams = _find(argv[0]), (None, sys.stdout.fileno(), stderr)
     try:
-        return Child(_find(argv[0]), argv, env, (None, sys.stdout.fileno(), stderr))
+        return Child(program, argv, env, streams)
     except OSError as error:
+        if error.errno == errno.ENOEXEC:  # A script with no #! line, which any shell would run.
+            return Child("/bin/sh", ["sh", program, *argv[1:]], env, streams)
         if error.errno == errno.E2BIG:
             raise StepFailed(
                 "its pieces are too many for one command line. Split into fewer, larger ones"

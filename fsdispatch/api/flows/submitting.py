@@ -6,10 +6,11 @@ from collections.abc import Callable
 from contextlib import closing
 
 from fsdispatch.api.encoding import Blobs, Encoder
-from fsdispatch.api.flows.plan import Plan
+from fsdispatch.api.flows.plan import Plan, Setting
 from fsdispatch.api.flows.results import SUFFIX, ResultsFolder
+from fsdispatch.api.flows.running import KEPT
 from fsdispatch.api.flows.stamping import stamp_of
-from fsdispatch.api.flows.tasks import KEPT, Labelled, Setting, lay_out
+from fsdispatch.api.flows.tasks import Labelled, lay_out
 from fsdispatch.client.results import rows
 from fsdispatch.client.sources import Order, parse_environment
 from fsdispatch.core.job import Job
