@@ -193,7 +193,7 @@ with fsdispatch.Executor("flags", slots=1) as pool:
     pool.submit(mark, pool.submit(lambda: open("needed").read()))"""
     python(site, text).finish()
     site.write("needed", "abc")
-    assert "2 of 2 done" in site.run("retry").err
+    assert "2 of 2 done" in site.run("retry", "-j", "1", "--nice", "0").err
     assert site.marks() == ["abc"]
 
 
