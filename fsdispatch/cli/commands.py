@@ -49,7 +49,7 @@ def run(**given: Any) -> int:
     """Run a job here. Slaves on other machines may join in."""
     from fsdispatch.cli import jobs
 
-    return jobs.run(given)
+    return jobs.perform("run", given)
 
 
 @cli.command(cls=JobCommand, epilog=_INPUTS_HELP)
@@ -64,7 +64,7 @@ def master(**given: Any) -> int:
     """Hand out work to slaves until all jobs have ended."""
     from fsdispatch.cli import jobs
 
-    return jobs.master(given)
+    return jobs.perform("master", given)
 
 
 @cli.command()
@@ -119,7 +119,7 @@ def submit(**given: Any) -> int:
     """Add a job, whether or not a master is up."""
     from fsdispatch.cli import jobs
 
-    return jobs.submit(given)
+    return jobs.perform("submit", given)
 
 
 @cli.command()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from fsdispatch.cli import SOME_FAILED
-from fsdispatch.cli.supervision import Supervisor, route_messages
+from fsdispatch.cli.supervision import route_messages
 from fsdispatch.client import naming, presence
 from fsdispatch.client.follower import Follower
 from fsdispatch.core import ranges
@@ -13,7 +13,6 @@ from fsdispatch.core.messages import Control, Listed, Request, StopMaster
 from fsdispatch.core.ranges import Ranges
 from fsdispatch.core.tasks import CANCELLED, FAILED, UNFINISHED
 from fsdispatch.errors import FarmError
-from fsdispatch.master.election import MasterSettings
 from fsdispatch.service.delivery import deliver
 from fsdispatch.service.session import Session
 from fsdispatch.share import masters, opening, slaves
@@ -45,28 +44,23 @@ def retry(given: dict[str, Any]) -> int:
 def _retry_here(
     farm: Farm, controls: list[Control], given: dict[str, Any], *, with_slave: bool
 ) -> int:
-    from fsdispatch.cli.attending import Attendance
-    from fsdispatch.cli.slaving import settings_from
+    from fsdispatch.cli.guesting import Guest
 
-    opening.check_trust(farm, pointed_at=opening.is_named(given["flags"]))
-    session, supervisor = Session(farm), Supervisor()
+    guest = Guest(farm, given)
 
     def work() -> int:
-        attendance = Attendance(session, supervisor, given["flags"])
-        session.start()
+        session = guest.session
         session.send(*controls)
         for each in controls:
             # Attaching reopens a Python job for more calls, and this client has none.
             session.send(Control("attach", each.job), Listed())
-        attendance.start_master(MasterSettings("guest", standby=True))
-        if with_slave:
-            attendance.start_slave(settings_from(given))
-        while not (supervisor.interrupted or session.await_answer(session.feed.serial, 0.1)):
-            attendance.check()
-        attendance.numbers.update((each.job or 0, None) for each in controls)
-        return attendance.see_own_jobs_through(dismiss_slaves=False)
+        guest.start(with_slave=with_slave)
+        while not (guest.supervisor.interrupted or session.await_answer(session.feed.serial, 0.1)):
+            guest.check()
+        guest.numbers.update((each.job or 0, None) for each in controls)
+        return guest.see_jobs_through()
 
-    return supervisor.run(work)
+    return guest.supervisor.run(work)
 
 
 def cancel(flags: str | None, key_file: str | None, names: Sequence[str]) -> int:

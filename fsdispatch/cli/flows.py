@@ -8,17 +8,17 @@ from typing import Any
 from fsdispatch.api.flows.plan import GIVEN, Plan, Source
 from fsdispatch.api.flows.planning import read_plan
 from fsdispatch.api.flows.submitting import FlowSubmission
-from fsdispatch.cli.attending import Attendance
-from fsdispatch.cli.orders import open_session, order_from
-from fsdispatch.cli.outlets import Outlets
-from fsdispatch.cli.slaving import settings_from
-from fsdispatch.cli.supervision import Supervisor, route_messages
+from fsdispatch.cli.guesting import Guest
+from fsdispatch.cli.mastering import master
+from fsdispatch.cli.orders import JobVerb, farm_for_job
+from fsdispatch.cli.supervision import route_messages
+from fsdispatch.client.sources import Order
 from fsdispatch.core.job import Job
 from fsdispatch.core.messages import Control
 from fsdispatch.errors import FarmError
-from fsdispatch.master.election import MasterSettings
-from fsdispatch.service.master import MasterService
-from fsdispatch.share import opening
+from fsdispatch.service.delivery import clerk_standing_by
+from fsdispatch.service.session import Session
+from fsdispatch.share.farm import Farm
 from fsdispatch.views.text import DataStream, inert, plural, say
 
 _IN_THE_FILE = "Its inputs and commands are in the file."
@@ -35,41 +35,44 @@ class _Stopped(Exception):
     """Ctrl-C came before the job began."""
 
 
-def run_flow(given: dict[str, Any]) -> int:
-    plan, order = _read(given), order_from(given)
+def perform(verb: JobVerb, given: dict[str, Any], order: Order) -> int:
+    for name, why in _REFUSED.items():
+        if given.get(name) or given.get(name) == "":
+            option = "glob" if name == "globs" else name.replace("_", "-")
+            raise FarmError(f"--{option} does not go with a workflow, so leave it out. {why}")
+    plan = read_plan(order.inputs[0])
     if given["dry_run"]:
         return _preview(plan)
-    session, supervisor = open_session(given), Supervisor()
-    opening.check_trust(session.farm, pointed_at=opening.is_named(given["flags"]))
-    flow = FlowSubmission(session, plan, order, attached=True)
-
-    def work() -> int:
-        attendance = Attendance(session, supervisor, given["flags"], Outlets(session, given))
-        session.start()
-        attendance.start_slave(settings_from(given | {"memory": None, "gpus": None}))
-        attendance.start_master(MasterSettings("guest", given["lease"], standby=True))
-        try:
-            job = _begin(attendance, flow)
-        except (_Stopped, FarmError) as error:
-            session.send(Control("interrupt"))
-            attendance.stop(finished=False, dismiss_slaves=False)
-            if isinstance(error, FarmError):
-                raise
-            return 0
-        attendance.numbers[job.number] = None
-        attendance.reporter.say(_opening_line(flow, job))
-        status = attendance.see_own_jobs_through(dismiss_slaves=not given["keep_slaves"])
-        _conclude(flow, session.job or job)
-        return status
-
-    return supervisor.run(work)
+    farm = farm_for_job(given)
+    if verb == "run":
+        guest = Guest(farm, given)
+        flow = FlowSubmission(guest.session, plan, order, attached=True)
+        return guest.supervisor.run(lambda: _run(guest, flow))
+    job = _submit(farm, plan, order)
+    if verb == "master":
+        return master(given, None)
+    print(job.number)
+    return 0
 
 
-def submit_flow(given: dict[str, Any], *, print_number: bool = True) -> int:
-    """`master` calls it too, and then serves as if it had been given no inputs."""
-    plan, order = _read(given), order_from(given)
-    if given["dry_run"]:
-        return _preview(plan)
+def _run(guest: Guest, flow: FlowSubmission) -> int:
+    guest.start()
+    try:
+        job = _begin(guest, flow)
+    except (_Stopped, FarmError) as error:
+        guest.session.send(Control("interrupt"))
+        guest.stop(finished=False)
+        if isinstance(error, FarmError):
+            raise
+        return 0
+    guest.numbers[job.number] = None
+    guest.reporter.say(_opening_line(flow, job))
+    status = guest.see_jobs_through()
+    _conclude(flow, guest.session.job or job)
+    return status
+
+
+def _submit(farm: Farm, plan: Plan, order: Order) -> Job:
     route_messages(say)
 
     def wait(condition: Callable[[], object]) -> None:
@@ -82,47 +85,33 @@ def submit_flow(given: dict[str, Any], *, print_number: bool = True) -> int:
             f"Let it end, or stop it with `fsdispatch cancel {earlier.number}`."
         )
 
-    with open_session(given) as session:
+    with Session(farm) as session, clerk_standing_by(farm) as clerk:
         flow = FlowSubmission(session, plan, order, attached=False)
-        clerk = MasterService(session.farm, MasterSettings("clerk", standby=True))
-        clerk.start()
         try:
             job = flow.begin(wait, refuse)
         finally:
             session.say_goodbye()
-            clerk.stop()
-            clerk.join()
     say(_opening_line(flow, job))
-    if print_number:
-        print(job.number)
-    return 0
+    return job
 
 
-def _read(given: dict[str, Any]) -> Plan:
-    for name, why in _REFUSED.items():
-        if given.get(name) or given.get(name) == "":
-            option = "glob" if name == "globs" else name.replace("_", "-")
-            raise FarmError(f"--{option} does not go with a workflow, so leave it out. {why}")
-    return read_plan(given["inputs"][0])
-
-
-def _begin(attendance: Attendance, flow: FlowSubmission) -> Job:
-    session = attendance.session
+def _begin(guest: Guest, flow: FlowSubmission) -> Job:
+    session = guest.session
 
     def wait(condition: Callable[[], object]) -> None:
         while not session.wait_until(condition, 0.1):
-            attendance.check()
-            if attendance.supervisor.interrupted:
+            guest.check()
+            if guest.supervisor.interrupted:
                 raise _Stopped
 
     def let_finish(earlier: Job) -> None:
-        attendance.reporter.say(
+        guest.reporter.say(
             f"Job {earlier.number} has another version of this workflow. Waiting for its running "
             f"tasks, whose results may still be good; `fsdispatch cancel {earlier.number}` "
             "stops them."
         )
         serial = session.send(Control("interrupt", earlier.number))
-        wait(lambda: session.feed.is_answered(session.state, serial) and not earlier.lanes)
+        wait(lambda: session.is_answered(serial) and not earlier.lanes)
 
     return flow.begin(wait, let_finish)
 

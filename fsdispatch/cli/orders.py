@@ -1,13 +1,15 @@
 """From parsed options to the order for a job, and the farm that it goes to."""
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 from fsdispatch.client.sources import Order
 from fsdispatch.core.spec import Resources, Terms
 from fsdispatch.errors import FarmError
-from fsdispatch.service.session import Session
 from fsdispatch.share import opening
+from fsdispatch.share.farm import Farm
+
+JobVerb = Literal["run", "master", "submit"]
 
 
 def order_from(given: dict[str, Any]) -> Order:
@@ -30,5 +32,5 @@ def order_from(given: dict[str, Any]) -> Order:
     return Order(terms=terms, **{name: given[name] for name in Order._fields if name in given})
 
 
-def open_session(given: dict[str, Any]) -> Session:
-    return Session(opening.open_or_create(given["flags"], given["key_file"], group=given["group"]))
+def farm_for_job(given: dict[str, Any]) -> Farm:
+    return opening.open_or_create(given["flags"], given["key_file"], group=given["group"])

@@ -29,7 +29,8 @@ def check_options(given: dict[str, Any]) -> None:
 
 
 def check_report_is_no_input(given: dict[str, Any], source: JobSource) -> None:
-    if given["report"] and source.scan and source.action != "script" and not source.order.globs:
+    takes_every_file = source.scan and source.action != "script" and not source.order.globs
+    if given.get("report") and takes_every_file:
         tasks, folder = Path(str(source.path)).resolve(), Path(given["report"]).parent.resolve()
         if folder == tasks or (source.order.recursive and folder.is_relative_to(tasks)):
             raise FarmError(

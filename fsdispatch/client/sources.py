@@ -5,7 +5,6 @@ Everything that can be checked is checked here, before a farm is touched or a ta
 
 import os
 import shlex
-import shutil
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from hashlib import file_digest
@@ -14,9 +13,7 @@ from typing import Literal, NamedTuple
 from zlib import crc32
 
 from fsdispatch.actions.placeholders import Columns
-from fsdispatch.actions.programs import ProgramStamps
 from fsdispatch.actions.scripts import is_script, script_command
-from fsdispatch.actions.shell import line_invocation, named_programs
 from fsdispatch.actions.stamps import content_stamp
 from fsdispatch.actions.template import Template
 from fsdispatch.client.inputs import sweeps
@@ -24,6 +21,7 @@ from fsdispatch.client.inputs.folder import FolderScan, FoundFile
 from fsdispatch.client.inputs.lines import BATCH_BYTES, BATCH_LINES, read_lines
 from fsdispatch.client.inputs.named_files import NamedFiles
 from fsdispatch.client.inputs.table import read_table
+from fsdispatch.client.stamping import ProgramStamper
 from fsdispatch.core.messages import FIELD_SEPARATOR, Batch
 from fsdispatch.core.spec import Action, JobSpec, Source, Terms
 from fsdispatch.errors import FarmError
@@ -68,16 +66,13 @@ class JobSource:
         self.count = 0  # Inputs batched so far.
         self._env = parse_environment(order.env)
         self._file_stamps: dict[bytes, str] = {}
-        self._programs = ProgramStamps()
         self._named_files = NamedFiles()
         self.kind, self._groups = self._open()
         self.action = self._choose_action()
         columns = Columns(self.columns, self.width)
         self.template = Template(order.command, columns) if order.command else None
         command = order.command or order.filter or ""
-        programs = named_programs(command)
-        self._version = self._programs.of([*programs, *_own_program_on_path(command)])
-        self._inputs_name_programs = self.template is not None and any("{" in p for p in programs)
+        self._stamper = ProgramStamper(command, self.template, self.columns, self.values)
         self._opening = next(self._groups, [])
         self._refuse_a_script()
         if not self._opening and self.kind not in ("folder", "stdin"):
@@ -89,6 +84,11 @@ class JobSource:
         order = self.order
         plain_scripts = self.action == "script" and order.interpreter is None
         return self.scan is not None and (plain_scripts or (order.watch and bool(order.globs)))
+
+    @property
+    def skipped(self) -> dict[str, list[str]]:
+        """A folder's names that are not tasks, by reason."""
+        return self.scan.skipped if self.scan else {}
 
     def spec(self, farm: Farm, *, attached: bool, patient: bool) -> JobSpec:
         order, path = self.order, self.path
@@ -157,8 +157,6 @@ class JobSource:
                 lists.append([])
             else:
                 lists[-1].append(word)
-        if not all(lists):
-            raise FarmError(f"A {SWEEP} has no values after it. Add some, as in {SWEEP} a b c.")
         self.width = len(lists)
         return _grouped(sweeps.combinations(lists))
 
@@ -177,7 +175,7 @@ class JobSource:
             if not stat.S_ISREG(mode):
                 return "stdin", self._lines(path, path)
             self.path = path
-            self._check_count(sum(map(len, self._lines(path, path))))
+            sweeps.check_count(sum(map(len, self._lines(path, path))), path)
             return "list", self._lines(path, path)
         self.path = path
         self.scan = FolderScan(
@@ -224,39 +222,17 @@ class JobSource:
         return "script" if runs_scripts else "shell"
 
     def _batch(self, inputs: list[bytes]) -> Batch:
-        batch = Batch(inputs, self.count, self._version)
+        batch = Batch(inputs, self.count)
         self.count += len(inputs)
-        self._check_count(self.count)
+        sweeps.check_count(self.count, self.path or "The input")
         if self.action == "filter" and b"\n" in b"".join(inputs):
             raise FarmError("An input holds a newline, which a filter cannot take. Use --command.")
         if self.kind == "folder":
             batch.files = [self._file_stamps.pop(raw) for raw in inputs]
         elif self.action != "shell":
             batch.files = self._named_files.stamps(inputs)
-        if self.action == "shell":
-            by_line = {
-                raw: self._programs.of(named_programs(os.fsdecode(raw))) for raw in set(inputs)
-            }
-            shared = set(by_line.values())
-            if len(shared) == 1:
-                batch.version = shared.pop()
-            else:
-                batch.stamps = [by_line[raw] for raw in inputs]
-        elif self.template and (self.template.uses_number or self._inputs_name_programs):
-            numbered = enumerate(inputs, batch.first + 1)
-            batch.stamps = [self._stamp(self.template, raw, number) for number, raw in numbered]
-        if self.columns:
-            columns = ascii(self.columns)
-            batch.stamps = [stamp + columns for stamp in batch.stamps or [""] * len(inputs)]
+        self._stamper.stamp(batch, as_shell_lines=self.action == "shell")
         return batch
-
-    def _stamp(self, template: Template, raw: bytes, number: int) -> str:
-        line = template.preview(self.values(raw), number) if self._inputs_name_programs else ""
-        return self._programs.of(named_programs(line)) + f"#{number}" * template.uses_number
-
-    def _check_count(self, count: int) -> None:
-        if count > sweeps.MAX_TASKS:
-            raise FarmError(f"A job may have {sweeps.MAX_TASKS:,} tasks. Split this one.")
 
     def _results_place(self) -> Literal["beside", "packed", "farm"]:
         if self.kind == "folder" and self.action != "filter":
@@ -298,15 +274,6 @@ class JobSource:
 def _as_saved(cells: str) -> bytes:
     """A table is UTF-8 whatever the locale, which may have no way to write its text."""
     return cells.encode(errors="surrogateescape")
-
-
-def _own_program_on_path(command: str) -> list[str]:
-    """The system's programs and interpreters differ between machines, and are left out."""
-    program = line_invocation(command).program
-    path = shutil.which(program) if program and not os.path.dirname(program) else None
-    if path is None or os.path.basename(path).startswith("python"):
-        return []
-    return [path] if os.stat(path).st_uid or path.startswith(os.path.expanduser("~")) else []
 
 
 def _grouped(

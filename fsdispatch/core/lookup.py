@@ -1,7 +1,5 @@
 """Finding the job that a name, or a command typed again, refers to."""
 
-from collections.abc import Callable
-
 from fsdispatch.core.job import Job
 from fsdispatch.core.spec import JobSpec
 from fsdispatch.core.state import State
@@ -15,8 +13,8 @@ def job_named(state: State, name: str) -> Job | None:
     return next((job for job in reversed(state.jobs.values()) if job.spec.name in names), None)
 
 
-def job_to_resume(state: State, spec: JobSpec, is_watched: Callable[[Job], bool]) -> Job | None:
-    """The job that this submission continues, if any.
+def job_to_resume(state: State, spec: JobSpec, present: set[str]) -> Job | None:
+    """The job that this submission continues, if any. `present` holds live clients' feeds.
 
     The very same command adopts its job. A similar one, with other inputs or another name,
     takes over only a job that has stopped: it must not drop tasks that someone still awaits.
@@ -26,7 +24,7 @@ def job_to_resume(state: State, spec: JobSpec, is_watched: Callable[[Job], bool]
     identity = spec.identity
     kin = [job for job in reversed(state.jobs.values()) if job.spec.identity == identity]
     for job in sorted(kin, key=lambda job: job.spec.signature != spec.signature):
-        stopped = state.has_ended(job) or (job.spec.attached and not is_watched(job))
+        stopped = state.has_ended(job) or (job.spec.attached and present.isdisjoint(job.feeds))
         # A pipe's start says nothing of its end, and a `run` prints the very list that it read.
         unsure = spec.source == "stdin" or (not job.spec.patient and spec.sample != job.spec.sample)
         same = job.spec.signature == spec.signature and (stopped or not unsure)

@@ -86,6 +86,10 @@ class State:
     def slots(self) -> int:
         return sum(slave.profile.capacity.cpus for slave in self.live.values())
 
+    def job_of(self, feed: str) -> Job | None:
+        """The one that the feed has submitted or attached to."""
+        return self.jobs.get(self.feeds[feed].job or 0) if feed in self.feeds else None
+
     def last_answered(self, feed: str) -> int:
         """The serial of the feed's last request that the ledger holds."""
         return self.feeds[feed].serial if feed in self.feeds else 0
@@ -128,7 +132,7 @@ class State:
         feed.closed = record
         feed.closings += 1
         self.spaces.close_feed(record.feed)
-        if job := self.jobs.get(feed.job or 0):
+        if job := self.job_of(record.feed):
             if job.promises:
                 job.promises.let_go_of_all(record.feed)
             self._review(job, job.last_time)

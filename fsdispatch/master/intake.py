@@ -1,18 +1,15 @@
-"""Reading clients' feeds, and answering each request with one record."""
+"""Reading clients' feeds, and entering the answer to each request in the ledger."""
 
 from collections import deque
 from functools import partial
 
-from msgspec import structs
-
-from fsdispatch.core import messages, ranges, records
+from fsdispatch.core import messages, records
+from fsdispatch.core.answers import answer
 from fsdispatch.core.job import Job
-from fsdispatch.core.lookup import job_named, job_to_resume
-from fsdispatch.core.members import Feed
 from fsdispatch.core.messages import AnyRequest, Batch, Control
 from fsdispatch.core.ranges import Ranges
 from fsdispatch.core.silence import Silence
-from fsdispatch.core.spec import JobSpec, Location
+from fsdispatch.core.spec import Location
 from fsdispatch.master.context import Context
 from fsdispatch.master.resuming import Matcher
 from fsdispatch.share import feeds
@@ -24,13 +21,12 @@ MIN_LEASE_SECONDS = 5.0
 
 
 class _Reader:
-    def __init__(self, context: Context, name: str, offset: int, *, is_new: bool) -> None:
+    def __init__(self, context: Context, name: str, offset: int) -> None:
         self.name = name
         self.offset = offset
         self.requests: deque[tuple[Location, AnyRequest]] = deque()
         self.process: ProcessId | None = None
         self.silence = Silence(context.own_silence)
-        self.alive = is_new
         self.caught_up = False  # It has been read to its end at least once.
         self.is_busy = False
         self.next_look = 0.0
@@ -43,6 +39,7 @@ class Intake:
     def __init__(self, context: Context) -> None:
         self.stop_requested = False
         self.next_listing = 0.0
+        self.present: set[str] = set()  # The feeds whose clients are still there.
         self._context = context
         self._readers: dict[str, _Reader] = {}
         self._announcements: dict[str, str] = {}
@@ -63,11 +60,7 @@ class Intake:
     def job_clients(self) -> set[str]:
         """The feeds of the clients that have a job and are still there."""
         feeds = self._context.state.feeds
-        alive = (name for name, reader in self._readers.items() if reader.alive)
-        return {name for name in alive if name in feeds and feeds[name].job}
-
-    def is_watched(self, job: Job) -> bool:
-        return any(feed in self._readers and self._readers[feed].alive for feed in job.feeds)
+        return {name for name in self.present if name in feeds and feeds[name].job}
 
     def hear(self, name: str) -> None:
         """A file has changed. Any thread may call it."""
@@ -115,7 +108,9 @@ class Intake:
                     names.add(name)
         for name in sorted(names - self._readers.keys()):
             offset = known[name].end if name in known else 0
-            self._readers[name] = _Reader(self._context, name, offset, is_new=self._has_listed)
+            self._readers[name] = _Reader(self._context, name, offset)
+            if self._has_listed:  # An older feed may be that of a client that died long ago.
+                self.present.add(name)
         self._announcements.update(fresh)  # Last, since one with no reader is withdrawn.
         self._has_listed = True
 
@@ -140,9 +135,11 @@ class Intake:
             return
         dead, requests = news
         local = reader.process is not None and context.host.is_local(reader.process)
-        alive = not dead and (reader.alive or local or bool(requests and reader.caught_up))
-        context.replan = context.replan or alive != reader.alive
-        reader.alive = alive
+        was_present = reader.name in self.present
+        is_present = not dead and (was_present or local or bool(requests and reader.caught_up))
+        if is_present != was_present:
+            self.present ^= {reader.name}
+            context.replan = True
         if requests:
             reader.offset = requests[-1][0].offset + requests[-1][0].size
             reader.requests += (r for r in requests if not isinstance(r[1], messages.Alive))
@@ -159,15 +156,13 @@ class Intake:
         reader.next_look = min(reader.next_look, now + pause if reader.caught_up else 0.0)
 
     def _close(self, reader: _Reader, *, abandoned: bool) -> None:
-        serial = self._feed(reader).serial
+        serial = self._context.state.last_answered(reader.name)
         self._context.journal.add(
             records.FeedClosed(feed=reader.name, serial=serial, abandoned=abandoned)
         )
         reader.requests.clear()
         del self._readers[reader.name]
-
-    def _feed(self, reader: _Reader) -> Feed:
-        return self._context.state.feeds.get(reader.name) or Feed()
+        self.present.discard(reader.name)
 
     def _answer_all(self, reader: _Reader) -> None:
         while reader.requests and not reader.is_busy:
@@ -177,10 +172,23 @@ class Intake:
             elif isinstance(request, messages.Submit | Control) and self._must_queue(reader):
                 reader.not_before = self._context.host.now() + 0.002
                 return
-            elif record := self._answer(reader, at, request):
-                self._record(reader, record)
             else:
-                return
+                self._answer(reader, at, request)
+
+    def _answer(self, reader: _Reader, at: Location, request: AnyRequest) -> None:
+        context = self._context
+        reply = answer(context.state, reader.name, at, request, self.present)
+        if isinstance(reply, Job):
+            assert isinstance(request, Batch)
+            self._match(reader, reply, at, request)
+            return
+        self._record(reader, reply)
+        if request == messages.StopMaster(context.term):
+            self.stop_requested = True
+        # Its index is large, and only a folder gets more inputs later.
+        elif isinstance(reply, records.ListingClosed):
+            is_folder = context.state.jobs[reply.job].spec.source == "folder"
+            reader.matcher = reader.matcher if is_folder else None
 
     def _must_queue(self, reader: _Reader) -> bool:
         """Commands take effect in the order they were typed, also when no master was up."""
@@ -188,62 +196,12 @@ class Intake:
 
     def _record(self, reader: _Reader, record: records.FromFeed) -> None:
         at, _ = reader.requests.popleft()
-        record.feed, record.serial = reader.name, self._feed(reader).serial + 1
+        record.feed, record.serial = reader.name, self._context.state.last_answered(reader.name) + 1
         record.end = at.offset + at.size
         self._context.journal.add(record)
 
-    def _answer(
-        self, reader: _Reader, at: Location, request: AnyRequest
-    ) -> records.FromFeed | None:
-        """None if the answer takes an errand."""
-        job = self._context.state.jobs.get(self._feed(reader).job or 0)
-        # Once the same command has been typed again, the newer listing is the one that counts.
-        lists = job is not None and (job.feed == reader.name or job.promises is not None)
-        match request:
-            case messages.Submit(spec):
-                return self._open(reader, spec)
-            case Batch() if job and lists and request.inputs:
-                return self._list(reader, job, at, request)
-            case messages.Listed() if job and lists:
-                reader.matcher = reader.matcher if job.spec.source == "folder" else None
-                return records.ListingClosed(job=job.number)
-            case Control():
-                return self._control(reader, job, request)
-            case messages.Hold() if job:
-                return records.PromiseHeld(job=job.number, hold=request)
-            case messages.Put() | messages.Seek() | messages.Withdraw() | messages.Settle():
-                return records.SpaceUsed(request=request)
-            case messages.StopMaster(term):
-                self.stop_requested = self.stop_requested or term == self._context.term
-        return records.Answered()
-
-    def _open(self, reader: _Reader, spec: JobSpec) -> records.FromFeed:
-        state = self._context.state
-        job = job_to_resume(state, spec, self.is_watched)
-        after = []
-        for name in spec.terms.after:
-            earlier = job_named(state, name)
-            if earlier is None:
-                return records.Answered(
-                    refusal=f"--after names no job: {name}. `fsdispatch status` lists the jobs."
-                )
-            if job and earlier.number >= job.number:
-                job = None  # A job waits only for older ones, which rules out cycles.
-            after.append(earlier.number)
-        if job is None:
-            return records.JobOpened(
-                job=state.last_job + 1, token=reader.name, spec=spec, after=after
-            )
-        spec = structs.replace(spec, results=job.spec.results)
-        return records.JobOpened(job=job.number, token=job.token, spec=spec, after=after)
-
-    def _list(
-        self, reader: _Reader, job: Job, at: Location, batch: Batch
-    ) -> records.FromFeed | None:
+    def _match(self, reader: _Reader, job: Job, at: Location, batch: Batch) -> None:
         size = len(job.tasks)
-        if not job.listing_start and not (job.complete and job.spec.source == "folder"):
-            tasks = [(size, size + len(batch.inputs))]
-            return records.TasksListed(job=job.number, at=at, tasks=tasks, links=batch.links)
 
         def matched(match: tuple[Ranges, Ranges] | OSError) -> None:
             reader.is_busy = False
@@ -259,20 +217,3 @@ class Intake:
         reader.matcher = reader.matcher or Matcher(self._context.store, job)
         reader.is_busy = True
         self._context.errands.run(partial(reader.matcher.match, batch), matched)
-        return None
-
-    def _control(self, reader: _Reader, own: Job | None, control: Control) -> records.FromFeed:
-        job = own if control.job is None else self._context.state.jobs.get(control.job)
-        if job is None:
-            return records.Answered(
-                refusal=f"There is no job {control.job}." if control.job else ""
-            )
-        if control.verb in ("interrupt", "abort") and control.job is None:
-            others = (self._readers.get(feed) for feed in job.feeds if feed != reader.name)
-            if any(other and other.alive for other in others):
-                return records.Answered()  # The same command still runs elsewhere.
-        if control.calls is not None and (promises := job.promises):
-            found = (promises.task_of_call(reader.name, n) for n in ranges.each(control.calls))
-            tasks = ranges.of(sorted(task for task in found if task is not None))
-            control = Control(control.verb, tasks=tasks)
-        return records.Controlled(job=job.number, control=control)

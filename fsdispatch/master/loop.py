@@ -126,7 +126,7 @@ class MasterLoop:
     def _serves(self, job: Job) -> bool:
         # A guest must not revive another command that was interrupted.
         forsaken = self._settings.role == "guest" and job.spec.attached
-        return self._is_serving and (not forsaken or self.intake.is_watched(job))
+        return self._is_serving and not (forsaken and self.intake.present.isdisjoint(job.feeds))
 
     def _beat(self, now: float) -> None:
         settings, host = self._settings, self._context.host

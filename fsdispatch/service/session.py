@@ -66,8 +66,7 @@ class Session(Service):
     @property
     def job(self) -> Job | None:
         """The one that this session has submitted or attached to."""
-        known = self.state.feeds.get(self._feed.name) if self._feed else None
-        return self.state.jobs.get(known.job or 0) if known else None
+        return self.state.job_of(self._feed.name) if self._feed else None
 
     def send(self, *requests: Request) -> int:
         """Write requests now, or as soon as the share allows. Returns the last one's serial."""
@@ -101,9 +100,13 @@ class Session(Service):
         self.check()
         return bool(met)
 
+    def is_answered(self, serial: int | None = None) -> bool:
+        """By default, the last request."""
+        return self.feed.is_answered(self.state, self.feed.serial if serial is None else serial)
+
     def await_answer(self, serial: int, timeout: float | None = None) -> bool:
         """Raises FarmError if the master has refused a request."""
-        answered = self.wait_until(lambda: self.feed.is_answered(self.state, serial), timeout)
+        answered = self.wait_until(lambda: self.is_answered(serial), timeout)
         self.check_refusal()
         return answered
 

@@ -15,7 +15,7 @@ _RANGE = re.compile(r"([0-9]{1,18})(?: *- *([0-9]{1,18})(?: *: *([0-9]{1,18}))?)
 def parse_array(text: str) -> Iterator[str]:
     """The numbers of `1-100`, `1-100:5` or `1,3,7-9`, padded like the start of their range."""
     ranges = [_parse_range(part.strip(), text) for part in text.split(",")]
-    _check_count(sum(len(numbers) for numbers, _ in ranges), f"--array {text}")
+    check_count(sum(len(numbers) for numbers, _ in ranges), f"--array {text}")
     return (str(number).zfill(digits) for numbers, digits in ranges for number in numbers)
 
 
@@ -23,7 +23,7 @@ def combinations(groups: list[list[str]]) -> Iterator[tuple[str, ...]]:
     """One value from each group, in every way, with the last group changing fastest."""
     if not groups or not all(groups):
         raise FarmError("A ::: has no values after it. Give some, as in ::: a b ::: 1 2.")
-    _check_count(math.prod(map(len, groups)), "Combining the ::: values")
+    check_count(math.prod(map(len, groups)), "Combining the ::: values")
     return itertools.product(*groups)
 
 
@@ -42,7 +42,7 @@ def _parse_range(part: str, text: str) -> tuple[range, int]:
     return range(first, last + 1, step), len(match[1])
 
 
-def _check_count(count: int, source: str) -> None:
+def check_count(count: int, source: str) -> None:
     if count > MAX_TASKS:
         raise FarmError(
             f"{source} makes {count:,} tasks, and a job holds at most {MAX_TASKS:,}. "
