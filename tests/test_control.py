@@ -5,6 +5,7 @@ from harness import AT_GATE, is_alive, mark, wait_until
 
 
 @pytest.mark.share
+@pytest.mark.ci_share(only="nfs3")
 def test_jobs_from_any_machine_go_by_priority_and_wait_for_each_other(site):
     def submit(name, *options, **where):
         job = ("--array", "1-2", "--command", f"{mark(name + '$NOTE')}; : {{}}")

@@ -53,6 +53,7 @@ def shouted(lines):
 
 
 @pytest.mark.share
+@pytest.mark.ci_share(only="smb")
 def test_twin_primes(site):
     shutil.copytree(PROJECT / "examples" / "twin_primes", site.path, dirs_exist_ok=True)
     ranges = site.start_program("python", "ranges.py", 10**7).finish().out
@@ -61,6 +62,7 @@ def test_twin_primes(site):
 
 
 @pytest.mark.share
+@pytest.mark.ci_share(only="nfs3")
 def test_a_death_fails_one_line(site):
     lines = [*WORDS, "die", *WORDS]
     got = run_filter(site, "python moody.py", lines, status=1)

@@ -193,6 +193,7 @@ def test_a_dry_run_or_a_refused_option_touches_nothing(site):
 
 
 @pytest.mark.share
+@pytest.mark.ci_share(only="nfs4")
 @pytest.mark.parametrize("seed", [4])
 def test_the_example_is_right_while_slaves_and_masters_are_killed(site, seed):
     shutil.copytree(

@@ -122,6 +122,16 @@ def test_a_folder_job_whose_inputs_were_cut_off_is_run_again_and_can_be_cleaned(
     assert os.listdir(site.path / "tasks") == ["a.sh"]
 
 
+def test_tasks_whose_inputs_were_cut_off_fail_and_keep_no_master_waiting(site):
+    site.write("list.txt", "echo a\necho b\n")
+    site.run("submit", "list.txt")
+    (feed,) = site.flags.glob("feeds/*")
+    os.truncate(feed, feed.read_bytes().index(b"echo a"))
+    site.start("slave", "-j", "1")
+    assert "input is damaged or altered. Submit the job again" in site.run("master", status=1).err
+    assert site.run("run", "list.txt", "-j", "1").out == "a\nb\n"
+
+
 class Killed(BaseException):
     pass
 

@@ -118,10 +118,11 @@ def test_altered_and_foreign_submissions_and_scripts_never_run(site, farm, other
     forge(site.flags.glob("feeds/*"), b"echo good", b"echo evil")
     site.start("master", env=env)
     slave = site.start("slave", "-j", "1", env=env)
-    wait_until(lambda: len(site.events("completed")) == 3 and site.events("handed_back"))
+    wait_until(lambda: len(site.events("completed")) == 4)
     assert site.marks() == ["sound"]
     failures = [each["reason"] for e in site.events("completed") for each in e.get("failed", [])]
-    assert ["is not what was submitted" in reason for reason in failures] == [True, True]
+    assert sum("is not what was submitted" in reason for reason in failures) == 2
+    assert sum("damaged or altered" in reason for reason in failures) == 1
     assert "Traceback" not in slave.err
 
 

@@ -21,6 +21,7 @@ def outline(events):
 
 
 @pytest.mark.share
+@pytest.mark.ci_share(only="nfs4")
 def test_events_come_in_order_as_data_and_before_the_command_exits(site):
     emit = "fsdispatch emit '$(touch owned)'; fsdispatch emit two"
     site.write("list.txt", f"{emit}\necho the cause >&2; exit 3\nexit 4\n")

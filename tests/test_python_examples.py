@@ -4,6 +4,7 @@ import sys
 import pytest
 from harness import IN_LAB, PROJECT, wait_until
 
+ci_share = pytest.mark.ci_share
 FIBONACCI = PROJECT / "examples/fibonacci/fibonacci.py"
 SEARCH = PROJECT / "examples/search/search.py"
 PRIMES = PROJECT / "examples/tuple_space/primes.py"
@@ -21,9 +22,9 @@ def test_fibonacci_finishes_on_a_single_slot(site):
 @pytest.mark.parametrize(
     ("example", "options", "answer"),
     [
-        (FIBONACCI, ["-n", N], f"f({N}) = {F_OF_N}"),
-        (SEARCH, ["--secret", 1_212_345], "found 1212345"),
-        (PRIMES, [], "9592 primes below 100000"),
+        pytest.param(FIBONACCI, ["-n", N], f"f({N}) = {F_OF_N}", marks=ci_share(only="nfs4")),
+        pytest.param(SEARCH, ["--secret", 1_212_345], "found 1212345", marks=ci_share(only="nfs3")),
+        pytest.param(PRIMES, [], "9592 primes below 100000", marks=ci_share(only="smb")),
     ],
     ids=["fibonacci", "search", "tuple_space"],
 )

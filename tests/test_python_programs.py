@@ -90,6 +90,7 @@ with fsdispatch.Executor(slots=1) as pool:
 
 
 @pytest.mark.share
+@pytest.mark.ci_share(only="smb")
 def test_a_killed_client_reattaches_by_name_on_a_farm_with_a_key(site):
     key = site.scratch / "key"
     key.write_text("k" * 32)

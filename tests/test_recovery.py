@@ -3,6 +3,7 @@
 import json
 import signal
 from collections import Counter
+from pathlib import Path
 
 import psutil
 import pytest
@@ -100,6 +101,47 @@ def test_a_frozen_master_is_deposed_and_stops_when_it_wakes(site):
     site.open_gate()
     new.finish()
     assert site.marks() == ["ran"]
+
+
+# `fsdispatch`, which stops itself just as it is about to write the first output beside a task.
+FROZEN_AS_IT_PUBLISHES = """
+import signal
+from fsdispatch.cli import main
+from fsdispatch.share import beside
+publish = beside.publish
+def freeze_first(*arguments):
+    beside.publish = publish
+    signal.raise_signal(signal.SIGSTOP)
+    return publish(*arguments)
+beside.publish = freeze_first
+main()
+"""
+
+
+def test_a_master_that_wakes_to_publish_an_old_result_puts_the_new_one_back(site):
+    site.write("tasks/a.sh", "echo old")
+    slave = site.start("slave", "-j", "1")
+    words = ["master", "tasks", "--lease", "1"]
+    old = site.start_program("python", "-c", FROZEN_AS_IT_PUBLISHES, *words)
+    wait_until(lambda: psutil.Process(old.pid).status() == psutil.STATUS_STOPPED, "it to freeze")
+    site.write("tasks/a.sh", "echo new")
+    new = site.start("master", "tasks")
+    site.await_events("completed", 2)
+    wait_until(lambda: '"attempts": 2' in "".join(map(Path.read_text, site.path.glob("*/a*.json"))))
+    new.terminate()
+    new.wait()
+    slave.kill()
+    record = (site.path / "tasks/a.sh.result.json").read_text()
+    old.send_signal(signal.SIGCONT)
+    old.finish(2)
+    assert (site.path / "tasks/a.sh.out").read_text() == "new\n"
+    assert (site.path / "tasks/a.sh.result.json").read_text() == record
+
+
+def test_a_task_that_no_slave_can_start_fails_among_tasks_that_all_fail(site):
+    site.write("list.txt", "no-such-program\n" + "false\n" * 6)
+    site.start("slave", "-j", "1")
+    assert "7 failed" in site.run("master", "list.txt", status=1).err
 
 
 def test_a_task_that_takes_down_three_slaves_fails_alone_and_leaves_no_orphans(site):

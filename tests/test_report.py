@@ -74,6 +74,7 @@ def history(tmp_path):
 
 
 @pytest.mark.share
+@pytest.mark.ci_share(only="nfs4")
 def test_a_run_keeps_its_page_fresh_and_leaves_a_final_one(site):
     site.write("list.txt", f"{AT_GATE}\necho the cause >&2; echo more >&2; exit 3\n")
     run = site.start("run", "list.txt", "-j", "2", "--report", "live.html")

@@ -102,7 +102,7 @@ class Scanner:
     def _next(self, opener: str) -> str:
         character = self._peek()
         if not character:
-            raise FarmError(f"--command has a {opener} that is never closed. Close it.")
+            raise FarmError(f"has a {opener} that is never closed. Close it.")
         self._at += 1
         return character
 

@@ -94,7 +94,7 @@ class Template:
         try:
             places = {m: Place() for m in self._braces} if WINDOWS else Scanner(marked).scan()
         except FarmError as error:
-            raise self._refusal(str(error).removeprefix("--command ")) from None
+            raise self._refusal(str(error)) from None
         self._places: dict[str, Place] = {}
         for mark, braces in self._braces.items():
             place = places.get(mark)

@@ -29,7 +29,7 @@ from fsdispatch.slot import calls
 from fsdispatch.slot.calls import BRAKE, ENTRY, USED, Eventful, Leg, LegEnd
 from fsdispatch.slot.channel import Channel
 from fsdispatch.slot.protocol import Chunk
-from fsdispatch.slot.runner import CannotStart
+from fsdispatch.slot.starting import CannotStart
 from fsdispatch.system import processes
 from fsdispatch.system.host import Host
 

@@ -11,9 +11,10 @@ from fsdispatch.core.records import Completed
 from fsdispatch.core.tasks import UNFINISHED
 from fsdispatch.errors import FarmError
 from fsdispatch.share import beside
+from fsdispatch.share.farm import Farm
 from fsdispatch.share.feeds import feed_file
 from fsdispatch.share.logs import read_pieces
-from fsdispatch.share.packs import Outcome, Store
+from fsdispatch.share.packs import JobFiles, Outcome, Store
 
 
 class Row(NamedTuple):
@@ -53,16 +54,7 @@ def output(store: Store, job: Job, row: Row, stream: str) -> Iterator[bytes]:
     farm, files, name = store.farm, store.files(job), os.fsdecode(row.input)
     path = files.spill(completion.slave, completion.ticket, row.task, stream, name)
     if job.spec.results == "beside":
-        names = farm.disk.list(os.path.dirname(path)) if row.task in job.unpublished else []
-        if os.path.basename(path) not in names:
-            found = beside.read_summary(farm, files, name)
-            path = found.paths.get(stream) or files.beside(name, stream)
-            is_current = found.attempt == beside.attempt_name(files, completion)
-            if row.task not in job.unpublished and not (is_current and farm.disk.exists(path)):
-                raise FarmError(
-                    f"{path} has been removed, or replaced by a later job's output. "
-                    "Type this job's command again to make it anew."
-                )
+        path = _spill_or_published(farm, files, name, completion, stream, path)
     expected = outcome.detail.spilled[stream]
     # With a key, nothing is passed on before all of it is known to be genuine.
     for passing_on in (False, True) if farm.manifest.key_check else (True,):
@@ -73,6 +65,26 @@ def output(store: Store, job: Job, row: Row, stream: str) -> Iterator[bytes]:
                 yield data
         if check.hexdigest() != expected:
             raise OSError(errno.EBADMSG, "Damaged or altered", path)
+
+
+def _spill_or_published(
+    farm: Farm, files: JobFiles, name: str, completion: Completed, stream: str, spill: str
+) -> str:
+    """Publishing renames the spill beside the task. It may be under way, or have failed."""
+    found = beside.read_summary(farm, files, name)
+    published = found.paths.get(stream) or files.beside(name, stream)
+    is_current = found.attempt == beside.attempt_name(files, completion)
+    if is_current and farm.disk.exists(published):
+        return published
+    names = farm.disk.list(os.path.dirname(spill))
+    if os.path.basename(spill) in names:
+        return spill
+    if os.path.basename(published) in names and (is_current or not found.attempt):
+        return published  # Its check will tell.
+    raise FarmError(
+        f"{published} has been removed, or replaced by a later job's output. "
+        "Type this job's command again to make it anew."
+    )
 
 
 class Cursor:

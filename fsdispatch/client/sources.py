@@ -26,7 +26,7 @@ from fsdispatch.core.messages import FIELD_SEPARATOR, Batch
 from fsdispatch.core.spec import Action, JobSpec, Source, Terms
 from fsdispatch.errors import FarmError
 from fsdispatch.share.farm import Farm
-from fsdispatch.system.files import list_afresh
+from fsdispatch.system.files import is_smb, list_afresh
 
 SWEEP = ":::"
 SAMPLE_SIZE = 16
@@ -186,7 +186,10 @@ class JobSource:
             recursive=order.recursive,
             list_folder=list_afresh,
         )
-        return "folder", self._note_found(self.scan.first(allow_empty=order.watch))
+        found = self.scan.first(allow_empty=order.watch)
+        if not order.filter:
+            _refuse_case_twins(path, [file.name for file in found])
+        return "folder", self._note_found(found)
 
     def _lines(self, file: str | int, name: str) -> Iterator[list[bytes]]:
         try:
@@ -269,6 +272,17 @@ class JobSource:
         if self.path:
             return os.path.basename(os.path.abspath(self.path))
         return self.kind
+
+
+def _refuse_case_twins(folder: str, names: list[str]) -> None:
+    """They can be made on the server, but their results would be the same files over SMB."""
+    first_spelling: dict[str, str] = {}
+    twins = ((first_spelling.setdefault(name.lower(), name), name) for name in names)
+    if (pair := next((pair for pair in twins if pair[0] != pair[1]), None)) and is_smb(folder):
+        raise FarmError(
+            f"{pair[0]} and {pair[1]} in {folder} differ only in letter case, so SMB cannot keep "
+            "their results apart. Rename one."
+        )
 
 
 def _as_saved(cells: str) -> bytes:

@@ -10,7 +10,7 @@ from fsdispatch.core.promises import Promises
 from fsdispatch.core.ranges import Ranges
 from fsdispatch.core.records import Allocated, Completed, Emitted, JobOpened, TasksListed
 from fsdispatch.core.spec import Location
-from fsdispatch.core.tasks import CANCELLED, DONE, FAILED, HELD, WAITING, TaskTable
+from fsdispatch.core.tasks import CANCELLED, DONE, FAILED, HELD, WAITING, TaskTable, first_of
 
 _ONE_MORE = bytes(min(count + 1, 255) for count in range(256))
 _MAX_PARDONED_ATTEMPTS = 10
@@ -33,6 +33,14 @@ class Stint:
         self.quick_failures = 0
         self.refusals_in_a_row = 0
         self.last_reason = ""
+
+    def running(self) -> Iterator[tuple["OpenTicket", list[int]]]:
+        """A slave starts a job's tasks in order, so those that run are the first that it holds."""
+        room = self.lanes
+        for ticket in self.tickets.values():
+            if tasks := first_of(ticket.open, room):
+                yield ticket, tasks
+                room -= len(tasks)
 
     def add_open(self, change: int) -> None:
         self.open += change

@@ -178,6 +178,7 @@ class Work(Message, kw_only=True):
     earlier: dict[int, int] = {}  # Attempts before this one, where there were any.
     values: dict[int, dict[str, Value]] = {}  # Of the promises that each task needs.
     fails_left: int = 0
+    unattended: bool = False  # No client is left whose last write may still be on its way.
     load: Load = Load()
 
 

@@ -37,5 +37,6 @@ def _work(state: State, ticket: OpenTicket) -> Work:
         earlier={task: job.earlier[task] for task in ranges.each(tried) if job.earlier[task]},
         values=job.promises.values_for(tasks) if job.promises else {},
         fails_left=max_fails and max(1, max_fails - job.tasks.counts[FAILED]),
+        unattended=all(state.feeds[feed].closed for feed in job.feeds),
         load=state.load(),
     )

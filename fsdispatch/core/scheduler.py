@@ -280,9 +280,8 @@ class Scheduler:
         counts = job.tasks.counts
         if not counts[PARKED] or not (takers := health.takers(self._state, job)):
             return None
-        if job.spec.patient and (
-            counts[WAITING] or counts[HELD] or all(health.looks_sick(job, s) for s in takers)
-        ):
+        all_aside = all(health.set_aside(self._state, job, slave) for slave in takers)
+        if job.spec.patient and (counts[WAITING] or counts[HELD] or all_aside):
             return None
         healthy = [s for s in takers if not health.looks_sick(job, s)] or takers
         hopeless = [

@@ -39,6 +39,7 @@ class Summary(NamedTuple):
     attempt: str
     paths: dict[str, str]
     checks: dict[str, str]  # Of the streams that are not empty.
+    input: str = ""
 
 
 def attempt_name(files: JobFiles, completion: Completed | None) -> str:
@@ -51,6 +52,9 @@ def publish(farm: Farm, files: JobFiles, item: Publication, writer: str) -> list
     result = files.beside(item.name, RESULT)
     files.refuse_links(item.name)
     before = read_summary(farm, files, item.name)
+    is_twin = before.input != item.name and before.input.lower() == item.name.lower()
+    if is_twin and os.path.basename(before.input) in disk.list(os.path.dirname(result)):
+        raise OSError(errno.EEXIST, f"SMB takes it for the result of {before.input}", result)
     disk.remove(result)
     if item.summary is None:
         return []
@@ -84,7 +88,7 @@ def read_summary(farm: Farm, files: JobFiles, name: str) -> Summary:
         return Summary("", {}, {})
     except (NotADirectoryError, IsADirectoryError, ValueError, AttributeError, TypeError):
         return Summary("", {}, {})
-    return Summary(str(summary.get("attempt")), paths, checks)
+    return Summary(str(summary.get("attempt")), paths, checks, str(summary.get("input")))
 
 
 def is_intact(farm: Farm, files: JobFiles, name: str, completion: Completed) -> bool:

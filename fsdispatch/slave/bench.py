@@ -41,6 +41,13 @@ class Assignment:
         if self.work.spec.results == "beside":
             self.names = {task: os.fsdecode(item[1]) for task, item in items.items()}
 
+    def failing(self, tasks: list[int], reason: str) -> Update:
+        """In place of the update that no slot can give."""
+        nothing = [b""] * len(tasks)
+        values = nothing.copy() if self.work.spec.action == "call" else []
+        details = {task: Detail(None, reason) for task in tasks}
+        return Update(Results(tasks, [0.0] * len(tasks), nothing, values, details), idle=True)
+
 
 class Post:
     """What one slot is doing."""
@@ -228,9 +235,7 @@ class Bench:
         if len(tasks) != 1:
             assignment.cautious = True
             return Update(unstarted=tasks, idle=True)
-        values = [b""] if assignment.work.spec.action == "call" else []
-        results = Results(tasks, [0.0], [b""], values, {tasks[0]: Detail(None, SLOT_DIED)})
-        return Update(results, idle=True)
+        return assignment.failing(tasks, SLOT_DIED)
 
     def _give_back(
         self, assignment: Assignment, tasks: list[int], *, started: bool = False, unable: str = ""

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
+from fsdispatch.core import ranges
 from fsdispatch.core.messages import Presence, Profile, Report, Returned, SlaveBeat, Ticket
 from fsdispatch.core.spec import Resources
 from fsdispatch.errors import FarmError
@@ -33,6 +34,7 @@ BEATS_PER_CHECK = 10
 LOCAL_REPORT_SECONDS = 0.1
 SHARE_REPORT_SECONDS = 0.5
 WALL_TIME_MARGIN_SECONDS = 5.0
+INPUT_LOST = "the farm's copy of its input is damaged or altered. Submit the job again"
 
 Ending = Literal["quit", "idle", "stopped", "wall time", "rejoin", "superseded"]
 
@@ -256,7 +258,7 @@ class SlaveLoop:
                 assignment_for(self._farm, self.who.key, ticket.number, ticket.work)
             )
 
-    def _open_tickets(self, _: float) -> None:
+    def _open_tickets(self, now: float) -> None:
         self._send_report(with_results=False)  # First, in case a task takes this machine down.
         while self._unopened:
             assignment = self._unopened[0]
@@ -265,6 +267,9 @@ class SlaveLoop:
                 self._vault.open_pack(assignment, in_use)
                 assignment.load(read_items(self._store, assignment.work))
                 self._bench.add(assignment)
+                if len(assignment.items) < ranges.count(assignment.work.tasks):
+                    lost = set(ranges.each(assignment.work.tasks)) - assignment.items.keys()
+                    self._vault.add(assignment, assignment.failing(sorted(lost), INPUT_LOST), now)
             except OSError as error:
                 if self._farm.will_pass(error):
                     raise

@@ -1,5 +1,6 @@
 """Turning a claimed ticket into tasks that a slot can run."""
 
+import errno
 from itertools import count, repeat
 
 from fsdispatch.core import ranges
@@ -27,9 +28,15 @@ def assignment_for(farm: Farm, slave: str, number: int, work: Work) -> Assignmen
 
 
 def read_items(store: Store, work: Work) -> dict[int, Item]:
+    """Without the tasks whose inputs are damaged for good."""
     items: dict[int, Item] = {}
     for inputs in work.inputs:  # Oldest first, so a task that was listed twice gets its latest.
-        batch = store.batch(inputs.at)
+        try:
+            batch = store.batch(inputs.at)
+        except OSError as error:
+            if error.errno != errno.EBADMSG or not work.unattended:
+                raise
+            continue
         position = 0
         for start, stop in inputs.tasks:
             for low, high in ranges.overlap(work.tasks, start, stop):

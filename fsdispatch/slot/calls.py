@@ -16,7 +16,8 @@ from msgspec import Struct
 
 from fsdispatch.core.messages import Detail, Effect
 from fsdispatch.slot.protocol import Chunk
-from fsdispatch.slot.runner import CannotStart, Resident, Runner, allow_for_shutdown
+from fsdispatch.slot.runner import Resident, Runner, allow_for_shutdown
+from fsdispatch.slot.starting import CannotStart
 from fsdispatch.slot.turn import Interrupted, Turn, describe_exit
 
 WORKER_MODULE = "fsdispatch.api.worker"

@@ -1,6 +1,5 @@
 """Runs each shell line or filled-in template as a process of its own."""
 
-import errno
 import os
 import time
 
@@ -8,19 +7,17 @@ from fsdispatch.actions.programs import verify_programs
 from fsdispatch.actions.shell import Invocation, line_invocation
 from fsdispatch.actions.stamps import files_stamp
 from fsdispatch.errors import FarmError
-from fsdispatch.slot import STRAY_GRACE_SECONDS
 from fsdispatch.slot.protocol import Setup
 from fsdispatch.slot.runner import (
     EXIT_POLL_SECONDS,
-    CannotStart,
     Outputs,
     Runner,
     Workplace,
     allow_for_shutdown,
     task_variables,
 )
+from fsdispatch.slot.starting import CannotStart, outwait_strays, start_program
 from fsdispatch.slot.turn import Interrupted, Turn
-from fsdispatch.system import processes
 from fsdispatch.system.processes import Child
 
 CANNOT_EXECUTE = 126
@@ -49,12 +46,11 @@ class ProcessRunner(Runner):
                     pause = max(EXIT_POLL_SECONDS / 2, (time.monotonic() - turn.started) / 20)
                 outputs.pump(turn, turn.wait(fds, pause))
                 exit_code = child.poll()
-            deadline = time.monotonic() + STRAY_GRACE_SECONDS
-            while processes.has_strays(child, residents):
-                if time.monotonic() > deadline:
-                    child.kill(residents)
-                    break
-                outputs.pump(turn, turn.wait([*outputs.streams], 5 * EXIT_POLL_SECONDS))
+            outwait_strays(
+                child,
+                residents,
+                lambda: outputs.pump(turn, turn.wait([*outputs.streams], 5 * EXIT_POLL_SECONDS)),
+            )
             allow_for_shutdown(turn, exit_code)
             return exit_code
         except Interrupted:
@@ -72,18 +68,9 @@ class ProcessRunner(Runner):
         env.update(task_variables(self.setup, turn.task, turn.chunk.earlier))
         if invocation.env:
             env = {**env, **invocation.env}
-        streams = (None, *self._outputs.writers)
         try:
-            try:
-                return Child(program, argv, env, streams)
-            except OSError as error:
-                if error.errno != errno.ENOEXEC:
-                    raise
-                return Child("/bin/sh", ["sh", program, *argv[1:]], env, streams)
-        except (OSError, ValueError) as error:
-            if isinstance(error, OSError) and error.errno != errno.E2BIG:
-                hint = ". Check its #! line" if error.errno == errno.ENOENT else ""
-                raise CannotStart(f"cannot start {argv[0]}: {error.strerror}{hint}") from None
+            return start_program(program, argv, env, (None, *self._outputs.writers))
+        except ValueError as error:
             turn.output("err", os.fsencode(f"cannot start {argv[0][:80]}: {error}\n"))
             return None
 

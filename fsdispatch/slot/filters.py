@@ -14,7 +14,8 @@ from fsdispatch.actions.stamps import files_stamp
 from fsdispatch.core.messages import FIELD_SEPARATOR, Detail
 from fsdispatch.slot.filter_program import FilterProgram, Outcome, Plumbing, Printed
 from fsdispatch.slot.protocol import Setup
-from fsdispatch.slot.runner import CannotStart, Runner, Workplace, allow_for_shutdown
+from fsdispatch.slot.runner import Runner, Workplace, allow_for_shutdown
+from fsdispatch.slot.starting import CannotStart
 from fsdispatch.slot.turn import TICK_SECONDS, Interrupted, Turn, describe_exit
 from fsdispatch.system.line_streams import fits_terminal, line_buffered
 

@@ -1,16 +1,17 @@
 """What all runners share: the task's environment, output pipes and long-lived programs."""
 
 import os
-import shutil
 import signal
 import sys
 import time
 from collections.abc import Sequence
 
+from fsdispatch.core.members import slave_id
 from fsdispatch.core.messages import FIELD_SEPARATOR
 from fsdispatch.slot.channel import Channel
 from fsdispatch.slot.posts import POSTS_VARIABLE
 from fsdispatch.slot.protocol import Setup
+from fsdispatch.slot.starting import CannotStart, find_program
 from fsdispatch.slot.turn import Turn
 from fsdispatch.system import processes
 from fsdispatch.system.processes import Child
@@ -29,10 +30,6 @@ THREAD_VARIABLES = (
 EXIT_POLL_SECONDS = 0.002
 _SHUTDOWN_CODES = {-signal.SIGTERM, 128 + signal.SIGTERM}
 _SHUTDOWN_GRACE_SECONDS = 0.5
-
-
-class CannotStart(Exception):
-    """This machine lacks something that the task needs."""
 
 
 class Workplace:
@@ -70,11 +67,7 @@ class Runner:
         self.env["PWD"] = folder
 
     def find_program(self, name: str) -> str:
-        path = self._programs.get(name) or shutil.which(name, path=self.env.get("PATH"))
-        if path is None:
-            if os.path.dirname(name) and os.path.exists(name):
-                raise CannotStart(f"{name} is not executable. Run `chmod +x {name}`")
-            raise CannotStart(f"{name} was not found. Install it, or correct the name")
+        path = self._programs.get(name) or find_program(name, self.env.get("PATH"))
         if os.path.isabs(path):
             self._programs[name] = path
         return path
@@ -189,7 +182,7 @@ def _environment(workplace: Workplace, setup: Setup, gpus: tuple[str, ...]) -> d
         env["FSDISPATCH_KEY_FILE"] = setup.key_file
     env[POSTS_VARIABLE] = workplace.posts
     env["FSDISPATCH_FLAGS"] = setup.farm
-    env["FSDISPATCH_SLAVE"] = setup.slave.rpartition(".")[0]
+    env["FSDISPATCH_SLAVE"] = slave_id(setup.slave)
     env["FSDISPATCH_JOB"] = str(setup.job)
     env["FSDISPATCH_CPUS"] = cpus
     return env

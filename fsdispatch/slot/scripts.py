@@ -8,7 +8,8 @@ from fsdispatch.actions.programs import altered
 from fsdispatch.actions.shell import Invocation
 from fsdispatch.actions.stamps import content_stamp
 from fsdispatch.slot.commands import ProcessRunner
-from fsdispatch.slot.runner import CannotStart, Resident, allow_for_shutdown, task_variables
+from fsdispatch.slot.runner import Resident, allow_for_shutdown, task_variables
+from fsdispatch.slot.starting import CannotStart
 from fsdispatch.slot.turn import Interrupted, Turn
 from fsdispatch.system import processes
 

@@ -7,8 +7,9 @@ from fsdispatch.slot.channel import Channel
 from fsdispatch.slot.commands import CommandRunner
 from fsdispatch.slot.posts import PostBox
 from fsdispatch.slot.protocol import Chunk, Setup
-from fsdispatch.slot.runner import CannotStart, Runner, Workplace
+from fsdispatch.slot.runner import Runner, Workplace
 from fsdispatch.slot.scripts import ScriptRunner
+from fsdispatch.slot.starting import CannotStart
 from fsdispatch.slot.turn import Interrupted, Turn
 from fsdispatch.system import processes
 

@@ -91,6 +91,11 @@ def mount_of(path: str) -> tuple[str, str]:
     return (mount.fstype, mount.opts) if mount else ("unknown", "")
 
 
+def is_smb(path: str) -> bool:
+    """Of a folder that holds two names which differ only in case, as no Windows disk does."""
+    return sys.platform == "win32" or mount_of(path)[0] in ("cifs", "smb3", "smbfs")
+
+
 def is_local_disk(path: str) -> bool:
     """True only when it is certain that no cache stands between this machine and the files."""
     # Listing Windows's drives waits for every one that is disconnected.

@@ -1,15 +1,15 @@
 """Who holds what: the facts behind `status` and the live console."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from msgspec import Struct, field
 
 from fsdispatch.core import health, ranges
-from fsdispatch.core.job import Job, OpenTicket, Stint
+from fsdispatch.core.job import Job
 from fsdispatch.core.members import Slave, slave_id
 from fsdispatch.core.messages import Profile, SlaveBeat
 from fsdispatch.core.state import State
-from fsdispatch.core.tasks import CANCELLED, DONE, FAILED, HELD, first_of
+from fsdispatch.core.tasks import CANCELLED, DONE, FAILED, HELD
 from fsdispatch.share.packs import Store
 from fsdispatch.system.identity import is_proven_dead
 
@@ -117,15 +117,6 @@ def slave_rows(state: State, beats: dict[str, SlaveBeat], beats_age: float = 0.0
     return sorted(rows.values(), key=lambda row: (len(row.id), row.id))
 
 
-def running_in(stint: Stint) -> Iterator[tuple[OpenTicket, list[int]]]:
-    """A slave starts a job's tasks in order, so those that run are the first that it holds."""
-    room = stint.lanes
-    for ticket in stint.tickets.values():
-        if tasks := first_of(ticket.open, room):
-            yield ticket, tasks
-            room -= len(tasks)
-
-
 def name_tasks(state: State, store: Store, rows: list[SlaveRow]) -> None:
     for held in (task for row in rows for task in row.tasks):
         held.input = label_or_blank(store, state.jobs[held.job], held.index)
@@ -164,7 +155,7 @@ def _held_tasks(slave: Slave, beat: SlaveBeat | None, age: float) -> list[HeldTa
             and ranges.contains(stint.tickets[each.ticket].open, each.task)
         }
         # A heartbeat is up to a second old. The ledger tells the rest.
-        for _, tasks in running_in(stint):
+        for _, tasks in stint.running():
             for task in tasks:
                 if len(running) < stint.lanes:
                     running.setdefault(task, HeldTask(job.label(task), job.number, task))

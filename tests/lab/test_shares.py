@@ -1,4 +1,4 @@
-"""Runs every test marked `share` again, on real NFS and SMB clients with default mount options."""
+"""Runs the tests marked `share` again, on real NFS and SMB clients with default mount options."""
 
 import subprocess
 import sys
@@ -13,8 +13,9 @@ LAB_SECONDS = 1500
 @pytest.mark.timeout(LAB_SECONDS + 300)  # The first boot also fetches the lab's packages.
 @pytest.mark.parametrize("protocol", ["nfs3", "nfs4", "smb"])
 def test_the_share_tests_pass_on(protocol):
-    lab = [PROJECT / "tests/lab/netfs-lab", "--fs", protocol, "--clients", "3"]
-    tests = [sys.executable, "-m", "pytest", "-m", "share", "-p", "no:cacheprovider", "-rs"]
+    lab = [PROJECT / "tests/lab/netfs-lab", "--fs", protocol, "--clients", "4"]
+    chosen = f"share and (not ci_share or ci_share(only='{protocol}'))"
+    tests = [sys.executable, "-m", "pytest", "-m", chosen, "-p", "no:cacheprovider", "-rs"]
     ended = subprocess.run(
         [*lab, "--timeout", str(LAB_SECONDS), "--", *tests, "--timeout", "400", "--durations", "0"],
         cwd=PROJECT,

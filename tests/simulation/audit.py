@@ -91,6 +91,9 @@ def audit(scenario):
             not process.stalled_at, "no stall for a sick machine", process.name, process.stalled_at
         )
     for job in state.jobs.values():
+        if job in history.damaged_jobs:
+            scenario.world.counts["jobs that lost unacknowledged inputs"] += 1
+            continue
         _check_listing(truth, store, job)
         for row in results.rows(store, job):
             _check_result(truth, store, job, row)

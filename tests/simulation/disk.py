@@ -166,6 +166,10 @@ class FakeDisk(Disk):
         self._create(key, path, Folder())
         self.reply(path, changes=True, repeated=errno.EEXIST)
 
+    def sync_file(self, path):
+        if self.local:
+            self.share.last_synced.pop(self._find(self.send(path), path), None)
+
     def sync_folder(self, path):
         pass
 

@@ -13,6 +13,7 @@ class History:
         self.state = State()
         self.requested_runs = Counter()  # How often a user has asked for each task once more.
         self.allocations = set()
+        self.damaged_jobs = set()  # A power cut took inputs that were listed but not acknowledged.
         self._scenario = scenario
         self._attempts = scenario.truth.attempts
         self._store = store
@@ -27,6 +28,10 @@ class History:
                 self._check_allocation(job, record)
             case records.Completed():
                 self._check_acceptance(job, record)
+            case records.TasksListed() if self._is_lost(record.at):
+                acknowledged = self._scenario.truth.acknowledged.get(record.feed, 0)
+                require(acknowledged < record.serial, "nothing acknowledged is lost", record)
+                self.damaged_jobs.add(job)
             case records.TasksListed():
                 self._check_reruns(job, record)
             case records.SlaveGone() if record.lost:
@@ -40,6 +45,13 @@ class History:
             self._check_counts(each)
             self._check_revivals(each, record)
         self._check_releases(record)
+
+    def _is_lost(self, at):
+        try:
+            self._store.batch(at)
+        except OSError:
+            return True
+        return False
 
     def _true_time(self, record):
         master = next(m for m in self._scenario.machines if m.name == self.state.term.host)
@@ -57,6 +69,8 @@ class History:
             key = job.token, task, record.slave, record.ticket
             require(key in self._held, "one accepted attempt", "void attempt in", record)
             attempt = self._attempts.get(key)
+            if not attempt and task in failed and self._is_lost(job.batch_of(task).at):
+                continue
             require(attempt, "one accepted attempt", key, "never ran")
             if task in failed:
                 excused = attempt.succeeded is False or attempt.lost_its_slot

@@ -26,7 +26,6 @@ from fsdispatch.core.spec import JobSpec
 from fsdispatch.core.tasks import BLOCKED, HELD
 from fsdispatch.errors import FarmError
 from fsdispatch.share.packs import JobFiles
-from fsdispatch.views.overview import running_in
 
 log = logging.getLogger("fsdispatch")
 STUCK_SECONDS = 5.0
@@ -181,7 +180,7 @@ class Client:
     def running_tasks(self) -> list[int]:
         """Call it with the session's lock held."""
         stints = self.job.stints.values()
-        return [task for stint in stints for _, tasks in running_in(stint) for task in tasks]
+        return [task for stint in stints for _, tasks in stint.running() for task in tasks]
 
     def _stalls(self) -> bool:
         """Only this client could give the job anything to run. Hold the session's lock."""

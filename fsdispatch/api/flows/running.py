@@ -13,7 +13,8 @@ from fsdispatch.api.flows.results import ResultsFolder, Shelf
 from fsdispatch.api.flows.stamping import stamp_of
 from fsdispatch.api.task import current_task, running_call
 from fsdispatch.errors import FarmError
-from fsdispatch.slot.runner import CannotStart, task_variables
+from fsdispatch.slot.runner import task_variables
+from fsdispatch.slot.starting import CannotStart
 from fsdispatch.slot.turn import describe_exit
 from fsdispatch.system.files import sync_folder
 

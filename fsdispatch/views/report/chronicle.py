@@ -12,7 +12,6 @@ from fsdispatch.core.members import Slave
 from fsdispatch.core.state import State
 from fsdispatch.share.farm import Farm
 from fsdispatch.share.ledger import Rewritten
-from fsdispatch.views.overview import running_in
 
 Fate = Literal["done", "failed", "lost", "returned", "cancelled", "running"]
 
@@ -161,4 +160,4 @@ def _fate(record: records.Record) -> Fate:
 
 
 def _running(slave: Slave) -> list[tuple[OpenTicket, list[int]]]:
-    return [held for stint in slave.stints for held in running_in(stint)]
+    return [held for stint in slave.stints for held in stint.running()]
