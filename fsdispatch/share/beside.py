@@ -55,6 +55,8 @@ def publish(farm: Farm, files: JobFiles, item: Publication, writer: str) -> list
     is_twin = before.input != item.name and before.input.lower() == item.name.lower()
     if is_twin and os.path.basename(before.input) in disk.list(os.path.dirname(result)):
         raise OSError(errno.EEXIST, f"SMB takes it for the result of {before.input}", result)
+    if before.attempt:
+        disk.recall(result)
     disk.remove(result)
     if item.summary is None:
         return []
@@ -137,6 +139,7 @@ def _write_stream(
         except FileExistsError:
             if not _is_ours(farm, target, stream, item, before):
                 continue
+            farm.disk.recall(target)
         if outcome and completion and stream in outcome.detail.spilled:
             if file:
                 file.close()

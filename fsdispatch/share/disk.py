@@ -68,6 +68,9 @@ class Writer:
         except OSError as error:
             if error.errno not in FULL:  # Reopening can block on a reader that is cut off.
                 self.close()  # The descriptor may be dead for good, as after a remount.
+            elif sync and self._fd is not None:
+                with suppress(OSError):
+                    files.sync_data(self._fd)  # Readers will act on the part that had room.
             raise
 
     def close(self) -> None:
@@ -117,6 +120,13 @@ class Disk:
         os.mkdir(path, 0o777 if mode is None else mode)
         if mode is not None and mode & 0o020:
             files.set_mode(path, mode)
+
+    def recall(self, path: str) -> None:
+        """Before removing or replacing a file. If NFSv4 has let a machine cache it that is now cut
+        off, this waits alone, where those calls would hold up all others in the folder."""
+        if not self.local:
+            with suppress(FileNotFoundError, PermissionError):
+                os.close(files.open_file(path, os.O_WRONLY | files.OPEN_FLAGS | files.NO_FOLLOW))
 
     def sync_file(self, path: str) -> None:
         """Another process's write shows before its sync ends. NFS and SMB send theirs again."""

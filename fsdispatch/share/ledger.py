@@ -27,7 +27,7 @@ class DeposedError(FarmError):
 
 
 class Rewritten(Exception):
-    """The ledger was compacted under a reader, which must start again."""
+    """A reader must start again: the ledger was compacted, or a power cut took what it had read."""
 
 
 def segment_name(term: int) -> str:
@@ -132,6 +132,8 @@ class LedgerReader:
             for term, end in chain:
                 if term != self.term:
                     self.term, self.offset, self._seq = term, 0, 0
+                if end is not None and end < self.offset:
+                    raise Rewritten
                 if end is not None or before_term is not None:
                     yield from self._accept(self._entries(end), end)
             if before_term is not None or not chain:

@@ -24,7 +24,7 @@ def test_names_that_differ_only_in_case_never_share_a_result(site):
         (tasks / f"{name}.sh").write_text(f"seq 40000; echo {name}")
     if IS_SMB:
         assert "only in letter case" in site.run("run", "tasks", status=2).err
-        submit = 'cd "$0" && fsdispatch submit tasks --flags flags'
+        submit = 'cd "$0" && fsdispatch submit tasks --flags flags && chown -R --reference=. flags'
         site.start_program("sh", "-c", submit, on_the_server(site)).finish()
         site.start("slave", "-j", "1")
         assert "could not be put beside" in site.run("master").err

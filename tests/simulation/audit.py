@@ -9,6 +9,7 @@ from fsdispatch.client import results
 from fsdispatch.core import records
 from fsdispatch.core.messages import Put, Value
 from fsdispatch.core.tasks import DONE, FAILED, STATE_NAMES
+from fsdispatch.share.codec import encode_text
 from fsdispatch.share.ledger import LedgerReader
 from fsdispatch.share.packs import Store
 from simulation.crew import EMISSIONS
@@ -71,10 +72,17 @@ class BesideWatch:
 def read_the_one_ledger(scenario):
     ledger = list(LedgerReader(scenario.farm).read())
     for view in scenario.truth.views.values():
+        while view and _was_never_synced(scenario.share, view[-1]):
+            view.pop()  # Such a reader must start again, and build nothing on what it saw.
+            scenario.world.counts["records read before a power cut took them"] += 1
         require(view == ledger[: len(view)], "one master decides", "a reader saw another ledger")
     for record in scenario.truth.committed.values():
         require(record in ledger, "one master decides", "a deposed one committed", record)
     return ledger
+
+
+def _was_never_synced(share, record):
+    return any(line.startswith(encode_text(record)[:-1]) for line in share.lost_lines)
 
 
 def audit(scenario):

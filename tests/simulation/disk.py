@@ -5,6 +5,7 @@ delayed, fail, or be where its process is frozen or killed.
 """
 
 import errno
+from contextlib import suppress
 
 from greenlet import GreenletExit, getcurrent
 
@@ -44,13 +45,14 @@ class FakeWriter:
             if len(data) > 1 and disk.rng.random() < disk.share.lag:
                 self._write_slowly(offset, data)
             self.in_flight = None
-            if not (self._store(offset, data) and whole):
-                disk.world.counts["calls failed"] += 1
-                raise error(disk.share.full_error, self.path)
+            whole = self._store(offset, data) and whole
             if sync:
                 if disk.local:
                     disk.pause(self.path, changes=True)
                 disk.share.last_synced.pop(self._file, None)
+            if not whole:
+                disk.world.counts["calls failed"] += 1
+                raise error(disk.share.full_error, self.path)
             disk.reply(self.path, changes=True)
         except OSError as failure:
             self.in_flight = None
@@ -165,6 +167,12 @@ class FakeDisk(Disk):
             raise error(errno.EEXIST, path)
         self._create(key, path, Folder())
         self.reply(path, changes=True, repeated=errno.EEXIST)
+
+    def recall(self, path):
+        if not self.local:
+            with suppress(FileNotFoundError):
+                key = self.send(path, changes=True)
+                self._recall(key, self._find(key, path), locks_folder=False)
 
     def sync_file(self, path):
         if self.local:
@@ -340,14 +348,15 @@ class FakeDisk(Disk):
         old = before[low - start : high - start].ljust(high - low, b"\0")
         return data[: low - offset] + old + data[high - offset :]
 
-    def _recall(self, key, file):
+    def _recall(self, key, file, *, locks_folder=True):
         """Changing a file waits for each machine that was allowed to cache it."""
         if type(file) is not File or not file.delegates:
             return
         world, others = self.world, [each for each in file.delegates if each is not self.mount]
         away = max((each.cut_until for each in others), default=0) - world.now
         if (seconds := min(away, RECALL_SECONDS[self.share.kind])) > 0 and self._process:
-            self.mount.locked_folders[key.rpartition("/")[0]] = world.now + seconds
+            if locks_folder:
+                self.mount.locked_folders[key.rpartition("/")[0]] = world.now + seconds
             self._block(key, seconds)
         file.delegates.clear()
 

@@ -42,6 +42,7 @@ class Share:
         self.lock_holder = None
         self.on_change = lambda path: None
         self.last_synced = {}  # Of each file that the server's own processes have not synced.
+        self.lost_lines = []  # Of the ledger, which a power cut took between a write and its sync.
         self._deleted = 0
 
     @property
@@ -70,6 +71,11 @@ class Share:
 
     def lose_unsynced_writes(self):
         """Names survive, as they do in a journal. A file may keep its new length, as zeros."""
+        for key, file in self.nodes.items():
+            if "/ledger/" in key and file in self.last_synced:
+                self.lost_lines += bytes(file.data).splitlines()[
+                    self.last_synced[file].count(b"\n") :
+                ]
         for file, content in self.last_synced.items():
             self.world.counts["files that lost unsynced writes"] += 1
             file.data[:] = content.ljust(self.world.rng.choice([0, len(file.data)]), b"\0")
