@@ -50,9 +50,9 @@ class DelayedDisk(Disk):
         _requests(1 + len(names) // 1000)
         return names
 
-    def open(self, *arguments: Any) -> Writer:
+    def open(self, *arguments: Any, **options: Any) -> Writer:
         _requests(2)
-        writer = self._real.open(*arguments)
+        writer = self._real.open(*arguments, **options)
         writer.__class__ = DelayedWriter
         return writer
 

@@ -4,7 +4,7 @@ from fsdispatch.core.messages import Role
 from fsdispatch.core.records import Noted, Record, SlaveGone, TermBegan
 from fsdispatch.core.state import State
 from fsdispatch.share.farm import Farm
-from fsdispatch.share.ledger import LedgerReader, LedgerWriter, segment_name
+from fsdispatch.share.ledger import LedgerReader, LedgerWriter
 from fsdispatch.system.host import Host
 
 
@@ -20,8 +20,6 @@ class Journal:
         for record in reader.read(before_term=ledger.term):
             self.state.apply(record)
         follows = (reader.term, reader.offset) if reader.term else None
-        if follows:  # Its master may have died between a write and its sync.
-            farm.disk.sync_file(farm.path(segment_name(reader.term)))
         self.add(TermBegan(term=ledger.term, host=host.process.host, role=role, follows=follows))
         if damage := [text for text in reader.damage if text not in self.state.damage_noted]:
             for text in dict.fromkeys(damage):

@@ -157,8 +157,7 @@ class Liaison:
         try:
             return _Look(flag, *slaves.read_reports(farm, key, self._report_offset), beat, dead)
         except FileNotFoundError:
-            if not farm.is_mounted():
-                raise
+            farm.require_mounted()
             return _Look(flag, [], True, beat, dead)
 
     def _write_offer(self, ticket: Ticket, edition: int) -> Flag:

@@ -147,6 +147,8 @@ class Publisher:
                 f"them. Its own output is in files such as {os.path.basename(example)}."
             )
         hopeless = []
+        for task in versions.keys() - errors.keys() if self._failures else ():
+            self._failures.pop((job.number, task), None)
         for task, error in errors.items():
             tries = self._failures[job.number, task] = self._failures.get((job.number, task), 0) + 1
             if tries >= TRIES:

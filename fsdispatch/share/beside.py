@@ -59,6 +59,8 @@ def publish(farm: Farm, files: JobFiles, item: Publication, writer: str) -> list
         disk.recall(result)
     disk.remove(result)
     if item.summary is None:
+        if before.attempt:
+            farm.require_mounted()  # Or there only seemed to be nothing to remove.
         return []
     paths = {stream: _write_stream(farm, files, item, stream, before) for stream in SUFFIXES}
     summary = {
@@ -85,8 +87,7 @@ def read_summary(farm: Farm, files: JobFiles, name: str) -> Summary:
             for stream, (usual, other) in SUFFIXES.items()
         }
     except FileNotFoundError:
-        if not farm.is_mounted():
-            raise
+        farm.require_mounted()
         return Summary("", {}, {})
     except (NotADirectoryError, IsADirectoryError, ValueError, AttributeError, TypeError):
         return Summary("", {}, {})

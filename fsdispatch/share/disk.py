@@ -31,6 +31,7 @@ _TRANSIENT_NAMES = (
 TRANSIENT = frozenset(getattr(errno, name) for name in _TRANSIENT_NAMES if hasattr(errno, name))
 FULL = frozenset({errno.ENOSPC, errno.EDQUOT})
 _RETRY_DELAYS = (0.0, 0.01, 0.05, 0.2)
+_WRITING = os.O_RDWR | files.OPEN_FLAGS | files.NO_FOLLOW
 _OPENING_FLAGS = {"new": os.O_EXCL, "keep": 0, "replace": os.O_TRUNC}
 
 
@@ -48,29 +49,25 @@ def _retrying(call: Callable[[], T]) -> T:
 class Writer:
     """A file kept open for writing, which also stops NFSv4 from delegating it to a reader."""
 
-    def __init__(self, path: str, fd: int) -> None:
+    def __init__(self, path: str, fd: int, sync_flag: int = 0) -> None:
         self.path = path
+        self._sync_flag = sync_flag
         self._fd: int | None = fd
 
     @files.with_posix_errors
     def write(self, offset: int, data: bytes, *, sync: bool) -> None:
         try:
             if self._fd is None:
-                self._fd = files.open_file(
-                    self.path, os.O_RDWR | files.OPEN_FLAGS | files.NO_FOLLOW
-                )
+                self._fd = files.open_file(self.path, _WRITING | self._sync_flag)
             os.lseek(self._fd, offset, os.SEEK_SET)
             rest = memoryview(data)
             while rest:
                 rest = rest[os.write(self._fd, rest) :]
-            if sync:
+            if sync and not self._sync_flag:
                 files.sync_data(self._fd)
         except OSError as error:
             if error.errno not in FULL:  # Reopening can block on a reader that is cut off.
                 self.close()  # The descriptor may be dead for good, as after a remount.
-            elif sync and self._fd is not None:
-                with suppress(OSError):
-                    files.sync_data(self._fd)  # Readers will act on the part that had room.
             raise
 
     def close(self) -> None:
@@ -106,13 +103,20 @@ class Disk:
         return [entry.name for entry in _retrying(lambda: files.list_afresh(path))]
 
     @files.with_posix_errors
-    def open(self, path: str, opening: Opening, mode: int | None = None) -> Writer:
-        """`new` raises FileExistsError for all callers but one. `mode` overrides the umask."""
-        flags = os.O_RDWR | os.O_CREAT | files.OPEN_FLAGS | files.NO_FOLLOW
-        fd = files.open_file(path, flags | _OPENING_FLAGS[opening], 0o666 if mode is None else mode)
+    def open(
+        self, path: str, opening: Opening, mode: int | None = None, *, durable: bool = False
+    ) -> Writer:
+        """`new` raises FileExistsError for all callers but one. `mode` overrides the umask.
+
+        `durable` is for a file that others act on as soon as they see it. On local disk, it makes
+        a write and its sync one call, so that no kill leaves data in sight that is not synced.
+        """
+        sync_flag = files.SYNC_EACH_WRITE if durable and self.local else 0
+        flags = _WRITING | os.O_CREAT | _OPENING_FLAGS[opening] | sync_flag
+        fd = files.open_file(path, flags, 0o666 if mode is None else mode)
         if mode is not None and mode & 0o020:
             files.set_mode(path, mode)
-        return Writer(path, fd)
+        return Writer(path, fd, sync_flag)
 
     @files.with_posix_errors
     def make_folder(self, path: str, mode: int | None = None) -> None:
@@ -126,7 +130,7 @@ class Disk:
         off, this waits alone, where those calls would hold up all others in the folder."""
         if not self.local:
             with suppress(FileNotFoundError, PermissionError):
-                os.close(files.open_file(path, os.O_WRONLY | files.OPEN_FLAGS | files.NO_FOLLOW))
+                os.close(files.open_file(path, _WRITING))
 
     def sync_file(self, path: str) -> None:
         """Another process's write shows before its sync ends. NFS and SMB send theirs again."""

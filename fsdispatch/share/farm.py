@@ -1,5 +1,6 @@
 """One farm's folder: every path in it, and who in this process wants to hear of a change."""
 
+import errno
 import os
 import re
 from collections.abc import Callable
@@ -50,14 +51,15 @@ class Farm:
         """The path of a file in the farm. A name read from the share can lead nowhere else."""
         return _inside(self.root, name)
 
-    def open(self, name: str, opening: Opening) -> Writer:
-        return self.disk.open(self.path(name), opening, self.file_mode)
+    def open(self, name: str, opening: Opening, *, durable: bool = False) -> Writer:
+        return self.disk.open(self.path(name), opening, self.file_mode, durable=durable)
 
     def list(self, name: str) -> list[str]:
         try:
             return self.disk.list(self.path(name))
         except FileNotFoundError:
-            if name in FOLDERS and self.is_mounted():
+            self.require_mounted()
+            if name in FOLDERS:
                 return []
             raise
 
@@ -76,6 +78,11 @@ class Farm:
             return MANIFEST in self.disk.list(self.root)
         except OSError:
             return False
+
+    def require_mounted(self) -> None:
+        """Before taking a file's absence for a fact. The error says that it will pass."""
+        if not self.is_mounted():
+            raise OSError(errno.EHOSTDOWN, "The share is not mounted", self.root)
 
     def will_pass(self, error: OSError) -> bool:
         """The share is full, unwell or away, so the call is worth repeating."""

@@ -25,7 +25,7 @@ def feed_file(feed: str) -> str:
 
 def create_feed(farm: Farm, feed: str) -> Log:
     farm.restore_folders()
-    log = Log(farm, feed_file(feed), farm.open(feed_file(feed), "new"))
+    log = Log(farm, feed_file(feed), farm.open(feed_file(feed), "new", durable=True))
     farm.disk.sync_folder(farm.path("feeds"))
     return log
 

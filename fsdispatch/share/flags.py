@@ -102,8 +102,7 @@ def read_heartbeat(farm: Farm, name: str, kind: Any) -> Any:
     try:
         content = farm.disk.read(farm.path(name), 0, 1 << 20)
     except FileNotFoundError:
-        if not farm.is_mounted():
-            raise
+        farm.require_mounted()
         farm.list(name.rpartition("/")[0].partition("/")[0])
         return None
     return farm.seal.open_line(name, 0, content.partition(b"\n")[0], kind)

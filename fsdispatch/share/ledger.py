@@ -53,7 +53,9 @@ class LedgerWriter:
         self.term = term
         self._farm = farm
         farm.restore_folders()
-        self._log = Log(farm, segment_name(term), farm.open(segment_name(term), "new"))
+        self._log = Log(
+            farm, segment_name(term), farm.open(segment_name(term), "new", durable=True)
+        )
         self._seq = 0
         self._is_committed = True
         farm.disk.sync_folder(farm.path("ledger"))

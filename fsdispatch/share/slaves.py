@@ -60,8 +60,7 @@ def read_first_beat(farm: Farm, key: str) -> SlaveBeat | None:
     try:
         return read_beat(farm, key) if "heartbeat" in farm.list(f"slaves/{key}") else None
     except FileNotFoundError:
-        if not farm.is_mounted():  # That must not pass for a slave's silence.
-            raise
+        farm.require_mounted()
         return None
 
 

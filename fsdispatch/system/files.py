@@ -10,6 +10,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 OPEN_FLAGS: int = getattr(os, "O_BINARY", 0)
+SYNC_EACH_WRITE: int = getattr(os, "O_DSYNC", 0)
 NO_FOLLOW: int = getattr(os, "O_NOFOLLOW", 0)
 
 _LOCAL_KINDS = frozenset(

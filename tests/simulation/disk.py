@@ -13,12 +13,14 @@ from fsdispatch.core.silence import STALL_SECONDS
 from fsdispatch.share.disk import FULL, Disk
 from simulation.share import ABSENCE_SECONDS, RECALL_SECONDS, File, Folder, error
 
+SYNC_SECONDS = 0.1
 TOTAL_BYTES = 1 << 40
 PASSING_ERRORS = (errno.ESTALE, errno.EAGAIN, errno.EHOSTDOWN)
 
 
 class FakeWriter:
-    def __init__(self, disk, path, key, file):
+    def __init__(self, disk, path, key, file, durable):
+        self._durable = durable
         self.path = path
         self.disk = disk
         self.unsynced = []
@@ -42,6 +44,8 @@ class FakeWriter:
             whole = self.flush()
             if disk.local:
                 disk.share.last_synced.setdefault(self._file, bytes(self._file.data))
+                if self._durable:  # The kernel finishes the call, whatever becomes of the process.
+                    self._file.synced_by = disk.world.now + SYNC_SECONDS
             if len(data) > 1 and disk.rng.random() < disk.share.lag:
                 self._write_slowly(offset, data)
             self.in_flight = None
@@ -150,7 +154,7 @@ class FakeDisk(Disk):
         self.reply(path)
         return names
 
-    def open(self, path, opening, mode=None):
+    def open(self, path, opening, mode=None, *, durable=False):
         key, file = self.reach_for_writing(path, create=True, exclusive=opening == "new")
         if opening == "replace":
             file.data.clear()
@@ -158,7 +162,7 @@ class FakeDisk(Disk):
             file.tear = None
         self.share.on_change(key)
         self.reply(path, changes=True, repeated=errno.EEXIST if opening == "new" else None)
-        return FakeWriter(self, path, key, file)
+        return FakeWriter(self, path, key, file, durable)
 
     def make_folder(self, path, mode=None):
         key = self.send(path, changes=True)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+from math import inf
 
 from filelock import Timeout
 
@@ -21,6 +22,7 @@ class File:
         self.data = bytearray()
         self.writers = []
         self.delegates = []  # Mounts that read it while no other had it open for writing.
+        self.synced_by = inf  # When a sync that is under way will have ended.
         self.tear = None  # Of a write that has not returned: from, to, and what was there.
 
 
@@ -71,6 +73,8 @@ class Share:
 
     def lose_unsynced_writes(self):
         """Names survive, as they do in a journal. A file may keep its new length, as zeros."""
+        for file in [each for each in self.last_synced if each.synced_by < self.world.now]:
+            del self.last_synced[file]
         for key, file in self.nodes.items():
             if "/ledger/" in key and file in self.last_synced:
                 self.lost_lines += bytes(file.data).splitlines()[
