@@ -112,3 +112,30 @@ def test_run_uses_a_live_master_and_quit_lets_tasks_finish(site):
     assert run.finish().out == "02\n"
     slave.finish()
     assert len(site.events("term_began")) == 1 and master.poll() is None
+
+
+def test_retry_goes_on_after_an_interruption_and_beside_another_run(site):
+    job = ["--array", "1-3", "--command", f'test -e "$SCRATCH/fixed" && {mark("{}")} && {AT_GATE}']
+    site.run("run", *job, status=1)
+    (site.scratch / "fixed").touch()
+    first = site.start("retry", "-j", "1")
+    site.await_marks(1)
+    first.terminate()
+    first.finish(130)
+    other = site.start("run", "-j", "1", ":::", f"{mark('other')}; sleep 600")
+    site.await_marks(2)
+    site.open_gate()
+    assert "3 of 3 done" in site.run("retry", "1").err
+    assert other.poll() is None
+
+
+def test_a_job_that_waits_for_a_master_says_so(site):
+    site.start("slave", "-j", "1")
+    waiting = site.start("submit", "--wait", ":::", "true")
+    wait_until(lambda: "no master is running; start one" in waiting.err, "the reason")
+    assert "no master is running" in site.status()["jobs"][0]["note"]
+
+
+def test_a_closed_pipe_is_not_taken_for_failed_tasks(site):
+    line = "fsdispatch run ::: 'seq 200000' | head -1; exit ${PIPESTATUS[0]}"
+    assert site.start_program("bash", "-c", line).finish(141).out == "1\n"

@@ -312,3 +312,16 @@ def test_a_mangled_file_is_read_or_refused_but_never_crashes(site, seed):
             assert read_plan(str(site.path / "flow.toml")).steps
             refused -= 1
     assert 0 < refused < 150
+
+
+def test_master_submits_a_workflow_only_as_the_master_and_revives_no_other_job(site):
+    site.write("flow.toml", LEAF)
+    stopped = site.start("run", ":::", f"{mark('ran')}; sleep 600")
+    site.await_marks(1)
+    assert "already has a master" in site.run("master", "flow.toml", status=2).err
+    stopped.terminate()
+    stopped.finish(130)
+    assert len(site.events("job_opened")) == 1
+    site.start(*SLAVE, "-j", "1")
+    site.run("master", "flow.toml")
+    assert site.marks() == ["ran"]

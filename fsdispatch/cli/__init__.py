@@ -11,8 +11,10 @@ SOME_FAILED, BAD_USAGE, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 
 
 def main() -> NoReturn:
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # It was closed, as by `>&-`.
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+        getattr(sys, name).reconfigure(errors="backslashreplace")
     gc.set_threshold(50_000)  # Imports and tickets make many objects, and next to no cycles.
     status = _run()
     gc.freeze()  # Spares a last collection.
@@ -26,19 +28,31 @@ def _run() -> int:
 
     try:
         status = cli.main(prog_name="fsdispatch", standalone_mode=False) or 0
-        sys.stdout.flush()
-        return int(status)
+        return _flush() or int(status)
     except click.ClickException as error:
         error.show()
         return BAD_USAGE
     except (click.Abort, KeyboardInterrupt):
         return INTERRUPTED
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return PIPE_CLOSED
+    except SystemExit as stop:  # Only click and rich exit with 1, when a pipe has closed.
+        if stop.code == SOME_FAILED:
+            return PIPE_CLOSED
+        raise
     except (FarmError, OSError) as error:
         from fsdispatch.share.opening import explained
         from fsdispatch.views.text import say
 
         say(f"fsdispatch: {explained(error, 'the farm') if isinstance(error, OSError) else error}")
         return BAD_USAGE
+
+
+def _flush() -> int:
+    try:
+        sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more.
+        if isinstance(error, BrokenPipeError):
+            return PIPE_CLOSED
+        print(f"fsdispatch: Cannot write the output: {error.strerror}.", file=sys.stderr)
+        return BAD_USAGE
+    return 0

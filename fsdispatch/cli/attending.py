@@ -18,7 +18,7 @@ from fsdispatch.service.session import Session
 from fsdispatch.service.slave import SlaveService
 from fsdispatch.service.submitting import Submission
 from fsdispatch.service.threads import Service
-from fsdispatch.share.opening import FARM_VARIABLE
+from fsdispatch.share.opening import FARM_VARIABLE, KEY_VARIABLE
 from fsdispatch.views import job_lines
 from fsdispatch.views.reporter import Reporter
 
@@ -119,11 +119,17 @@ class Attendance:
     def conclude(self) -> int:
         jobs = self.jobs()
         seconds = time.monotonic() - self.reporter.began
-        flags = (
-            None if self.given["flags"] == os.environ.get(FARM_VARIABLE) else self.given["flags"]
-        )
+        farm_options = [
+            word
+            for option, typed, variable in (
+                ("--flags", self.given["flags"], FARM_VARIABLE),
+                ("--key-file", self.given["key_file"], KEY_VARIABLE),
+            )
+            if typed and typed != os.environ.get(variable)
+            for word in (option, typed)
+        ]
         for job in jobs:
-            for line in job_lines.summary(self.session, job, seconds, flags):
+            for line in job_lines.summary(self.session, job, seconds, farm_options):
                 self.reporter.say(line)
         # Among Python calls, cancelling the losers of a race is part of succeeding.
         fine = (

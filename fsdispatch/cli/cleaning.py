@@ -9,7 +9,7 @@ from fsdispatch.core.job import Job
 from fsdispatch.errors import FarmError
 from fsdispatch.service.cleaning import Cleaning
 from fsdispatch.share.opening import open_farm
-from fsdispatch.views.text import inert, plural, say, size
+from fsdispatch.views.text import inert, plural, print_line, say, size
 
 
 def clean(
@@ -18,7 +18,7 @@ def clean(
     if names and everything:
         raise FarmError("Name the jobs to remove, or give --all, but not both.")
     route_messages(say)
-    preview = (lambda path: print(inert(path, 4096))) if dry_run else None
+    preview = (lambda path: print_line(inert(path, 4096))) if dry_run else None
     cleaning = Cleaning(open_farm(flags, key_file), preview)
     jobs = _choose(cleaning, names, everything=everything)
     cleaning.run(jobs)
@@ -27,7 +27,9 @@ def clean(
     for job in reversed(jobs):
         what = f"job {job.number} ({inert(job.spec.name)})"
         if dry_run or job.number not in cleaning.survey.state.jobs:
-            say(f"{'Would remove' if dry_run else 'Removed'} {what} and its results.")
+            is_workflow = job.spec.source == "python" and job.spec.path
+            fate = ", but not its steps' .results folder" if is_workflow else " and its results"
+            say(f"{'Would remove' if dry_run else 'Removed'} {what}{fate}.")
         else:
             say(f"Kept {what}: it has been started again.")
             status = SOME_FAILED

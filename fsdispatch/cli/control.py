@@ -11,6 +11,7 @@ from fsdispatch.core import ranges
 from fsdispatch.core.job import Job
 from fsdispatch.core.messages import Control, Listed, Request, StopMaster
 from fsdispatch.core.ranges import Ranges
+from fsdispatch.core.state import State
 from fsdispatch.core.tasks import CANCELLED, FAILED, UNFINISHED
 from fsdispatch.errors import FarmError
 from fsdispatch.service.delivery import deliver
@@ -24,18 +25,24 @@ from fsdispatch.views.text import plural, say
 
 def retry(given: dict[str, Any]) -> int:
     farm = opening.open_farm(given["flags"], given["key_file"])
-    controls, count = [], 0
-    for job, tasks in _targets(farm, given["names"]).items():
+    state, controls, count = Follower(farm).catch_up(), [], 0
+    for job, tasks in _targets(farm, state, given["names"]).items():
         # A job that was cancelled as a whole is retried as a whole.
         states = job.retriable_states if tasks else (FAILED, CANCELLED)[: 1 + job.cancelled]
         found = job.tasks.find(*states, within=tasks)
-        count += ranges.count(found)
-        controls += [Control("retry", job.number, found)] if found else []
+        left = job.tasks.unfinished if job.paused == "interrupted" and not tasks else 0
+        count += ranges.count(found) + left
+        controls += [Control("retry", job.number, found)] if found or left else []
     if not controls:
         say("Nothing to retry: no such task has failed.")
         return 0
     say(f"Retrying {plural(count, 'task')}.")
-    has_master = presence.live_master(farm, Host()) is not None
+    master = presence.live_master(farm, Host())
+    # One inside another command stays only for the jobs whose own clients do.
+    feeds = (state.feeds[state.jobs[each.job or 0].feed] for each in controls)
+    has_master = master is not None and (
+        master.role == "master" or not any(feed.closed for feed in feeds)
+    )
     if has_master and not given["wait"]:
         return _send(farm, controls)
     return _retry_here(farm, controls, given, with_slave=not has_master)
@@ -65,7 +72,7 @@ def _retry_here(
 
 def cancel(flags: str | None, key_file: str | None, names: Sequence[str]) -> int:
     farm = opening.open_farm(flags, key_file)
-    targets = _targets(farm, names)
+    targets = _targets(farm, Follower(farm).catch_up(), names)
     count = sum(ranges.count(j.tasks.find(*UNFINISHED, within=t)) for j, t in targets.items())
     _send(farm, [Control("cancel", job.number, tasks) for job, tasks in targets.items()])
     say(f"Cancelled {plural(count, 'task')}." if count else "Nothing was left to cancel.")
@@ -116,9 +123,9 @@ def quit_slaves(flags: str | None, key_file: str | None, ids: Sequence[str]) -> 
     return SOME_FAILED if silent else 0
 
 
-def _targets(farm: Farm, names: Sequence[str]) -> dict[Job, Ranges | None]:
+def _targets(farm: Farm, state: State, names: Sequence[str]) -> dict[Job, Ranges | None]:
     """The named tasks of each job, or None for the whole job."""
-    state, store = Follower(farm).catch_up(), Store(farm)
+    store = Store(farm)
     found = [naming.find_target(state, store, name) for name in names]
     chosen: dict[Job, set[int | None]] = {}
     for job, task in found or [(naming.find_job(state, None), None)]:

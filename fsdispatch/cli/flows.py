@@ -3,13 +3,16 @@
 import os
 import shlex
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from fsdispatch.api.flows.plan import GIVEN, Plan, Source
 from fsdispatch.api.flows.planning import read_plan
 from fsdispatch.api.flows.submitting import FlowSubmission
+from fsdispatch.cli.attending import Attendance
 from fsdispatch.cli.guesting import Guest
-from fsdispatch.cli.mastering import master
+from fsdispatch.cli.mastering import serve
 from fsdispatch.cli.orders import JobVerb, farm_for_job
 from fsdispatch.cli.supervision import route_messages
 from fsdispatch.client.sources import Order
@@ -19,7 +22,7 @@ from fsdispatch.errors import FarmError
 from fsdispatch.service.delivery import clerk_standing_by
 from fsdispatch.service.session import Session
 from fsdispatch.share.farm import Farm
-from fsdispatch.views.text import DataStream, inert, plural, say
+from fsdispatch.views.text import DataStream, inert, plural, print_line, say
 
 _IN_THE_FILE = "Its inputs and commands are in the file."
 _REFUSED = {
@@ -43,16 +46,14 @@ def perform(verb: JobVerb, given: dict[str, Any], order: Order) -> int:
     plan = read_plan(order.inputs[0])
     if given["dry_run"]:
         return _preview(plan)
-    farm = farm_for_job(given)
-    if verb == "run":
-        guest = Guest(farm, given)
-        flow = FlowSubmission(guest.session, plan, order, attached=True)
-        return guest.supervisor.run(lambda: _run(guest, flow))
-    job = _submit(farm, plan, order)
     if verb == "master":
-        return master(given, None)
-    print(job.number)
-    return 0
+        return serve(given, partial(_enter, plan, order))
+    if verb == "submit":
+        print_line(_submit(farm_for_job(given), plan, order).number)
+        return 0
+    guest = Guest(farm_for_job(given), given)
+    flow = FlowSubmission(guest.session, plan, order, attached=True)
+    return guest.supervisor.run(lambda: _run(guest, flow))
 
 
 def _run(guest: Guest, flow: FlowSubmission) -> int:
@@ -65,11 +66,14 @@ def _run(guest: Guest, flow: FlowSubmission) -> int:
         if isinstance(error, FarmError):
             raise
         return 0
-    guest.numbers[job.number] = None
-    guest.reporter.say(_opening_line(flow, job))
     status = guest.see_jobs_through()
     _conclude(flow, guest.session.job or job)
     return status
+
+
+def _enter(plan: Plan, order: Order, master: Attendance) -> None:
+    with suppress(_Stopped):
+        _begin(master, FlowSubmission(master.session, plan, order, attached=False))
 
 
 def _submit(farm: Farm, plan: Plan, order: Order) -> Job:
@@ -95,17 +99,17 @@ def _submit(farm: Farm, plan: Plan, order: Order) -> Job:
     return job
 
 
-def _begin(guest: Guest, flow: FlowSubmission) -> Job:
-    session = guest.session
+def _begin(attendance: Attendance, flow: FlowSubmission) -> Job:
+    session = attendance.session
 
     def wait(condition: Callable[[], object]) -> None:
         while not session.wait_until(condition, 0.1):
-            guest.check()
-            if guest.supervisor.interrupted:
+            attendance.check()
+            if attendance.supervisor.interrupted:
                 raise _Stopped
 
     def let_finish(earlier: Job) -> None:
-        guest.reporter.say(
+        attendance.reporter.say(
             f"Job {earlier.number} has another version of this workflow. Waiting for its running "
             f"tasks, whose results may still be good; `fsdispatch cancel {earlier.number}` "
             "stops them."
@@ -113,7 +117,10 @@ def _begin(guest: Guest, flow: FlowSubmission) -> Job:
         serial = session.send(Control("interrupt", earlier.number))
         wait(lambda: session.is_answered(serial) and not earlier.lanes)
 
-    return flow.begin(wait, let_finish)
+    job = flow.begin(wait, let_finish)
+    attendance.numbers[job.number] = None
+    attendance.reporter.say(_opening_line(flow, job))
+    return job
 
 
 def _opening_line(flow: FlowSubmission, job: Job) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from fsdispatch.actions.scripts import script_command
 from fsdispatch.cli.guesting import Guest
-from fsdispatch.cli.mastering import master
+from fsdispatch.cli.mastering import master, serve
 from fsdispatch.cli.orders import JobVerb, farm_for_job, order_from
 from fsdispatch.cli.outlets import check_options, check_report_is_no_input
 from fsdispatch.cli.submitting import submit
@@ -25,7 +25,7 @@ def perform(verb: JobVerb, given: dict[str, Any]) -> int:
 
         return flows.perform(verb, given, order)
     if verb == "master" and not (order.has_inputs or given["dry_run"]):
-        return master(given, None)
+        return serve(given, None)
     source = JobSource(order)
     if given["dry_run"]:
         return _preview(source)

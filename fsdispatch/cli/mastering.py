@@ -1,5 +1,6 @@
 """`master`: serving every job of a farm."""
 
+from collections.abc import Callable
 from typing import Any
 
 from fsdispatch.cli.attending import Attendance
@@ -13,16 +14,27 @@ from fsdispatch.service.master import MasterService
 from fsdispatch.service.session import Session
 from fsdispatch.views.text import say
 
+Submitter = Callable[[Attendance], None]
 
-def master(given: dict[str, Any], source: JobSource | None) -> int:
-    mastery = _Mastery(Session(farm_for_job(given)), given, source)
+
+def master(given: dict[str, Any], source: JobSource) -> int:
+    def submit(attendance: Attendance) -> None:
+        spec = source.spec(attendance.session.farm, attached=True, patient=True)
+        attendance.start_submission(source, spec)
+
+    return serve(given, submit)
+
+
+def serve(given: dict[str, Any], submit: Submitter | None) -> int:
+    """`submit` is called once this is the master. With none, it takes up the jobs that it finds."""
+    mastery = _Mastery(Session(farm_for_job(given)), given, submit)
     return mastery.supervisor.run(mastery.serve)
 
 
 class _Mastery(Attendance):
-    def __init__(self, session: Session, given: dict[str, Any], source: JobSource | None) -> None:
+    def __init__(self, session: Session, given: dict[str, Any], submit: Submitter | None) -> None:
         super().__init__(session, given, Outlets(session, given, all_jobs=True))
-        self._source = source
+        self._submit = submit
         self._other_master_finished = False
 
     def serve(self) -> int:
@@ -75,15 +87,15 @@ class _Mastery(Attendance):
         return master.is_finished(session.feed.name, session.feed.serial)
 
     def _begin(self) -> None:
-        session, source = self.session, self._source
+        session, submit = self.session, self._submit
         session.wait_until(lambda: session.has_caught_up)
         with session.changed:
             unfinished = list(session.state.active.values())
-            wanted = [job for job in unfinished if not (source and session.state.has_ended(job))]
-            latest = [] if source or self.given["watch"] else [session.state.latest]
+            wanted = [job for job in unfinished if not (submit and session.state.has_ended(job))]
+            latest = [] if submit or self.given["watch"] else [session.state.latest]
             self.numbers.update((job.number, None) for job in wanted or filter(None, latest))
-        if source:
-            self.start_submission(source, source.spec(session.farm, attached=True, patient=True))
+        if submit:
+            submit(self)
             return
         self.reporter.say(f"Serving {session.farm.root}.")
         if not self.given["standby"]:

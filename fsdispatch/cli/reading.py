@@ -1,7 +1,5 @@
 """`status`, `results`, `show` and `log`, which write nothing to the farm."""
 
-import sys
-
 from fsdispatch.cli import SOME_FAILED
 from fsdispatch.client import naming
 from fsdispatch.client.follower import Follower
@@ -13,7 +11,7 @@ from fsdispatch.share.codec import encode_text
 from fsdispatch.share.opening import open_farm
 from fsdispatch.share.packs import Store
 from fsdispatch.views import overview
-from fsdispatch.views.text import DataStream, inert, say, timestamp
+from fsdispatch.views.text import DataStream, inert, print_line, say, timestamp
 
 
 def status(flags: str | None, key_file: str | None, as_json: bool) -> int:
@@ -23,7 +21,7 @@ def status(flags: str | None, key_file: str | None, as_json: bool) -> int:
     if as_json:
         DataStream().write(encode_text(found) + b"\n")
     else:
-        print(describe(found))
+        print_line(describe(found))
     return 0
 
 
@@ -57,13 +55,15 @@ def show(flags: str | None, key_file: str | None, task: str, follow: bool) -> in
         whole = job_named(state, task)
         if whole is None:
             raise
-        row = overview.job_row(state, whole)
-        print(inert(f"Job {row.id} ({row.name}) is {row.state}: {row.tasks}. {row.note}".strip()))
+        row = overview.job_row(state, whole, has_master=state.has_master)
+        print_line(
+            inert(f"Job {row.id} ({row.name}) is {row.state}: {row.tasks}. {row.note}".strip())
+        )
         return 0
     if follow:
         return 0 if follow_task(follower, store, job.number, index) else SOME_FAILED
     for line in describe_task(state, store, job, index):
-        print(line)
+        print_line(line)
     return 0
 
 
@@ -79,7 +79,7 @@ def log(flags: str | None, key_file: str | None, form: str) -> int:
             out.write(encode_text(record) + b"\n")
             return
         for line in narrator.tell(record):
-            sys.stdout.write(f"{timestamp(record.time)}  {inert(line, 1000)}\n")
+            print_line(f"{timestamp(record.time)}  {inert(line, 1000)}")
 
     follower.catch_up(tell)
     for damage in follower.damage:

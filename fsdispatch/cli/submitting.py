@@ -14,7 +14,7 @@ from fsdispatch.service.delivery import deliver
 from fsdispatch.service.session import Session
 from fsdispatch.service.submitting import Submission
 from fsdispatch.views import job_lines
-from fsdispatch.views.text import say
+from fsdispatch.views.text import print_line, say
 
 
 def submit(given: dict[str, Any], source: JobSource) -> int:
@@ -51,7 +51,7 @@ def _send(session: Session, submission: Submission, *, stay: bool) -> None:
     for line in job_lines.skipped_lines(submission.source.skipped):
         say(line)
     if job and not stay:
-        print(job.number)
+        print_line(job.number)
 
 
 def _wait(attendance: Attendance) -> int:

@@ -5,7 +5,7 @@ from fsdispatch.core.messages import Fields
 from fsdispatch.core.spaces import LITERAL
 from fsdispatch.errors import FarmError
 from fsdispatch.share.opening import open_farm
-from fsdispatch.views.text import inert, plural, say, size
+from fsdispatch.views.text import inert, plural, print_line, say, size
 
 
 def tuples(flags: str | None, key_file: str | None, space: str | None) -> int:
@@ -16,12 +16,12 @@ def tuples(flags: str | None, key_file: str | None, space: str | None) -> int:
             notes = [plural(len(each.tuples), "tuple")]
             notes += [f"{taken:,} taken but not committed"] if taken else []
             notes += [f"{len(each.seekers):,} waiting for a match"] if each.seekers else []
-            print(f"{inert(name)}: {', '.join(notes)}")
+            print_line(f"{inert(name)}: {', '.join(notes)}")
         if not spaces.named:
             say("This farm has no tuple spaces.")
     elif space in spaces.named:
         for fields in spaces.named[space].tuples.values():
-            print(_describe(fields))
+            print_line(_describe(fields))
     else:
         raise FarmError(f"This farm has no tuple space {space}. `fsdispatch tuples` lists them.")
     return 0

@@ -6,6 +6,7 @@ from fsdispatch.core.state import State
 from fsdispatch.core.tasks import BLOCKED, PARKED
 
 SICK_STREAK = 5
+NO_MASTER = "no master is running; start one with `fsdispatch master`"
 
 
 def looks_sick(job: Job, slave: Slave) -> bool:
@@ -17,7 +18,7 @@ def looks_sick(job: Job, slave: Slave) -> bool:
 
 
 def takers(state: State, job: Job) -> list[Slave]:
-    return [slave for slave in state.live.values() if not slave.leaving and slave.could_run(job)]
+    return [slave for slave in state.live.values() if slave.could_run(job)]
 
 
 def set_aside(state: State, job: Job, slave: Slave) -> str:
@@ -36,12 +37,14 @@ def set_aside(state: State, job: Job, slave: Slave) -> str:
     return ""
 
 
-def why_waiting(state: State, job: Job, task: int | None = None) -> str:
+def why_waiting(state: State, job: Job, task: int | None = None, *, has_master: bool = True) -> str:
     if obstacle := state.obstacle(job):
         remedy = "resume" if job.paused else "retry"
         return f"its job is {obstacle}; see `fsdispatch {remedy}`"
     if earlier := state.prerequisites(job):
         return f"its job runs after job {earlier[0].number}, which has not ended"
+    if not has_master:
+        return NO_MASTER
     if state.low_space:
         return state.low_space
     if task is not None and job.tasks[task] == BLOCKED and job.promises:
@@ -61,7 +64,7 @@ def lack_of_slaves(state: State, job: Job) -> str:
     if able:
         reasons = [set_aside(state, job, slave) for slave in able]
         return f"every slave is set aside: {reasons[0]}" if all(reasons) else ""
-    if all(slave.leaving for slave in state.live.values()):
+    if not any(slave.serves(job) for slave in state.live.values()):
         return "no slave is running; start one with `fsdispatch slave`"
     demand = job.spec.terms.demand
     wants = [f"{demand.cpus} cpus"] if demand.cpus > 1 else []

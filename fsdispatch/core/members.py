@@ -43,12 +43,16 @@ class Slave:
             free = free.less(stint.job.spec.terms.demand, stint.lanes)
         return free
 
+    def serves(self, job: Job) -> bool:
+        """The slave inside a `run` is there for that command's job alone."""
+        return not self.leaving and self.profile.only_for in ("", *job.feeds, *job.followers)
+
     def could_run(self, job: Job) -> bool:
         terms, profile = job.spec.terms, self.profile
         return (
             profile.capacity.fits(terms.demand) > 0
             and all(tag in profile.tags for tag in terms.needs)
-            and profile.only_for in ("", *job.feeds, *job.followers)
+            and self.serves(job)
         )
 
 

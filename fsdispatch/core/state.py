@@ -83,6 +83,11 @@ class State:
         return all(map(self.has_ended, self.active.values()))
 
     @property
+    def has_master(self) -> bool:
+        """As far as the ledger knows. One that was killed has not said so."""
+        return self.term is not None and self.term.role != "clerk" and self.term_ended is None
+
+    @property
     def slots(self) -> int:
         return sum(slave.profile.capacity.cpus for slave in self.live.values())
 
@@ -357,9 +362,6 @@ class State:
 
     def _published(self, job: Job, record: records.Published) -> None:
         job.unpublished.difference_update(ranges.each(record.tasks))
-        for task in ranges.each(record.tasks) if job.superseded else ():
-            if job.tasks[task] in (DONE, FAILED):
-                job.superseded.pop(task, None)
 
     def _term_began(self, record: records.TermBegan) -> None:
         self.term, self.term_ended = record, None

@@ -2,6 +2,7 @@
 
 import heapq
 import os
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from fsdispatch.master.context import Context
 from fsdispatch.master.errands import attempt
 from fsdispatch.share import beside
 from fsdispatch.share.ledger import LedgerWriter
+from fsdispatch.share.packs import Outcome
 
 TASKS_PER_ERRAND = 64
 ERRANDS = 4  # At once, since most of their time is spent waiting for syncs.
@@ -114,16 +116,18 @@ class Publisher:
         outcome = store.outcome(job, completion, task) if completion else None
         if summary is not None:
             summary = {**summary, "input": name, "seconds": outcome and round(outcome.seconds, 6)}
-        superseded = []
-        for earlier in list(job.superseded.get(task, ())):
-            try:
-                superseded.append(store.outcome(job, earlier, task))
-            except OSError as error:
-                if farm.will_pass(error):
-                    raise
+        superseded = partial(self._superseded, job, task)
         item = beside.Publication(task, name, summary, completion, outcome, superseded)
         if diverted := beside.publish(farm, store.files(job), item, f"{self._context.term}-{lane}"):
             self._diverted.setdefault(job.number, diverted[0])
+
+    def _superseded(self, job: Job, task: int) -> Iterator[Outcome]:
+        for earlier in job.superseded.get(task, [])[::-1]:
+            try:
+                yield self._context.store.outcome(job, earlier, task)
+            except OSError as error:
+                if self._context.farm.will_pass(error):
+                    raise
 
     def _published(
         self,

@@ -10,8 +10,10 @@ written it. The stream then goes to `.stdout` or `.stderr`, and `.result.json` s
 import errno
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 from fsdispatch.core.records import Completed
@@ -28,9 +30,9 @@ class Publication(NamedTuple):
     task: int
     name: str
     summary: dict[str, Any] | None  # None withdraws a result that is out of date.
-    completion: Completed | None = None
-    outcome: Outcome | None = None
-    superseded: Sequence[Outcome] = ()  # Earlier results, whose output may still be there.
+    completion: Completed | None
+    outcome: Outcome | None
+    superseded: Callable[[], Iterable[Outcome]]  # Earlier results, whose output may be there.
 
 
 class Summary(NamedTuple):
@@ -170,22 +172,26 @@ def _is_ours(farm: Farm, path: str, stream: str, item: Publication, before: Summ
     """It holds an output of this task, or the start of one whose writing was cut short."""
     if os.path.islink(path) or os.path.isdir(path):
         return False
-    outcomes = [item.outcome, *item.superseded]
-    inline = [_inline_output(outcome, stream) for outcome in outcomes]
-    start = farm.disk.read(path, 0, max(map(len, inline)) + 1)
-    if any(_is_part_of(content, start) for content in inline):
+    whole = cache(lambda: _check(farm, read_pieces(farm, path)))
+    if stream in before.checks and whole() == before.checks[stream]:
         return True
-    checks = [outcome.detail.spilled.get(stream) for outcome in outcomes if outcome]
-    checks.append(before.checks.get(stream))
-    return any(checks) and _check(farm, read_pieces(farm, path)) in checks
+    for outcome in chain([item.outcome], item.superseded()):
+        if outcome and stream in outcome.detail.spilled:
+            if whole() in ("", outcome.detail.spilled[stream]):
+                return True
+            continue
+        content = _inline_output(outcome, stream)
+        if _is_part_of(content, farm.disk.read(path, 0, len(content) + 1)):
+            return True
+    return False
 
 
 def _is_part_of(content: bytes, found: bytes) -> bool:
     """A write that was cut short leaves its start, with zeros for pages that never arrived."""
-    pairs = zip(found, content, strict=False)
-    return content.startswith(found) or (
-        len(found) <= len(content) and all(byte in (0, wanted) for byte, wanted in pairs)
-    )
+    if content.startswith(found):
+        return True
+    is_plausible = len(found) == len(content) or (any(found) and len(found) < len(content))
+    return is_plausible and all(a in (0, b) for a, b in zip(found, content, strict=False))
 
 
 def _inline_output(outcome: Outcome | None, stream: str) -> bytes:

@@ -96,7 +96,9 @@ class LiveConsole(Reporter):
         self._seen_present.update(row.id for row in rows if row.state not in overview.ABSENT)
         rows = [row for row in rows if row.id in self._seen_present]
         self._time_new_tasks(rows, now)
-        self._live.start()
+        if not self._live.is_started:
+            self._live.start()
+            self._console.show_cursor()  # Nothing could bring it back after Ctrl-Z or a kill.
         self._live.update(self._frame(jobs, counts, rows, notice, now), refresh=True)
         self._next_frame = time.monotonic() + FRAME_SECONDS
 

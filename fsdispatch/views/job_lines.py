@@ -28,10 +28,10 @@ def skipped_lines(skipped: dict[str, list[str]]) -> Iterator[str]:
         yield inert(f"Skipped ({reason}): {first_few(names, SKIPPED_NAMED)}")
 
 
-def summary(session: Session, job: Job, seconds: float, flags: str | None) -> Iterator[str]:
-    """How a job ended. `flags` is what the user must type to reach this farm, if anything."""
+def summary(session: Session, job: Job, seconds: float, farm_options: list[str]) -> Iterator[str]:
+    """How a job ended. `farm_options` are what the user must type to reach this farm."""
     state, counts = session.state, overview.count_tasks([job])
-    farm = f" --flags {shlex.quote(flags)}" if flags else ""
+    farm = "".join(f" {shlex.quote(word)}" for word in farm_options)
     yield f"Job {job.number} ({inert(job.spec.name)}): {counts} in {duration(seconds)}."
     for task in islice(ranges.each(job.tasks.find(FAILED)), FAILURES_NAMED):
         name = inert(overview.label_or_blank(session.store, job, task), 80)

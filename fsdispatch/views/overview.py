@@ -92,9 +92,10 @@ def job_state(state: State, job: Job) -> str:
     return "done" if job.complete else "incomplete"
 
 
-def job_row(state: State, job: Job) -> JobRow:
+def job_row(state: State, job: Job, *, has_master: bool = True) -> JobRow:
     name = job_state(state, job)
-    note = health.why_waiting(state, job) if job.tasks.unfinished and not job.lanes else ""
+    is_waiting = job.tasks.unfinished and not job.lanes
+    note = health.why_waiting(state, job, has_master=has_master) if is_waiting else ""
     if name == "incomplete":
         note = "its submitter stopped before all the inputs were in"
     return JobRow(

@@ -79,8 +79,12 @@ class Reporter:
         state = self.session.state
         for job in self.jobs():
             if job.tasks.unfinished and not job.lanes and not state.has_ended(job):
-                held = job.paused or state.prerequisites(job)
-                why = health.why_waiting(state, job) if held else health.lack_of_slaves(state, job)
+                if job.paused or state.prerequisites(job):
+                    why = health.why_waiting(state, job)
+                else:
+                    why = (
+                        health.lack_of_slaves(state, job) if state.has_master else health.NO_MASTER
+                    )
                 if why:
                     return inert(f"Job {job.number} waits: {why}.")
         return ""

@@ -45,7 +45,10 @@ def read_status(farm: Farm) -> Status:
         MasterRow(master.process.host, master.process.pid) if master else None,
         overview.count_tasks(state.jobs.values()),
         slaves,
-        [overview.job_row(state, job) for job in state.jobs.values()],
+        [
+            overview.job_row(state, job, has_master=master is not None)
+            for job in state.jobs.values()
+        ],
         warnings,
     )
 

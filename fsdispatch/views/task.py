@@ -77,9 +77,10 @@ def _standing(state: State, store: Store, job: Job, task: int) -> str:
         return f"failed: {failure.reason}"
     if job.tasks[task] >= DONE:
         return STATE_NAMES[job.tasks[task]]
-    no_master = "" if presence.live_master(store.farm, Host()) else "; no master is running"
+    has_master = presence.live_master(store.farm, Host()) is not None
     if job.tasks[task] != HELD:
-        return f"waiting: {health.why_waiting(state, job, task)}{no_master}"
+        return f"waiting: {health.why_waiting(state, job, task, has_master=has_master)}"
+    no_master = "" if has_master else "; no master is running"
     if running := _running(state, store, job, task):
         row, held = running
         lasted = "" if held.seconds is None else f" for {duration(held.seconds)}"

@@ -37,6 +37,14 @@ def say(text: str) -> None:
     sys.stderr.flush()
 
 
+def print_line(text: object) -> None:
+    """On standard output. The caller has made it inert."""
+    try:
+        print(text)
+    except OSError as error:
+        raise _explained(error) from None
+
+
 class DataStream:
     """Byte for byte into a file or pipe, and as inert text onto a terminal."""
 
@@ -65,8 +73,8 @@ def _explained(error: OSError) -> Exception:
     if isinstance(error, BrokenPipeError):
         return error
     return FarmError(
-        f"Cannot write the output: {error.strerror}. Send it elsewhere; "
-        "`fsdispatch results` prints it again."
+        f"Cannot write the output: {error.strerror}. Send it elsewhere. "
+        "No job is lost: `fsdispatch status` and `results` show it again."
     )
 
 
