@@ -120,10 +120,7 @@ class Intake:
             if reader.process is None:
                 reader.process = feeds.read_author(farm, reader.name)
             dead = reader.process is not None and host.is_proven_dead(reader.process)
-            requests = feeds.read_requests(farm, reader.name, reader.offset)
-            if any(isinstance(request, Batch) for _, request in requests):
-                feeds.sync(farm, reader.name)  # The ledger will only point at these inputs.
-            return dead, requests
+            return dead, feeds.read_requests(farm, reader.name, reader.offset)
         except FileNotFoundError:
             return reader.name not in feeds.stored_feeds(farm), []
 

@@ -132,12 +132,6 @@ class Disk:
             with suppress(FileNotFoundError, PermissionError):
                 os.close(files.open_file(path, _WRITING))
 
-    def sync_file(self, path: str) -> None:
-        """Another process's write shows before its sync ends. NFS and SMB send theirs again."""
-        if self.local:
-            with open(path, "rb", buffering=0) as file:
-                files.sync_data(file.fileno())
-
     def sync_folder(self, path: str) -> None:
         if self.local:  # A file server commits a new name before it answers.
             files.sync_folder(path)

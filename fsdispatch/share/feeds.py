@@ -62,10 +62,6 @@ def stored_bytes(farm: Farm, feed: str) -> int:
     return farm.disk.size(farm.path(feed_file(feed)))
 
 
-def sync(farm: Farm, feed: str) -> None:
-    farm.disk.sync_file(farm.path(feed_file(feed)))
-
-
 def read_author(farm: Farm, feed: str) -> ProcessId | None:
     first = read_requests(farm, feed, 0, size=1024)[:1]
     return first[0][1].process if first and isinstance(first[0][1], Alive) else None

@@ -178,10 +178,6 @@ class FakeDisk(Disk):
                 key = self.send(path, changes=True)
                 self._recall(key, self._find(key, path), locks_folder=False)
 
-    def sync_file(self, path):
-        if self.local:
-            self.share.last_synced.pop(self._find(self.send(path), path), None)
-
     def sync_folder(self, path):
         pass
 
