@@ -79,6 +79,11 @@ def publish_without_withdrawing_the_old_result(patch):
     patch.setattr(FakeDisk, "remove", lambda self, path: None)
 
 
+def leave_the_summary_unsynced(patch):
+    put = FakeDisk.put
+    patch.setattr(FakeDisk, "put", lambda self, *what, sync: put(self, *what, sync=not self.local))
+
+
 def keep_the_tuples_of_a_failed_attempt(patch):
     settle = Spaces.settle
     patch.setattr(Spaces, "settle", lambda self, owner, *, commit: settle(self, owner, commit=True))
@@ -100,6 +105,10 @@ BREAKS = {
         Mix(faults=("kill",), victims=("slave",), terms=(Terms(at_most_once=True),)),
     ),
     publish_without_withdrawing_the_old_result: ("result files agree", Mix(sources=("folder",))),
+    leave_the_summary_unsynced: (
+        "result files agree",
+        Mix(faults=("server power cut",), sources=("folder",)),
+    ),
     keep_the_tuples_of_a_failed_attempt: ("no tuple is lost or doubled", Mix(sources=("python",))),
 }
 

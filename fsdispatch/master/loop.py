@@ -71,6 +71,11 @@ class MasterLoop:
         """Stopping now would leave no order undelivered and no result half published."""
         return self._journal.is_committed and not self.publisher.is_busy and self.roster.is_at_rest
 
+    @property
+    def has_published_all(self) -> bool:
+        jobs = self.state.active.values()
+        return self.intake.is_caught_up and not any(job.unpublished for job in jobs)
+
     def hear(self, name: str) -> None:
         """A file has changed. Any thread may call it."""
         if name.startswith(("inbox/", "feeds/")):

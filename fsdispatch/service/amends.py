@@ -18,15 +18,13 @@ T = TypeVar("T")
 RETRY_SECONDS = 1.0
 
 
-def ask_to_republish(farm: Farm, host: Host, tasks_by_job: dict[int, Ranges]) -> tuple[str, int]:
-    """Returns the feed, and the serial of its last request."""
+def ask_to_republish(farm: Farm, host: Host, tasks_by_job: dict[int, Ranges]) -> None:
     feed = insist(farm, host, lambda: FeedWriter(farm, host))
     for job, tasks in tasks_by_job.items():
         feed.add(Control("republish", job, tasks))
     feed.add(Goodbye())
     insist(farm, host, feed.flush)
     feed.close()
-    return feed.name, feed.serial
 
 
 def insist(farm: Farm, host: Host, call: Callable[[], T]) -> T:

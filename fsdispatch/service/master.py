@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable
 from contextlib import closing, suppress
-from functools import partial
 
 from fsdispatch.core.ranges import Ranges
 from fsdispatch.master.election import MasterSettings, Seat, elect, take_vacant_seat
@@ -87,20 +86,13 @@ class MasterService(Service):
         """If its successor has come and gone, it stands in as a clerk to do the work."""
         farm, host = self._farm, self._host
         while self.doubts:
-            request = ask_to_republish(farm, host, self.doubts)
+            ask_to_republish(farm, host, self.doubts)
             with suppress(DeposedError):
-                insist(farm, host, partial(self._republish_as_clerk, *request))
+                insist(farm, host, self._publish_as_clerk)
 
-    def _republish_as_clerk(self, feed: str, serial: int) -> None:
+    def _publish_as_clerk(self) -> None:
         def work(loop: MasterLoop) -> None:
-            state = loop.state
-            self._step_until(
-                loop,
-                lambda: (
-                    state.last_answered(feed) >= serial
-                    and not any(job.unpublished for job in state.active.values())
-                ),
-            )
+            self._step_until(loop, lambda: loop.has_published_all)
             loop.resign(finished=False)
 
         seat, self.doubts = take_vacant_seat(self._farm, self._host), {}
