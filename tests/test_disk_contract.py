@@ -170,3 +170,19 @@ def test_the_simulated_share_hides_what_a_real_one_may():
     assert b.read("flag") == b"old"
     a.disk.rename(a.path("draft"), a.path("flag"))
     assert b.read("flag") == b"old"
+
+
+def test_a_read_that_smb_puts_off_is_repeated_and_never_cut_short(tmp_path, monkeypatch):
+    content = os.urandom(200_000)
+    (tmp_path / "file").write_bytes(content)
+    read, calls = os.read, []
+
+    def read_unwillingly(fd, size):
+        calls.append(size)
+        if len(calls) in (1, 3):
+            raise BlockingIOError(errno.EAGAIN, "Resource temporarily unavailable")
+        return read(fd, size)
+
+    monkeypatch.setattr(os, "read", read_unwillingly)
+    assert Disk(local=False).read(str(tmp_path / "file"), 0, 1 << 20) == content
+    assert len(calls) > 3

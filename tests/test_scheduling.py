@@ -22,10 +22,10 @@ class Model:
         for name, cpus in slots.items():
             self.join(name, cpus)
 
-    def join(self, name, cpus):
-        process = ProcessId(name, "", 1, "")
+    def join(self, name, cpus, incarnation=1):
+        process = ProcessId(name, "", incarnation, "")
         profile = Profile(process=process, nonce=name, capacity=Resources(cpus))
-        self.state.apply(records.SlaveJoined(slave=f"{name}.1", profile=profile))
+        self.state.apply(records.SlaveJoined(slave=f"{name}.{incarnation}", profile=profile))
 
     def submit(self, count, **terms):
         job = self.state.last_job + 1
@@ -150,3 +150,16 @@ def test_a_slave_that_was_only_out_of_touch_is_no_strike_against_its_task():
         if incarnation == 8:
             assert not job.failures
     assert "took down" in job.failures[0].reason  # It may be what freezes them.
+
+
+def test_a_machine_that_keeps_dying_does_not_fail_the_task_that_it_happens_to_hold():
+    model = Model(shaky=1, steady=1)
+    job, state = model.submit(2), model.state
+    model.hand_out()
+    for incarnation in range(1, 5):
+        state.apply(records.SlaveGone(slave=f"shaky.{incarnation}", lost="killed", claimed=1))
+        model.join("shaky", 1, incarnation + 1)
+        model.hand_out()
+    model.finish("steady")
+    model.finish("steady")
+    assert job.succeeded

@@ -106,7 +106,7 @@ BREAKS = {
     ),
     publish_without_withdrawing_the_old_result: ("result files agree", Mix(sources=("folder",))),
     leave_the_summary_unsynced: (
-        "result files agree",
+        "result files agree|no needless rerun",
         Mix(faults=("server power cut",), sources=("folder",)),
     ),
     keep_the_tuples_of_a_failed_attempt: ("no tuple is lost or doubled", Mix(sources=("python",))),

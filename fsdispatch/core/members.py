@@ -15,7 +15,7 @@ def slave_id(key: str) -> str:
 class Slave:
     """One incarnation of a slave."""
 
-    def __init__(self, key: str, profile: Profile) -> None:
+    def __init__(self, key: str, profile: Profile, now: float = 0.0) -> None:
         self.key = key
         self.id = slave_id(key)
         self.profile = profile
@@ -25,6 +25,8 @@ class Slave:
         self.tickets: dict[int, OpenTicket] = {}
         self.to_stop: list[tuple[int, Ranges]] = []
         self.struck: list[tuple[Job, Ranges]] = []  # The tasks that its loss counted against.
+        self.predecessor: Slave | None = None
+        self.since = now
         self.report_line = 0
         self.done = 0
 

@@ -28,6 +28,7 @@ OVERHEAD_SECONDS = 5e-6  # What a task costs beyond its measured time.
 PREFETCH_BELOW_SECONDS = 10.0
 RECALL_AFTER_SECONDS = 0.1
 STRAGGLER_SECONDS = 1.0
+SHUN_SECONDS = 60.0
 SHUFFLE_RUNS = 16
 
 
@@ -198,7 +199,8 @@ class Scheduler:
         """Narrow down which task takes slaves with it.
 
         Suspects travel in small tickets. One that is a strike from failing travels alone, and
-        shares no slave with another such, so that only the guilty one is struck again.
+        shares no slave with another such, so that only the guilty one is struck again. Nor
+        does it go straight back to the machine that it was lost on, which may be the one at fault.
         """
 
         def on_last_chance(task: int) -> bool:
@@ -208,6 +210,8 @@ class Scheduler:
         tickets = stint.tickets.values() if stint else ()
         holds_one = any(on_last_chance(ticket.open[0][0]) for ticket in tickets)
         tasks = first_of(job.tasks.next_waiting(count + SUSPECT_TICKET_TASKS), MAX_TICKET_TASKS)
+        if shunned := self._just_lost_here(job, slave):
+            tasks = [t for t in tasks if not (on_last_chance(t) and ranges.contains(shunned, t))]
         if has_room and not holds_one and (alone := next(filter(on_last_chance, tasks), -1)) >= 0:
             return [(alone, alone + 1)]
         if tasks and on_last_chance(tasks[0]) and not holds_one:
@@ -216,6 +220,13 @@ class Scheduler:
         if any(task in job.strikes for task in tasks):
             del tasks[max(SUSPECT_TICKET_TASKS, slave.profile.capacity.cpus) :]
         return ranges.of(tasks)
+
+    def _just_lost_here(self, job: Job, slave: Slave) -> Ranges:
+        """Nothing if no other slave could take them."""
+        others = (each for each in health.takers(self._state, job) if each is not slave)
+        if not slave.predecessor or self._state.now - slave.since > SHUN_SECONDS or not any(others):
+            return []
+        return [span for of, tasks in slave.predecessor.struck if of is job for span in tasks]
 
     def _scatter(self, job: Job, run: int = 0) -> int:
         """A place in the job that jumps about from turn to turn, by Fibonacci hashing."""

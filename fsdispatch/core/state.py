@@ -231,9 +231,10 @@ class State:
     # ---- Slaves
 
     def _slave_joined(self, record: records.SlaveJoined) -> None:
-        slave = Slave(record.slave, record.profile)
+        slave = Slave(record.slave, record.profile, self.now)
         self.slaves[slave.key] = self.live[slave.key] = slave
         before = self.slaves.get(f"{slave.id}.{int(slave.key.rpartition('.')[2]) - 1}")
+        slave.predecessor = before
         if before and before.profile.process == slave.profile.process:
             for job, tasks in before.struck:  # It was only out of touch.
                 job.pardon(tasks)

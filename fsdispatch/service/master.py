@@ -38,7 +38,7 @@ class MasterService(Service):
         """Whether every job has ended, after this request of a client that will send no more."""
         loop = self.loop
         with self._stepping:
-            return loop is not None and loop.is_finished(feed, serial)
+            return loop is not None and not self.doubts and loop.is_finished(feed, serial)
 
     def stop(self, *, finished: bool = False, dismiss_slaves: bool = False) -> None:
         self._finished, self._dismiss_slaves = finished, dismiss_slaves
@@ -95,9 +95,9 @@ class MasterService(Service):
             self._step_until(loop, lambda: loop.has_published_all)
             loop.resign(finished=False)
 
-        seat, self.doubts = take_vacant_seat(self._farm, self._host), {}
-        if seat:
+        if seat := take_vacant_seat(self._farm, self._host):
             self._serve_term(seat, MasterSettings("clerk"), work)
+        self.doubts = {}
 
     def _serve_until_stopped(self, loop: MasterLoop) -> None:
         self._step_until(loop, self.stopping.is_set)

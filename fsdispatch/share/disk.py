@@ -89,10 +89,7 @@ class Disk:
                 if not self.local:
                     files.drop_cached_pages(file.fileno(), offset, size)
                 file.seek(offset)
-                data = file.read(min(size, 1 << 16))
-                while data and len(data) < size and (more := file.read(size - len(data))):
-                    data += more
-                return data
+                return files.read_up_to(file.fileno(), size)
 
         return _retrying(read)
 

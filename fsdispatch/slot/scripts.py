@@ -11,7 +11,7 @@ from fsdispatch.slot.commands import ProcessRunner
 from fsdispatch.slot.runner import Resident, allow_for_shutdown, task_variables
 from fsdispatch.slot.starting import CannotStart
 from fsdispatch.slot.turn import Interrupted, Turn
-from fsdispatch.system import processes
+from fsdispatch.system import files, processes
 
 # Runs a private copy of a Python script as if it were the original.
 _PYTHON_LOADER = (
@@ -96,15 +96,15 @@ class ScriptRunner(ProcessRunner):
 
 
 def _read(path: str) -> bytes:
+    def read() -> bytes:
+        with open(path, "rb", buffering=0) as file:
+            return files.read_up_to(file.fileno())
+
     try:
         try:
-            with open(path, "rb") as file:
-                return file.read()
+            return read()
         except FileNotFoundError:
-            from fsdispatch.system.files import list_afresh
-
-            list_afresh(os.path.dirname(path))  # NFS may remember that the name was missing.
-            with open(path, "rb") as file:
-                return file.read()
+            files.list_afresh(os.path.dirname(path))  # NFS may remember that the name was missing.
+            return read()
     except OSError as error:
         raise CannotStart(f"cannot read {path}: {error.strerror}") from None

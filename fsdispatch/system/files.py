@@ -39,6 +39,16 @@ def drop_cached_pages(fd: int, offset: int = 0, size: int = 0) -> None:
         os.posix_fadvise(fd, start, length, os.POSIX_FADV_DONTNEED)
 
 
+def read_up_to(fd: int, size: int = sys.maxsize) -> bytes:
+    """Python's file objects take SMB's EAGAIN for the end of the file. This raises it."""
+    pieces, step = [], 1 << 16
+    while size and (piece := os.read(fd, min(size, step))):
+        pieces.append(piece)
+        size -= len(piece)
+        step = min(size, 1 << 24) if len(piece) == step else step
+    return b"".join(pieces)
+
+
 def list_afresh(path: str) -> list[os.DirEntry[str]]:
     if sys.platform == "linux":
         fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)

@@ -16,6 +16,7 @@ from fsdispatch.actions.scripts import SCRIPT_EXTENSIONS, is_script
 from fsdispatch.actions.shell import word_set
 from fsdispatch.actions.stamps import content_stamp, stat_stamp
 from fsdispatch.errors import FarmError
+from fsdispatch.system.files import read_up_to
 from fsdispatch.system.writers import is_open_for_writing
 
 SETTLE_SECONDS = 2.0
@@ -262,7 +263,7 @@ class FolderScan:
             return os.stat(self._path(name)), b""
         # Opening makes NFS ask the server, where stat alone may answer from its cache.
         with open(self._path(name), "rb", buffering=0) as file:
-            return os.fstat(file.fileno()), file.read(_HEAD_BYTES)
+            return os.fstat(file.fileno()), read_up_to(file.fileno(), _HEAD_BYTES)
 
     def _is_task(self, name: str, status: os.stat_result, head: bytes) -> bool:
         if (status.st_dev, status.st_ino) in self._own_output:
@@ -285,7 +286,7 @@ class FolderScan:
         if not self._scripts_only:
             return FoundFile(name, stat_stamp(status))
         with open(self._path(name), "rb", buffering=0) as file:
-            stamp = content_stamp(file.read())
+            stamp = content_stamp(read_up_to(file.fileno()))
             unchanged = _state(os.fstat(file.fileno())) == _state(status)
         return FoundFile(name, stamp) if unchanged else None
 
