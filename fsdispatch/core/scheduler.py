@@ -223,10 +223,12 @@ class Scheduler:
 
     def _just_lost_here(self, job: Job, slave: Slave) -> Ranges:
         """Nothing if no other slave could take them."""
-        others = (each for each in health.takers(self._state, job) if each is not slave)
-        if not slave.predecessor or self._state.now - slave.since > SHUN_SECONDS or not any(others):
-            return []
-        return [span for of, tasks in slave.predecessor.struck if of is job for span in tasks]
+        lost: Ranges = []
+        later = slave
+        while later.predecessor and self._state.now - later.since < SHUN_SECONDS:
+            later = later.predecessor
+            lost += (span for of, tasks in later.struck if of is job for span in tasks)
+        return lost if lost and len(health.takers(self._state, job)) > 1 else []
 
     def _scatter(self, job: Job, run: int = 0) -> int:
         """A place in the job that jumps about from turn to turn, by Fibonacci hashing."""
