@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 import signal
 
 import pytest
@@ -120,3 +121,15 @@ def test_standard_input_is_a_stream_and_a_closed_pipe_ends_the_run(site):
     site.open_gate()
     assert pipeline.finish().out == "first\nmore\n"
     assert site.status()["tasks"]["running"] == 0
+
+
+def test_a_pipe_that_does_not_block_is_read_to_its_end(site):
+    reader, writer = os.pipe()
+    os.set_blocking(reader, False)
+    run = site.start("run", "-", "-j", "1", stdin=reader)
+    os.close(reader)
+    with open(writer, "w", buffering=1) as pipe:
+        print(f"{mark('one')}; echo one", file=pipe)
+        site.await_marks(1)
+        print("echo two", file=pipe)
+    assert run.finish().out == "one\ntwo\n"

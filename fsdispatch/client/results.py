@@ -71,16 +71,15 @@ def _spill_or_published(
     farm: Farm, files: JobFiles, name: str, completion: Completed, stream: str, spill: str
 ) -> str:
     """Publishing renames the spill beside the task. It may be under way, or have failed."""
+    attempt = beside.attempt_name(files, completion)
     found = beside.read_summary(farm, files, name)
+    if found.attempt != attempt:
+        if os.path.basename(spill) in farm.disk.list(os.path.dirname(spill)):
+            return spill
+        found = beside.read_summary(farm, files, name)
     published = found.paths.get(stream) or files.beside(name, stream)
-    is_current = found.attempt == beside.attempt_name(files, completion)
-    if is_current and farm.disk.exists(published):
-        return published
-    names = farm.disk.list(os.path.dirname(spill))
-    if os.path.basename(spill) in names:
-        return spill
-    if os.path.basename(published) in names and (is_current or not found.attempt):
-        return published  # Its check will tell.
+    if found.attempt in (attempt, "") and farm.disk.exists(published):
+        return published  # With no summary, its check will tell.
     raise FarmError(
         f"{published} has been removed, or replaced by a later job's output. "
         "Type this job's command again to make it anew."

@@ -8,6 +8,7 @@ import shlex
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from hashlib import file_digest
+from io import BufferedReader
 from itertools import chain
 from typing import Literal, NamedTuple
 from zlib import crc32
@@ -26,7 +27,7 @@ from fsdispatch.core.messages import FIELD_SEPARATOR, Batch
 from fsdispatch.core.spec import Action, JobSpec, Source, Terms
 from fsdispatch.errors import FarmError
 from fsdispatch.share.farm import Farm
-from fsdispatch.system.files import is_smb, list_afresh
+from fsdispatch.system.files import PatientFile, is_smb, list_afresh
 
 SWEEP = ":::"
 SAMPLE_SIZE = 16
@@ -193,7 +194,7 @@ class JobSource:
 
     def _lines(self, file: str | int, name: str) -> Iterator[list[bytes]]:
         try:
-            with open(file, "rb", closefd=isinstance(file, str)) as stream:
+            with BufferedReader(PatientFile(file, closefd=isinstance(file, str))) as stream:
                 yield from read_lines(stream, name, null=self.order.null)
         except OSError as error:
             raise FarmError(

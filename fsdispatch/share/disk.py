@@ -126,7 +126,7 @@ class Disk:
         """Before removing or replacing a file. If NFSv4 has let a machine cache it that is now cut
         off, this waits alone, where those calls would hold up all others in the folder."""
         if not self.local:
-            with suppress(FileNotFoundError, PermissionError):
+            with suppress(OSError):
                 os.close(files.open_file(path, _WRITING))
 
     def sync_folder(self, path: str) -> None:

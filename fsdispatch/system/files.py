@@ -1,10 +1,12 @@
 """File calls that not every system has."""
 
+import io
 import os
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -47,6 +49,16 @@ def read_up_to(fd: int, size: int = sys.maxsize) -> bytes:
         size -= len(piece)
         step = min(size, 1 << 24) if len(piece) == step else step
     return b"".join(pieces)
+
+
+class PatientFile(io.FileIO):
+    """For a buffered reader, to which EAGAIN, from SMB or from a pipe, would be the end."""
+
+    def readinto(self, buffer: Any) -> int:
+        count: int | None
+        while (count := super().readinto(buffer)) is None:
+            time.sleep(0.01)
+        return count
 
 
 def list_afresh(path: str) -> list[os.DirEntry[str]]:

@@ -57,8 +57,10 @@ class DataStream:
         try:
             if self.is_terminal:
                 self._stream.write(inert_block(self._decode(data)))
-            else:
-                self._stream.buffer.write(data)
+                return
+            # Under PYTHONUNBUFFERED, a signal or a full pipe can cut a write short.
+            while data := data[self._stream.buffer.write(data) or 0 :]:
+                time.sleep(0.001)
         except OSError as error:
             raise _explained(error) from None
 

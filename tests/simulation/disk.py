@@ -174,7 +174,7 @@ class FakeDisk(Disk):
 
     def recall(self, path):
         if not self.local:
-            with suppress(FileNotFoundError):
+            with suppress(OSError):
                 key = self.send(path, changes=True)
                 self._recall(key, self._find(key, path), locks_folder=False)
 

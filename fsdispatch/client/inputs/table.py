@@ -5,11 +5,13 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator
+from io import BufferedReader, TextIOWrapper
 from itertools import dropwhile, islice
 from typing import NamedTuple, TextIO
 
 from fsdispatch.client.inputs.lines import MAX_LINE_BYTES
 from fsdispatch.errors import FarmError
+from fsdispatch.system.files import PatientFile
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs"}
 _SAMPLE_ROWS = 50
@@ -193,7 +195,9 @@ def _open(path: str) -> TextIO:
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise FarmError(f"{path} is not a regular file. Save the table to a file and name it.")
-        return open(path, encoding="utf-8-sig", errors="surrogateescape", newline="")
+        return TextIOWrapper(
+            BufferedReader(PatientFile(path)), "utf-8-sig", "surrogateescape", newline=""
+        )
     except OSError as error:
         raise FarmError(
             f"Cannot read the table {path}: {error.strerror}. Check its path and permissions."
