@@ -163,3 +163,14 @@ def test_a_machine_that_keeps_dying_does_not_fail_the_task_that_it_happens_to_ho
     model.finish("steady")
     model.finish("steady")
     assert job.succeeded
+
+
+def test_a_task_that_was_lost_on_every_machine_still_runs_at_once():
+    model = Model(a=1, b=1)
+    job, state = model.submit(1), model.state
+    for name in "ab":
+        state.apply(records.Allocated(slave=f"{name}.1", ticket=1, job=1, tasks=[(0, 1)], lanes=1))
+        state.apply(records.SlaveGone(slave=f"{name}.1", lost="killed", claimed=1))
+        model.join(name, 1, 2)
+    model.hand_out()
+    assert (job.strikes, job.lanes) == ({0: 2}, 1)

@@ -210,8 +210,7 @@ class Scheduler:
         tickets = stint.tickets.values() if stint else ()
         holds_one = any(on_last_chance(ticket.open[0][0]) for ticket in tickets)
         tasks = first_of(job.tasks.next_waiting(count + SUSPECT_TICKET_TASKS), MAX_TICKET_TASKS)
-        if shunned := self._just_lost_here(job, slave):
-            tasks = [t for t in tasks if not (on_last_chance(t) and ranges.contains(shunned, t))]
+        tasks = [t for t in tasks if not (on_last_chance(t) and self._shuns(job, slave, t))]
         if has_room and not holds_one and (alone := next(filter(on_last_chance, tasks), -1)) >= 0:
             return [(alone, alone + 1)]
         if tasks and on_last_chance(tasks[0]) and not holds_one:
@@ -221,14 +220,17 @@ class Scheduler:
             del tasks[max(SUSPECT_TICKET_TASKS, slave.profile.capacity.cpus) :]
         return ranges.of(tasks)
 
-    def _just_lost_here(self, job: Job, slave: Slave) -> Ranges:
-        """Nothing if no other slave could take them."""
-        lost: Ranges = []
-        later = slave
-        while later.predecessor and self._state.now - later.since < SHUN_SECONDS:
-            later = later.predecessor
-            lost += (span for of, tasks in later.struck if of is job for span in tasks)
-        return lost if lost and len(health.takers(self._state, job)) > 1 else []
+    def _shuns(self, job: Job, slave: Slave, task: int) -> bool:
+        """The task was just lost on this slave's machine, and another is there that it was not."""
+
+        def just_lost_on(each: Slave) -> bool:
+            while each.predecessor and self._state.now - each.since < SHUN_SECONDS:
+                each = each.predecessor
+                if any(of is job and ranges.contains(tasks, task) for of, tasks in each.struck):
+                    return True
+            return False
+
+        return just_lost_on(slave) and not all(map(just_lost_on, health.takers(self._state, job)))
 
     def _scatter(self, job: Job, run: int = 0) -> int:
         """A place in the job that jumps about from turn to turn, by Fibonacci hashing."""
