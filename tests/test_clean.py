@@ -33,6 +33,7 @@ def clean_all(root):
 
 
 @pytest.mark.share
+@pytest.mark.ci_share(only="nfs4")
 def test_leftovers_go_while_the_farm_runs_and_every_result_stays(site):
     site.write("tasks/a.sh", f"{BIG}; {mark('ran')}; {AT_GATE}")
     master = site.start("master", "tasks", "--lease", "3")

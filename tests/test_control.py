@@ -22,6 +22,7 @@ def test_jobs_from_any_machine_go_by_priority_and_wait_for_each_other(site):
 
 
 @pytest.mark.share
+@pytest.mark.ci_share(only="nfs4")
 def test_a_running_task_is_followed_paused_and_cancelled_from_another_machine(site):
     posts = 'echo 40% >> "$FSDISPATCH_POSTS"; fsdispatch emit best 7; echo so far'
     site.write("list.txt", f"{posts}; {mark('$$')}; exec sleep 600\n{mark('second')}\n")

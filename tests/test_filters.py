@@ -53,7 +53,7 @@ def shouted(lines):
 
 
 @pytest.mark.share
-@pytest.mark.ci_share(only="smb")
+@pytest.mark.ci_share(only="nfs4")
 def test_twin_primes(site):
     shutil.copytree(PROJECT / "examples" / "twin_primes", site.path, dirs_exist_ok=True)
     ranges = site.start_program("python", "ranges.py", 10**7).finish().out

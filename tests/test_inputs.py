@@ -30,7 +30,7 @@ def test_three_of_200_files_fail_and_are_listed_explained_and_rerun(site):
 
 
 @pytest.mark.share
-@pytest.mark.ci_share(only="smb")
+@pytest.mark.ci_share(only="nfs4")
 def test_after_an_interruption_only_new_and_unfinished_lines_run(site):
     lines = [f"{mark(n)}; {AT_GATE if n >= 10 else ':'}; echo {n}\n" for n in range(20)]
     site.write("list.txt", "".join(lines))
