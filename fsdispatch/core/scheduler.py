@@ -295,8 +295,8 @@ class Scheduler:
         counts = job.tasks.counts
         if not counts[PARKED] or not (takers := health.takers(self._state, job)):
             return None
-        all_aside = all(health.set_aside(self._state, job, slave) for slave in takers)
-        if job.spec.patient and (counts[WAITING] or counts[HELD] or all_aside):
+        reasons_aside = (health.set_aside(self._state, job, slave) for slave in takers)
+        if job.spec.patient and (counts[WAITING] or counts[HELD] or all(reasons_aside)):
             return None
         healthy = [s for s in takers if not health.looks_sick(job, s)] or takers
         hopeless = [

@@ -159,9 +159,7 @@ class Client:
 
     def is_answered(self) -> bool:
         feed = self.session.feed
-        return self.outbox.is_sent and (
-            not feed.serial or feed.is_answered(self.session.state, feed.serial)
-        )
+        return self.outbox.is_sent and (not feed.serial or self.session.is_answered())
 
     def has_ended(self) -> bool:
         """Every task so far has ended. Call it with the session's lock held."""

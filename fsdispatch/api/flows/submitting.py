@@ -57,7 +57,7 @@ class FlowSubmission:
 
         def ask(*requests: Request) -> None:
             serial = session.send(*requests)
-            wait(lambda: session.feed.is_answered(session.state, serial))
+            wait(lambda: session.is_answered(serial))
             session.check_refusal()
 
         def make_way(before: int) -> Job | None:

@@ -113,7 +113,7 @@ class Report:
         state = self.chronicle.state
         yield from self.chronicle.follower.damage[:LOSSES_NAMED]
         yield from filter(None, [state.low_space])
-        if state.term_ended and not all(map(state.has_ended, state.active.values())):
+        if state.term_ended and not state.all_have_ended:
             yield "No master is running, so no more tasks start."
         if stopped := [s.slave.id for s in stays if any(t.fate == "returned" for t in s.spans)]:
             names = first_few(stopped, LOSSES_NAMED)
