@@ -55,7 +55,7 @@ class Template:
         if not self._argument_formats:
             self._script = self._compile_script()
 
-    def fill(self, values: Sequence[str], number: int) -> Invocation:
+    def fill(self, values: Sequence[str], number: int, slot: int = 1) -> Invocation:
         texts = self._texts(values, number)
         if self._argument_formats:
             argv = [argument.format(*texts) for argument in self._argument_formats]

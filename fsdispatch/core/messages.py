@@ -266,6 +266,7 @@ class Returned(Message):
     tasks: Ranges
     started: bool = False
     unable: str = ""  # Why this slave cannot start them.
+    outlasted_seconds: float = 0.0  # How long the task had run when the slave's wall time ended.
 
 
 class Posted(Message):

@@ -166,9 +166,12 @@ class Bench:
         tasks, assignment.queue = list(assignment.queue), deque()
         self._give_back(assignment, tasks, unable=unable)
 
-    def abandon(self) -> None:
+    def abandon(self, now: float, *, wall_time: bool) -> None:
         """Hand back everything. The crew has been dismissed."""
         for slot, post in list(self._posts.items()):
+            if wall_time:
+                seconds = now - post.since
+                self._give_back(post.assignment, [post.running], started=True, outlasted=seconds)
             self._give_back(post.assignment, post.tasks, started=True)
             self._release(slot)
         for assignment in self.assignments.values():
@@ -205,6 +208,7 @@ class Bench:
         chunk = Chunk(
             setup=assignment.setup,
             ticket=assignment.number,
+            slot=slot + 1,
             items=[assignment.items[task] for task in tasks],
             earlier=_part(work.earlier, tasks),
             values=_part(work.values, tasks),
@@ -238,11 +242,18 @@ class Bench:
         return assignment.failing(tasks, SLOT_DIED)
 
     def _give_back(
-        self, assignment: Assignment, tasks: list[int], *, started: bool = False, unable: str = ""
+        self,
+        assignment: Assignment,
+        tasks: list[int],
+        *,
+        started: bool = False,
+        unable: str = "",
+        outlasted: float = 0.0,
     ) -> None:
         held = sorted(task for task in tasks if assignment.items.pop(task, None))
         if held:
-            self.returned.append(Returned(assignment.number, ranges.of(held), started, unable))
+            returned = Returned(assignment.number, ranges.of(held), started, unable, outlasted)
+            self.returned.append(returned)
 
 
 def _part(by_task: dict[int, T], tasks: list[int]) -> dict[int, T]:

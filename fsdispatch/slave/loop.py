@@ -200,7 +200,7 @@ class SlaveLoop:
     def _start_tasks(self, now: float) -> None:
         bench = self._bench
         if self._aborted:
-            bench.abandon()
+            bench.abandon(now, wall_time=self.ending == "wall time")
         elif self.ending or self._resting:
             for assignment in bench.assignments.values():
                 bench.withdraw(assignment)

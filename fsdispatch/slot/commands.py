@@ -96,7 +96,7 @@ class CommandRunner(ProcessRunner):
             _, raw, number, files, programs = turn.chunk.items[turn.position]
             values = self.values_of(raw)
             if self._template:
-                invocation = self._template.fill(values, number)
+                invocation = self._template.fill(values, number, self.workplace.slot)
             else:
                 invocation = line_invocation(" ".join(values))
             if self.setup.key_file:

@@ -30,6 +30,7 @@ class Chunk(Struct, kw_only=True):
 
     setup: Setup
     ticket: int
+    slot: int  # Its number within the slave, from 1.
     items: list[Item]
     earlier: dict[int, int] = {}
     values: dict[int, dict[str, Value]] = {}

@@ -36,6 +36,7 @@ class Workplace:
     """What outlasts any one job in a slot."""
 
     def __init__(self, scratch: str) -> None:
+        self.slot = 0  # Its number within the slave, which comes with the first chunk.
         self.scratch = scratch  # A private folder on the local disk.
         self.posts = os.path.join(scratch, "posts")
         self.residents: set[int] = set()  # Long-lived programs, which a task's end must spare.
@@ -183,6 +184,7 @@ def _environment(workplace: Workplace, setup: Setup, gpus: tuple[str, ...]) -> d
     env[POSTS_VARIABLE] = workplace.posts
     env["FSDISPATCH_FLAGS"] = setup.farm
     env["FSDISPATCH_SLAVE"] = slave_id(setup.slave)
+    env["FSDISPATCH_SLOT"] = str(workplace.slot)
     env["FSDISPATCH_JOB"] = str(setup.job)
     env["FSDISPATCH_CPUS"] = cpus
     return env

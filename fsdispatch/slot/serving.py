@@ -53,6 +53,7 @@ class Slot:
             self._runners.popitem()[1].close()
 
     def _take_turn(self, chunk: Chunk, *, stopped: bool) -> None:
+        self._workplace.slot = chunk.slot
         turn = Turn(self._channel, self._posts, chunk)
         if stopped:
             turn.give_back(0)
