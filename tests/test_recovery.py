@@ -144,16 +144,16 @@ def test_a_task_that_no_slave_can_start_fails_among_tasks_that_all_fail(site):
     assert "7 failed" in site.run("master", "list.txt", status=1).err
 
 
-def test_a_task_that_takes_down_three_slaves_fails_alone_and_leaves_no_orphans(site):
+def test_a_task_that_kills_its_slaves_fails_alone_and_leaves_no_orphans(site):
     site.write("list.txt", f"{TREE}\necho innocent\n")
     master = site.start("master", "list.txt")
-    for strike in (1, 2, 3):
+    for loss in range(1, 9):
         slave = site.start("slave", "--id", "02", "-j", "2")
-        pids = site.await_marks(3 * strike)
+        pids = site.await_marks(3 * loss)
         site.await_events("completed")
         slave.kill()
         await_death(pids)
-    assert "it took down 3 slaves" in master.finish(1).err
+    assert "it took down 8 slaves" in master.finish(1).err
     assert [row["state"] for row in site.results()] == ["failed", "done"]
 
 

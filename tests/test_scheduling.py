@@ -18,7 +18,8 @@ class Model:
     def __init__(self, **slots):
         self.state = State()
         self.tickets = 0
-        self._scheduler = Scheduler(self.state, 1.0, lambda job: True)
+        self.pause_seconds = 0  # That pass before each round of tickets.
+        self.scheduler = Scheduler(self.state, 1.0, lambda job: True)
         for name, cpus in slots.items():
             self.join(name, cpus)
 
@@ -42,10 +43,11 @@ class Model:
         return self.state.jobs[job]
 
     def hand_out(self):
+        self.state.now += self.pause_seconds
         before = None
         while before != (before := self.tickets):
             openings = [Opening(slave, ready=True) for slave in self.state.live.values()]
-            for record in self._scheduler.plan(openings):
+            for record in self.scheduler.plan(openings):
                 self.state.apply(record)
                 self.tickets += 1
 
@@ -124,7 +126,7 @@ def test_a_job_that_fails_everywhere_runs_to_its_end():
 
 def test_only_the_guilty_task_of_a_lost_ticket_fails():
     model, guilty, generation = Model(s0=1), 300, 0
-    job = model.submit(500)
+    job, model.pause_seconds = model.submit(500), 0.1
     model.hand_out()
     for _ in range(2000):
         slave = model.state.live[f"s{generation}.1"]
@@ -136,13 +138,13 @@ def test_only_the_guilty_task_of_a_lost_ticket_fails():
             model.hand_out()
         else:
             model.finish(slave.id, count=1, seconds=0.01)
-    assert (list(job.failures), job.tasks.counts[DONE], generation) == ([guilty], 499, 3)
+    assert (list(job.failures), job.tasks.counts[DONE], generation) == ([guilty], 499, 8)
 
 
-def test_a_slave_that_was_only_out_of_touch_is_no_strike_against_its_task():
+def test_a_slave_that_was_only_out_of_touch_does_not_count_against_its_task():
     model = Model(a=1)
     job, state = model.submit(1), model.state
-    profile = state.live["a.1"].profile
+    profile, model.pause_seconds = state.live["a.1"].profile, 30
     for incarnation in range(1, 20):
         model.hand_out()
         state.apply(records.SlaveGone(slave=f"a.{incarnation}", lost="silent", claimed=1))
@@ -173,4 +175,4 @@ def test_a_task_that_was_lost_on_every_machine_still_runs_at_once():
         state.apply(records.SlaveGone(slave=f"{name}.1", lost="killed", claimed=1))
         model.join(name, 1, 2)
     model.hand_out()
-    assert (job.strikes, job.lanes) == ({0: 2}, 1)
+    assert (job.losses, job.lanes) == ({0: 2}, 1)

@@ -91,4 +91,5 @@ def _returned(ticket: OpenTicket, entry: Returned, line: int) -> Iterator[Record
             tasks=tasks,
             started=entry.started,
             unable=entry.unable,
+            outlasted_seconds=entry.outlasted_seconds,
         )

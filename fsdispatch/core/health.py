@@ -3,7 +3,7 @@
 from fsdispatch.core.job import Job
 from fsdispatch.core.members import Slave
 from fsdispatch.core.state import State
-from fsdispatch.core.tasks import BLOCKED, PARKED
+from fsdispatch.core.tasks import BLOCKED, PARKED, WAITING
 
 SICK_STREAK = 5
 NO_MASTER = "no master is running; start one with `fsdispatch master`"
@@ -55,11 +55,30 @@ def why_waiting(state: State, job: Job, task: int | None = None, *, has_master: 
     if task is not None and job.tasks[task] == PARKED:
         slave, reason = next(reversed(job.refusals[task].items()))
         return f"slave {state.slaves[slave].id} cannot start it: {reason}"
-    return lack_of_slaves(state, job) or "every slave that could take it is busy"
+    if task in job.suspects:
+        return (
+            f"{job.losses[task]} slaves were lost while they held it, so it goes after the other "
+            "tasks, on a slave that has little else to do"
+        )
+    if task in job.outlasted:
+        return _outlasted(job, task)
+    busy = "every slave that could take it is busy, resting or short of wall time"
+    return lack_of_slaves(state, job) or busy
+
+
+def _outlasted(job: Job, task: int) -> str:
+    return (
+        f"task {job.label(task)} had run for {job.outlasted[task]:.0f} s when a slave's wall time "
+        f"ended, so it needs a slave with over {job.wall_time_needed(task):.0f} s left. "
+        "Start one with a longer wall time"
+    )
 
 
 def lack_of_slaves(state: State, job: Job) -> str:
     """Why no slave that is here now will ever take the job's tasks, if that is so."""
+    too_long = job.waiting_among(job.outlasted)
+    if too_long and not job.lanes and len(too_long) == job.tasks.counts[WAITING]:
+        return _outlasted(job, too_long[0])
     able = takers(state, job)
     if able:
         reasons = [set_aside(state, job, slave) for slave in able]

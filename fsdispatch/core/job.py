@@ -1,7 +1,7 @@
 """One job: its tasks, where their inputs and results are, and who holds them."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from fsdispatch.core import ranges
@@ -14,6 +14,7 @@ from fsdispatch.core.tasks import CANCELLED, DONE, FAILED, HELD, WAITING, TaskTa
 
 _ONE_MORE = bytes(min(count + 1, 255) for count in range(256))
 _MAX_PARDONED_ATTEMPTS = 10
+_OUTLASTED_FACTOR, _OUTLASTED_MARGIN_SECONDS = 1.1, 2.0  # So that an equal wall time is no match.
 _MEAN_WEIGHT = 20  # Recent tasks outweigh all older ones once there are this many.
 
 
@@ -55,6 +56,9 @@ class OpenTicket:
         self.stint = stint
         self.open = record.tasks
         self.since = now
+        losses = stint.job.losses
+        tasks = ranges.each(record.tasks) if losses else ()
+        self.most_losses = max((losses.get(task, 0) for task in tasks), default=0)
 
 
 class Job:
@@ -77,7 +81,10 @@ class Job:
         self.failures: dict[int, Failure] = {}
         self.earlier = bytearray()  # Each task's attempts before its latest.
         self.retries_used: dict[int, int] = {}
-        self.strikes: dict[int, int] = {}  # Slaves lost while they held the task.
+        self.losses: dict[int, int] = {}  # Slaves lost while they held the task.
+        self.suspects: set[int] = set()  # The unfinished tasks that were lost more than once.
+        self.worked_seconds_before = 0.0  # The farm's total when the job was last submitted.
+        self.outlasted: dict[int, float] = {}  # How long a task had run when a wall time ended.
         self.refusals: dict[int, dict[str, str]] = {}  # Task, then slave, then reason.
         self.unpublished: set[int] = set()
         self.superseded: dict[int, list[Completed]] = {}  # Whose files may still be beside it.
@@ -107,11 +114,6 @@ class Job:
         return (FAILED, CANCELLED) if self.promises else (FAILED, CANCELLED, DONE)
 
     @property
-    def likely_seconds(self) -> float:
-        """How much wall time a slave must have left to be given one of its tasks."""
-        return 1.5 * (self.mean_seconds or 0)
-
-    @property
     def tickets(self) -> list[OpenTicket]:
         return [ticket for stint in self.stints.values() for ticket in stint.tickets.values()]
 
@@ -122,6 +124,27 @@ class Job:
     def label(self, task: int) -> str:
         """What users call the task."""
         return f"{self.number}.{task + 1}"
+
+    def suits_wall_time(self, seconds_left: float | None, *, is_new_slave: bool) -> bool:
+        """A new slave gets no margin, because no slave with more time may ever come."""
+        needed = (self.mean_seconds or 0) * (1 if is_new_slave else 1.5)
+        return seconds_left is None or needed <= seconds_left
+
+    def wall_time_needed(self, task: int) -> float:
+        """For a task that has outlasted a slave's wall time."""
+        return self.outlasted[task] * _OUTLASTED_FACTOR + _OUTLASTED_MARGIN_SECONDS
+
+    def too_long_for(self, seconds_left: float | None) -> set[int]:
+        """The waiting tasks that are known to need more wall time than this."""
+        if seconds_left is None:
+            return set()
+        waiting = self.waiting_among(self.outlasted)
+        return {task for task in waiting if self.wall_time_needed(task) > seconds_left}
+
+    def waiting_among(self, tasks: Iterable[int]) -> list[int]:
+        return [
+            task for task in tasks if self.tasks.is_listed(task) and self.tasks[task] == WAITING
+        ]
 
     def reopen(self, opened: JobOpened) -> None:
         """The same command was typed again: no task counts until it is listed anew."""
@@ -196,20 +219,25 @@ class Job:
         for start, stop in tasks:
             self.earlier[start:stop] = self.earlier[start:stop].translate(_ONE_MORE)
 
-    def pardon(self, tasks: Ranges) -> None:
-        """Take back a strike. Not for ever: a task can also freeze each machine that runs it."""
+    def count_loss(self, tasks: Ranges) -> None:
         for task in ranges.each(tasks):
-            if task in self.strikes and self.earlier[task] < _MAX_PARDONED_ATTEMPTS:
-                self.strikes[task] -= 1
-                if not self.strikes[task]:
-                    del self.strikes[task]
+            if task in self.losses:
+                self.suspects.add(task)
+            self.losses[task] = self.losses.get(task, 0) + 1
+
+    def pardon(self, tasks: Ranges) -> None:
+        """Take back a loss. Not for ever: a task can also freeze each machine that runs it."""
+        for task in ranges.each(tasks):
+            if task in self.losses and self.earlier[task] < _MAX_PARDONED_ATTEMPTS:
+                self.losses[task] -= 1
+                if self.losses[task] <= 1:
+                    self.suspects.discard(task)
+                if not self.losses[task]:
+                    del self.losses[task]
 
     def end(self, tasks: Ranges, state: int) -> None:
         self.tasks.move(tasks, state)
-        if self.strikes or self.refusals:
-            for task in ranges.each(tasks):
-                self.strikes.pop(task, None)
-                self.refusals.pop(task, None)
+        self._forget_setbacks(tasks)
         if self.spec.results == "beside" and state != CANCELLED:
             self.unpublished.update(ranges.each(tasks))
         if self.news is not None:
@@ -234,8 +262,16 @@ class Job:
             had_failure = self.failures.pop(task, None) is not None
             if (had_result or had_failure) and self.spec.results == "beside":
                 self.unpublished.add(task)
-            for notes in (self.retries_used, self.strikes, self.refusals, self.emitted_counts):
+            for notes in (self.retries_used, self.emitted_counts):
                 notes.pop(task, None)
+        self._forget_setbacks(tasks)
         if self.promises:
             for task in ranges.each(tasks):
                 self.promises.admit(task)
+
+    def _forget_setbacks(self, tasks: Ranges) -> None:
+        if self.losses or self.refusals or self.outlasted:
+            for task in ranges.each(tasks):
+                for notes in (self.losses, self.refusals, self.outlasted):
+                    notes.pop(task, None)
+                self.suspects.discard(task)

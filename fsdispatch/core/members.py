@@ -2,6 +2,7 @@
 
 from fsdispatch.core import records
 from fsdispatch.core.job import Job, OpenTicket, Stint
+from fsdispatch.core.losses import Loss
 from fsdispatch.core.messages import Profile
 from fsdispatch.core.ranges import Ranges
 from fsdispatch.core.spec import Resources
@@ -24,7 +25,7 @@ class Slave:
         self.last_offer: records.Allocated | None = None
         self.tickets: dict[int, OpenTicket] = {}
         self.to_stop: list[tuple[int, Ranges]] = []
-        self.struck: list[tuple[Job, Ranges]] = []  # The tasks that its loss counted against.
+        self.loss: Loss | None = None  # If it was lost, and that counted against its tasks.
         self.predecessor: Slave | None = None
         self.since = now
         self.report_line = 0
@@ -37,6 +38,10 @@ class Slave:
     @property
     def stints(self) -> list[Stint]:
         return list(dict.fromkeys(ticket.stint for ticket in self.tickets.values()))
+
+    @property
+    def held(self) -> int:
+        return sum(stint.open for stint in self.stints)
 
     @property
     def free(self) -> Resources:

@@ -12,6 +12,7 @@ from fsdispatch.core.messages import (
     Link,
     Profile,
     Role,
+    Running,
     SpaceRequest,
 )
 from fsdispatch.core.ranges import Ranges
@@ -35,6 +36,7 @@ class TermBegan(Record, kw_only=True):
     follows: tuple[int, int] | None  # The segment before this one, and where it ends.
     carries: int = 0  # Records copied here from the segments that this one replaces.
     last_job: int = 0
+    format: int = 1  # Of the records in this term.
 
 
 class TermEnded(Record, kw_only=True):
@@ -112,6 +114,8 @@ class SlaveGone(Record, kw_only=True):
     slave: str
     lost: str = ""  # Why, if it did not say goodbye.
     claimed: int = 0  # Tasks of tickets up to this number may have taken it down.
+    running: list[Running] = []  # As of its last heartbeat.
+    lived_seconds: float = 0.0  # By the count of its heartbeats.
 
 
 class Allocated(Record, kw_only=True):
@@ -147,6 +151,7 @@ class HandedBack(FromReport, kw_only=True):
     tasks: Ranges
     started: bool = False
     unable: str = ""
+    outlasted_seconds: float = 0.0  # How long they had run when the slave's wall time ended.
 
 
 class Emitted(FromReport, kw_only=True):
@@ -157,10 +162,11 @@ class Emitted(FromReport, kw_only=True):
 
 
 class GivenUp(Record, kw_only=True):
-    """No slave can start these tasks."""
+    """These tasks fail, because no slave can start them or because they kill their slaves."""
 
     job: int
     tasks: Ranges
+    kill_slaves: bool = False
 
 
 class Published(Record, kw_only=True):

@@ -14,15 +14,16 @@ from typing import NamedTuple
 
 from fsdispatch.core import health, ranges
 from fsdispatch.core.job import Job, Stint
+from fsdispatch.core.losses import FAIL_AFTER, MAX_HOLD_SECONDS, most_company
 from fsdispatch.core.members import Slave
 from fsdispatch.core.ranges import Ranges
 from fsdispatch.core.records import Allocated, GivenUp
 from fsdispatch.core.spec import Resources
-from fsdispatch.core.state import MAX_STRIKES, State
+from fsdispatch.core.state import State
 from fsdispatch.core.tasks import HELD, PARKED, WAITING, first_of
 
 MAX_TICKET_TASKS = 50_000
-SUSPECT_TICKET_TASKS = 64
+LOST_TICKET_TASKS = 64  # Tasks that were lost once go in small tickets, to narrow down the cause.
 GROWTH = 8  # A ticket is at most this many times what the slave has shown it can do.
 OVERHEAD_SECONDS = 5e-6  # What a task costs beyond its measured time.
 PREFETCH_BELOW_SECONDS = 10.0
@@ -54,12 +55,14 @@ class Scheduler:
         self._serves = serves
         self._turn = 0
         self._last_turn: dict[int, int] = {}
+        self._held_until: dict[Job, dict[int, float]] = {}  # Tasks that seem to kill their slaves.
 
     def plan(self, openings: list[Opening]) -> Iterator[Allocated | GivenUp]:
         """The records to add. Each must be applied to the state before the next is drawn."""
         state = self._state
         jobs = [job for job in state.active.values() if self._may_start(job)]
         yield from filter(None, map(self._give_up, jobs))
+        yield from filter(None, map(self._fail_slave_killers, jobs))
         slots = state.slots
         draining: dict[int, int] = {}  # How many slaves make room for each job.
         # Slaves with free lanes choose first, so that no task queues while a slot is idle.
@@ -69,7 +72,9 @@ class Scheduler:
             slave = opening.slave
             grant = None
             if opening.ready and not slave.leaving and jobs:
-                grant = self._grant(opening, jobs, slots, draining) or self._speculate(slave, jobs)
+                grant = self._grant(opening, jobs, slots, draining) or self._speculate(
+                    opening, jobs
+                )
             recall = [
                 stint.job.number
                 for stint in slave.stints
@@ -103,6 +108,8 @@ class Scheduler:
         due = [job for job in jobs if job.tasks.counts[WAITING] or job.tasks.counts[PARKED]]
         due = sorted((job for job in due if self._suits(job, opening)), key=self._rank)
         free = slave.free
+        if self._spare_company(slave) <= 0:
+            return None
         for index, job in enumerate(due):
             demand = job.spec.terms.demand
             stint = job.stints.get(slave.key)
@@ -114,12 +121,13 @@ class Scheduler:
             if room > 1 and (rivals := self._rivals(job, due[index + 1 :])):
                 behind = (self._rank(rivals[0])[1] - self._rank(job)[1]) // demand.cpus
                 room = min(room, max(ceil(room / (len(rivals) + 1)), behind))
-            if grant := self._fill(job, slave, room, slots):
+            if grant := self._fill(job, opening, room, slots):
                 return grant
-            waiting = job.tasks.counts[WAITING]
-            if not room and draining.get(job.number, 0) < waiting:
+            waiting = job.tasks.counts[WAITING] - len(job.too_long_for(opening.seconds_left))
+            is_too_full = bool(room and self._suspects_for(job, opening))
+            if (is_too_full or not room) and draining.get(job.number, 0) < waiting:
                 draining[job.number] = draining.get(job.number, 0) + 1
-                if free.cpus < demand.cpus:
+                if is_too_full or free.cpus < demand.cpus:
                     return None
                 # Others may have the cores, but not what this job is short of.
                 free = Resources(
@@ -131,15 +139,17 @@ class Scheduler:
 
     @staticmethod
     def _suits(job: Job, opening: Opening) -> bool:
-        in_time = opening.seconds_left is None or job.likely_seconds <= opening.seconds_left
-        return in_time and opening.slave.could_run(job)
+        slave = opening.slave
+        in_time = job.suits_wall_time(opening.seconds_left, is_new_slave=not slave.done)
+        return in_time and slave.could_run(job)
 
     @staticmethod
     def _rivals(job: Job, behind: list[Job]) -> list[Job]:
         return [other for other in behind if other.spec.terms.priority == job.spec.terms.priority]
 
-    def _fill(self, job: Job, slave: Slave, room: int, slots: int) -> _Grant | None:
+    def _fill(self, job: Job, opening: Opening, room: int, slots: int) -> _Grant | None:
         """A ticket that opens `room` more lanes and tops up the queue behind them."""
+        slave = opening.slave
         stint = job.stints.get(slave.key)
         held, lanes = (stint.open, stint.lanes) if stint else (0, 0)
         if job.spec.terms.at_most_once:
@@ -154,7 +164,8 @@ class Scheduler:
                 portion = portion * cpus // slots
                 portion = max(portion // 2, min(portion, backlog // 8))
             count = max(count, min(lanes + backlog - held, portion, MAX_TICKET_TASKS))
-        tasks = self._choose(job, slave, count, has_room=room > 0) if count else []
+        count = min(count, self._spare_company(slave))
+        tasks = self._choose(job, opening, count, room) if count else []
         if not tasks:
             return None
         held += ranges.count(tasks)
@@ -173,7 +184,8 @@ class Scheduler:
         per_lane = max(1, int(self._horizon / (mean + OVERHEAD_SECONDS)))
         return min(lanes * per_lane, GROWTH * shown)
 
-    def _choose(self, job: Job, slave: Slave, count: int, *, has_room: bool) -> Ranges:
+    def _choose(self, job: Job, opening: Opening, count: int, room: int) -> Ranges:
+        slave = opening.slave
         if job.tasks.counts[PARKED]:
             untried = (
                 task
@@ -182,9 +194,17 @@ class Scheduler:
             )
             if parked := sorted(islice(filter(job.tasks.is_listed, untried), count)):
                 return ranges.of(parked)
-        if job.strikes:
-            return self._choose_among_suspects(job, slave, count, has_room=has_room)
-        if not job.spec.terms.shuffle:
+        if not (job.losses or job.outlasted):
+            return self._next_waiting(job, count)
+        passed_over = job.suspects | job.too_long_for(opening.seconds_left)
+        found = ranges.each(self._next_waiting(job, count + len(passed_over)))
+        tasks = list(islice((task for task in found if task not in passed_over), count))
+        if not job.losses.keys().isdisjoint(tasks):
+            del tasks[max(LOST_TICKET_TASKS, slave.profile.capacity.cpus) :]
+        return ranges.of(tasks or sorted(self._choose_suspects(job, opening, min(count, room))))
+
+    def _next_waiting(self, job: Job, count: int) -> Ranges:
+        if not job.spec.terms.shuffle or count >= job.tasks.counts[WAITING]:
             return job.tasks.next_waiting(count)
         chosen: set[int] = set()
         runs = min(count, SHUFFLE_RUNS)
@@ -193,32 +213,31 @@ class Scheduler:
             chosen.update(ranges.each(job.tasks.next_waiting(count // runs, start)))
         return ranges.of(sorted(chosen))
 
-    def _choose_among_suspects(
-        self, job: Job, slave: Slave, count: int, *, has_room: bool
-    ) -> Ranges:
-        """Narrow down which task takes slaves with it.
+    def _choose_suspects(self, job: Job, opening: Opening, count: int) -> list[int]:
+        """As many as may run together, beside the tasks that the slave holds."""
+        slave, chosen = opening.slave, list[int]()
+        for task in self._suspects_for(job, opening)[:count]:
+            company = most_company(job.losses[task], slave.profile.capacity.cpus)
+            if company and slave.held + len(chosen) >= company:
+                break
+            chosen.append(task)
+        return chosen
 
-        Suspects travel in small tickets. One that is a strike from failing travels alone, and
-        shares no slave with another such, so that only the guilty one is struck again. Nor
-        does it go straight back to the machine that it was lost on, which may be the one at fault.
-        """
+    def _suspects_for(self, job: Job, opening: Opening) -> list[int]:
+        """Those with fewest losses come first, so that losses by chance spread over them all."""
+        if not job.suspects:
+            return []
+        barred = job.too_long_for(opening.seconds_left).union(self._held_until.get(job, ()))
+        waiting = job.waiting_among(job.suspects - barred)
+        welcome = (task for task in waiting if not self._shuns(job, opening.slave, task))
+        return sorted(welcome, key=lambda task: (job.losses[task], task))
 
-        def on_last_chance(task: int) -> bool:
-            return job.strikes.get(task, 0) >= MAX_STRIKES - 1
-
-        stint = job.stints.get(slave.key)
-        tickets = stint.tickets.values() if stint else ()
-        holds_one = any(on_last_chance(ticket.open[0][0]) for ticket in tickets)
-        tasks = first_of(job.tasks.next_waiting(count + SUSPECT_TICKET_TASKS), MAX_TICKET_TASKS)
-        tasks = [t for t in tasks if not (on_last_chance(t) and self._shuns(job, slave, t))]
-        if has_room and not holds_one and (alone := next(filter(on_last_chance, tasks), -1)) >= 0:
-            return [(alone, alone + 1)]
-        if tasks and on_last_chance(tasks[0]) and not holds_one:
-            return []  # Let a lane run dry for it.
-        tasks = [task for task in tasks if not on_last_chance(task)][:count]
-        if any(task in job.strikes for task in tasks):
-            del tasks[max(SUSPECT_TICKET_TASKS, slave.profile.capacity.cpus) :]
-        return ranges.of(tasks)
+    @staticmethod
+    def _spare_company(slave: Slave) -> int:
+        """How many more tasks may join those that the slave holds."""
+        losses = max((ticket.most_losses for ticket in slave.tickets.values()), default=0)
+        company = most_company(losses, slave.profile.capacity.cpus)
+        return MAX_TICKET_TASKS if company is None else company - slave.held
 
     def _shuns(self, job: Job, slave: Slave, task: int) -> bool:
         """The task was just lost on this slave's machine, and another is there that it was not."""
@@ -226,7 +245,7 @@ class Scheduler:
         def just_lost_on(each: Slave) -> bool:
             while each.predecessor and self._state.now - each.since < SHUN_SECONDS:
                 each = each.predecessor
-                if any(of is job and ranges.contains(tasks, task) for of, tasks in each.struck):
+                if each.loss and each.loss.held(job, task):
                     return True
             return False
 
@@ -250,12 +269,13 @@ class Scheduler:
             first_of(job.tasks.find(PARKED), 1)
         )
 
-    def _speculate(self, slave: Slave, jobs: list[Job]) -> _Grant | None:
-        for job in jobs:
+    def _speculate(self, opening: Opening, jobs: list[Job]) -> _Grant | None:
+        slave = opening.slave
+        for job in jobs if self._spare_company(slave) > 0 else ():
             terms = job.spec.terms
             if not terms.speculate or job.tasks.counts[WAITING]:
                 continue
-            if not (slave.could_run(job) and slave.free.fits(terms.demand)):
+            if not (self._suits(job, opening) and slave.free.fits(terms.demand)):
                 continue
             if health.looks_sick(job, slave):
                 continue
@@ -264,7 +284,8 @@ class Scheduler:
             for ticket in (each for each in tickets if each.since < slow_since):
                 for task in first_of(ticket.open, ticket.stint.lanes):
                     racers = [t.record.slave for t in tickets if ranges.contains(t.open, task)]
-                    if len(racers) <= terms.speculate and slave.key not in racers:
+                    is_wanted = len(racers) <= terms.speculate and task not in job.suspects
+                    if is_wanted and slave.key not in racers:
                         stint = job.stints.get(slave.key)
                         return _Grant(job, [(task, task + 1)], (stint.lanes if stint else 0) + 1)
         return None
@@ -289,6 +310,21 @@ class Scheduler:
             return True
         overdue = age > 4 * max(self._horizon, job.mean_seconds or 0)
         return overdue and any(other is not job and other.tasks.counts[WAITING] for other in jobs)
+
+    def _fail_slave_killers(self, job: Job) -> GivenUp | None:
+        losses, now, before = self._state.losses, self._state.now, self._held_until.pop(job, {})
+        accused = (task for task in job.suspects if job.losses[task] >= FAIL_AFTER)
+        held = {
+            task: before.get(task, now + min(losses.seconds_at_risk(job, task), MAX_HOLD_SECONDS))
+            for task in job.waiting_among(accused)
+            if losses.point_at(job, task)
+        }
+        if held:
+            self._held_until[job] = held
+        guilty = sorted(task for task, until in held.items() if now >= until)
+        return (
+            GivenUp(job=job.number, tasks=ranges.of(guilty), kill_slaves=True) if guilty else None
+        )
 
     def _give_up(self, job: Job) -> GivenUp | None:
         """Fail the tasks that every slave has refused, unless the slaves look to be at fault."""

@@ -12,13 +12,14 @@ from msgspec import structs
 
 from fsdispatch.core import ranges, records
 from fsdispatch.core.job import Job, OpenTicket, Stint
+from fsdispatch.core.losses import Losses
 from fsdispatch.core.members import Feed, Slave
 from fsdispatch.core.messages import AttemptId, Failure, Load, Seek
 from fsdispatch.core.ranges import Ranges
 from fsdispatch.core.spaces import Spaces
 from fsdispatch.core.tasks import CANCELLED, DONE, FAILED, HELD, PARKED, UNFINISHED, WAITING
 
-MAX_STRIKES = 3
+FORMAT_1_LOSSES = 3  # Its ledgers have no record of a failure for losses: the third implies it.
 QUICK_SECONDS = 5.0  # A task that fails sooner may have failed because of its machine.
 NOT_FOUND = 127  # The exit code that shells give for a missing program.
 
@@ -36,6 +37,7 @@ class State:
         self.live: dict[str, Slave] = {}
         self.feeds: dict[str, Feed] = {}
         self.spaces = Spaces()
+        self.losses = Losses()
         self.low_space = ""
         self.damage_noted: set[str] = set()
 
@@ -149,6 +151,7 @@ class State:
         else:
             job.reopen(record)
         job.feeds.append(record.feed)
+        job.worked_seconds_before = self.losses.worked_seconds
         awaited = self.prerequisites(job)
         while awaited:
             if record.feed not in (earlier := awaited.pop()).followers:
@@ -235,8 +238,8 @@ class State:
         self.slaves[slave.key] = self.live[slave.key] = slave
         before = self.slaves.get(f"{slave.id}.{int(slave.key.rpartition('.')[2]) - 1}")
         slave.predecessor = before
-        if before and before.profile.process == slave.profile.process:
-            for job, tasks in before.struck:  # It was only out of touch.
+        if before and before.loss and before.profile.process == slave.profile.process:
+            for job, tasks in before.loss.tasks:  # It was only out of touch.
                 job.pardon(tasks)
 
     def _slave_leaving(self, record: records.SlaveLeaving) -> None:
@@ -248,6 +251,8 @@ class State:
         if slave is None:
             return
         slave.gone = record
+        lanes = sum(stint.lanes for stint in slave.stints)
+        lost: list[tuple[Job, Ranges]] = []
         for number, ticket in list(slave.tickets.items()):
             job = ticket.stint.job
             tasks = self._orphans(job, self._release(ticket, ticket.open))
@@ -257,21 +262,20 @@ class State:
             self._requeue(job, tasks, started=started, why=f"slave {slave.id} was lost")
             # A slave that serves one command dies with it, whenever a person kills that.
             if blamed and not slave.profile.only_for:
-                slave.struck.append((job, job.tasks.find(WAITING, within=tasks)))
-                self._strike(*slave.struck[-1], ticket)
+                lost.append((job, job.tasks.find(WAITING, within=tasks)))
+                self._count_loss(*lost[-1], ticket)
             self._review(job, record.time)
         for job in self.active.values():
             job.stints.pop(slave.key, None)
+        if record.lost and not slave.profile.only_for and (lost or record.lived_seconds):
+            slave.loss = self.losses.add(record, lost, lanes)
 
-    def _strike(self, job: Job, tasks: Ranges, ticket: OpenTicket) -> None:
-        alone = ranges.count(ticket.record.tasks) == 1
-        for task in ranges.each(tasks):
-            strikes = job.strikes.get(task, 0) + 1
-            if strikes >= MAX_STRIKES and alone:
-                reason = f"it took down {MAX_STRIKES} slaves: each was lost while running it"
-                job.fail(Failure(task, None, reason))
-            else:
-                job.strikes[task] = strikes
+    def _count_loss(self, job: Job, tasks: Ranges, ticket: OpenTicket) -> None:
+        job.count_loss(tasks)
+        if self.term and self.term.format == 1 and ranges.count(ticket.record.tasks) == 1:
+            _fail_for_losses(
+                job, [t for t in ranges.each(tasks) if job.losses[t] >= FORMAT_1_LOSSES]
+            )
 
     def _allocated(self, record: records.Allocated) -> None:
         slave = self.live.get(record.slave)
@@ -312,6 +316,7 @@ class State:
         retried = self._orphans(job, ranges.of(sorted(f.task for f in record.retried)))
         job.count_attempt(retried)
         job.tasks.move(retried, WAITING)
+        self.losses.worked_seconds += record.seconds
         job.note_duration(record.seconds, ranges.count(reported))
 
         done = ranges.count(record.done)
@@ -345,6 +350,9 @@ class State:
             return
         tasks = self._orphans(job, self._release(ticket, record.tasks))
         self._requeue(job, tasks, started=record.started, why="its slave was stopped")
+        if record.outlasted_seconds:
+            for task in ranges.each(job.tasks.find(WAITING, within=tasks)):
+                job.outlasted[task] = max(record.outlasted_seconds, job.outlasted.get(task, 0))
         if record.unable:
             ticket.stint.refusals_in_a_row += ranges.count(record.tasks)
             ticket.stint.last_reason = record.unable
@@ -358,6 +366,11 @@ class State:
         job.emitted_counts[record.task] = job.emitted_counts.get(record.task, 0) + record.count
 
     def _given_up(self, job: Job, record: records.GivenUp) -> None:
+        if record.kill_slaves:
+            _fail_for_losses(
+                job, job.waiting_among(job.suspects.intersection(ranges.each(record.tasks)))
+            )
+            return
         for task in ranges.each(job.tasks.find(PARKED, within=record.tasks)):
             job.fail(Failure(task, NOT_FOUND, next(reversed(job.refusals[task].values()))))
 
@@ -438,6 +451,12 @@ class State:
             self.active[job.number] = job
         else:
             self.active.pop(job.number, None)
+
+
+def _fail_for_losses(job: Job, tasks: list[int]) -> None:
+    for task in sorted(tasks):
+        reason = f"it took down {job.losses[task]} slaves: each was lost while running it"
+        job.fail(Failure(task, None, reason))
 
 
 _JOB_HANDLERS: dict[type, Callable[[State, Job, Any], None]] = {

@@ -7,7 +7,7 @@ from fsdispatch.core.records import Noted, TermBegan
 from fsdispatch.core.state import State
 from fsdispatch.master.election import Seat, take_vacant_seat
 from fsdispatch.share import feeds, masters, slaves
-from fsdispatch.share.farm import Farm
+from fsdispatch.share.farm import FORMAT, Farm
 from fsdispatch.share.ledger import DeposedError, LedgerReader
 from fsdispatch.system.host import Host
 
@@ -43,6 +43,7 @@ def _rewrite(farm: Farm, host: Host, seat: Seat) -> None:
         role="clerk",
         follows=None,
         last_job=state.last_job,
+        format=FORMAT,
     )
     closing = Noted(time=now, kind="compacted", text="the ledger was compacted")
     ledger.replace_older_segments(opening, carried, closing)

@@ -103,6 +103,7 @@ def _take_seat(
     farm: Farm, host: Host, settings: MasterSettings, term: int, unlock: Callable[[], None]
 ) -> Seat | None:
     try:
+        farm.upgrade_format()
         ledger = LedgerWriter(farm, term)
         heartbeat = HeartbeatFile(farm, masters.heartbeat_name(term))
         heartbeat.write(MasterBeat(0, host.process, settings.role, settings.lease_seconds))

@@ -3,7 +3,7 @@
 from fsdispatch.core.messages import Role
 from fsdispatch.core.records import Noted, Record, SlaveGone, TermBegan
 from fsdispatch.core.state import State
-from fsdispatch.share.farm import Farm
+from fsdispatch.share.farm import FORMAT, Farm
 from fsdispatch.share.ledger import LedgerReader, LedgerWriter
 from fsdispatch.system.host import Host
 
@@ -20,7 +20,8 @@ class Journal:
         for record in reader.read(before_term=ledger.term):
             self.state.apply(record)
         follows = (reader.term, reader.offset) if reader.term else None
-        self.add(TermBegan(term=ledger.term, host=host.process.host, role=role, follows=follows))
+        name = host.process.host
+        self.add(TermBegan(term=ledger.term, host=name, role=role, follows=follows, format=FORMAT))
         if damage := [text for text in reader.damage if text not in self.state.damage_noted]:
             for text in dict.fromkeys(damage):
                 self.add(Noted(kind="damage", text=text))

@@ -229,6 +229,9 @@ class Liaison:
         if self.slave:
             if why := self._why_lost(self.slave, look, superseded):
                 record = SlaveGone(slave=self.who.key, lost=why, claimed=self._claimed or 0)
+                if beat := self._beat:
+                    record.running = beat.running
+                    record.lived_seconds = beat.beat * slaves.BEAT_SECONDS
                 self._context.journal.add(record)
                 self._flag_is_wrong = not gone
         elif not (gone or self._is_written_off) and self._alive and self._beat:

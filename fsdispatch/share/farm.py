@@ -7,15 +7,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from fsdispatch.core.spec import Place
 from fsdispatch.errors import FarmError
+from fsdispatch.share import codec
 from fsdispatch.share.codec import Seal
 from fsdispatch.share.disk import FULL, TRANSIENT, Disk, Opening, Writer
 from fsdispatch.system import files
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "farm.json"
 OWN_MASTER = "the master"
 FOLDERS = ("inbox", "feeds", "jobs", "ledger", "masters", "slaves", "tickets")
@@ -72,6 +73,15 @@ class Farm:
         with suppress(FileExistsError):
             self.disk.make_folder(self.path(name), self.folder_mode)
             self.disk.sync_folder(os.path.dirname(self.path(name)))
+
+    def upgrade_format(self) -> None:
+        """Before a master writes records, so that older versions refuse the farm from then on."""
+        if self.manifest.format < FORMAT:
+            upgraded, path = structs.replace(self.manifest, format=FORMAT), self.path(MANIFEST)
+            # It is rewritten in place, because SMB serves a replaced file stale.
+            content = codec.encode_text(upgraded).ljust(self.disk.size(path) - 1) + b"\n"
+            self.disk.put(path, content, "keep", self.file_mode, sync=True)
+            self.manifest = upgraded
 
     def is_mounted(self) -> bool:
         try:

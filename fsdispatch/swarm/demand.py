@@ -21,10 +21,10 @@ class _Room:
 
     def take(self, job: Job, tasks: int) -> int:
         """Make room for up to that many tasks, and say for how many."""
-        needed_seconds = job.likely_seconds
-        too_long = self.seconds_left is not None and needed_seconds > self.seconds_left
-        if too_long or not self.slave.could_run(job):
+        in_time = job.suits_wall_time(self.seconds_left, is_new_slave=not self.slave.done)
+        if not (in_time and self.slave.could_run(job)):
             return 0
+        tasks = max(0, tasks - len(job.too_long_for(self.seconds_left)))
         taken = min(tasks, self.free.fits(job.spec.terms.demand))
         self.free = self.free.less(job.spec.terms.demand, taken)
         return taken
@@ -54,7 +54,7 @@ def slaves_wanted(state: State, beats: Mapping[str, SlaveBeat], recipe: Recipe, 
 def beyond_reach(state: State, recipe: Recipe) -> list[Job]:
     """The jobs with tasks due that no slave of this recipe could take."""
     due = (job for job in state.active.values() if _due(state, job))
-    return [job for job in due if not _new_room(recipe).take(job, 1)]
+    return [job for job in due if not _new_room(recipe).take(job, _due(state, job))]
 
 
 def _due(state: State, job: Job) -> int:

@@ -56,7 +56,10 @@ class Narrator:
             case records.SpaceUsed(request=Seek() as seek):
                 yield f"a tuple was asked of the space {seek.space}"
             case records.GivenUp():
-                yield f"{self.tasks(record.job, record.tasks)} failed: no slave can start it"
+                why = (
+                    "it keeps killing its slave" if record.kill_slaves else "no slave can start it"
+                )
+                yield f"{self.tasks(record.job, record.tasks)} failed: {why}"
             case _:
                 yield from self._about_slave(record)
 
