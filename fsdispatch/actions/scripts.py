@@ -6,6 +6,7 @@ import shlex
 import shutil
 import sys
 from codecs import BOM_UTF8
+from collections.abc import Mapping
 from functools import cache
 
 from fsdispatch.errors import FarmError
@@ -15,7 +16,7 @@ WINDOWS = os.name == "nt"
 POSIX_SHELLS = frozenset({"sh", "bash", "dash", "ash", "ksh", "mksh", "zsh"})
 
 _INTERPRETERS = {
-    ".py": [sys.executable],
+    ".py": [],  # See `default_python`.
     ".sh": ["bash"],
     ".bash": ["bash"],
     ".zsh": ["zsh"],
@@ -46,14 +47,30 @@ def is_script(name: str, head: bytes) -> bool:
     return name.lower().endswith(SCRIPT_EXTENSIONS) or head.startswith((b"#!", BOM_UTF8 + b"#!"))
 
 
-def script_command(name: str, content: bytes, interpreter: str | None) -> list[str]:
+def default_python(env: Mapping[str, str]) -> str:
+    """The Python of the active venv or conda environment, or else the one that runs us."""
+    places = ("Scripts/python.exe", "python.exe") if WINDOWS else ("bin/python",)
+    prefixes = filter(None, map(env.get, ("VIRTUAL_ENV", "CONDA_PREFIX")))
+    paths = (
+        os.path.abspath(os.path.join(prefix, place)) for prefix in prefixes for place in places
+    )
+    active = {os.path.dirname(path): path for path in paths if os.path.exists(path)}
+    # Where both are active, the one that was activated last comes first on PATH.
+    folders = (*map(os.path.normpath, os.get_exec_path(env)), *active)
+    return next((active[folder] for folder in folders if folder in active), sys.executable)
+
+
+def script_command(
+    name: str, content: bytes, interpreter: str | None, python: str = ""
+) -> list[str]:
     """The arguments that go before the script's path."""
     if interpreter is not None:
         words = _split(interpreter, "--interpreter")
         if not words:
             raise FarmError("--interpreter is empty. Name a program, as in --interpreter octave.")
         return words
-    if words := _shebang_command(name, content):
+    python = python or default_python(os.environ)
+    if words := _shebang_command(name, content, python):
         return words
     extension = "." + name.rpartition(".")[2].lower()
     if extension not in _INTERPRETERS:
@@ -63,7 +80,7 @@ def script_command(name: str, content: bytes, interpreter: str | None) -> list[s
         )
     if extension == ".sh" and not on_path("bash"):
         return ["sh"]
-    return list(_INTERPRETERS[extension])
+    return list(_INTERPRETERS[extension]) or [python]
 
 
 def cleaned(name: str, content: bytes, command: list[str]) -> bytes | None:
@@ -93,7 +110,7 @@ def cleaned_invocation(command: list[str], original_path: str, copy_path: str) -
     return [*(word for word in command if word not in ("-", "--")), "-c", loader, original_path]
 
 
-def _shebang_command(name: str, content: bytes) -> list[str]:
+def _shebang_command(name: str, content: bytes, python: str) -> list[str]:
     head = content[:4096].removeprefix(BOM_UTF8)
     if not head.startswith(b"#!"):
         return []
@@ -107,7 +124,7 @@ def _shebang_command(name: str, content: bytes) -> list[str]:
         words[0] = words[0].rpartition("/")[2]
     # On Windows these names often lead to a stub that only offers to install Python.
     if words[0] in ("python", "python3") and (WINDOWS or not on_path(words[0])):
-        words[0] = sys.executable
+        words[0] = python
     return words
 
 

@@ -2,15 +2,25 @@
 
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from hashlib import blake2b
 
 NO_FILES = "-"
+PIECE_BYTES = 1 << 16
 
 
-def content_stamp(content: bytes) -> str:
-    return blake2b(content, digest_size=12).hexdigest()
+def content_stamp(content: bytes, rest: Iterable[bytes] = ()) -> str:
+    """A file that may not fit in memory passes its `rest` in pieces."""
+    digest = blake2b(content, digest_size=12)
+    for piece in rest:
+        digest.update(piece)
+    return digest.hexdigest()
+
+
+def pieces_of(fd: int) -> Iterator[bytes]:
+    while piece := os.read(fd, PIECE_BYTES):
+        yield piece
 
 
 def stat_stamp(status: os.stat_result) -> str:

@@ -6,17 +6,27 @@ import sys
 from typing import NoReturn
 
 from fsdispatch.errors import FarmError
+from fsdispatch.system.limits import economize_on_threads, limit_behind
+from fsdispatch.system.user_locale import restore_locale
 
 SOME_FAILED, BAD_USAGE, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 
 
 def main() -> NoReturn:
+    restore_locale()
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # It was closed, as by `>&-`.
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
         getattr(sys, name).reconfigure(errors="backslashreplace")
     gc.set_threshold(50_000)  # Imports and tickets make many objects, and next to no cycles.
-    status = _run()
+    try:
+        economize_on_threads()
+        status = _run()
+    except Exception as error:
+        if not (limit := limit_behind(error)):
+            raise
+        print(f"fsdispatch: Cannot go on: {limit}.", file=sys.stderr)
+        status = BAD_USAGE
     gc.freeze()  # Spares a last collection.
     sys.exit(status)
 

@@ -13,6 +13,7 @@ from fsdispatch.share import opening
 from fsdispatch.share.farm import SLAVE_ID, Farm
 from fsdispatch.slave.loop import SlaveSettings
 from fsdispatch.system import machine
+from fsdispatch.system.limits import check_room_for_slots
 from fsdispatch.views.text import plural, say
 
 LOOK_SECONDS = 0.25
@@ -29,6 +30,7 @@ _FAREWELLS = {
 def settings_from(given: dict[str, Any]) -> SlaveSettings:
     gpus = machine.gpu_names(given.get("gpus"))
     slots = machine.usable_cpus() if given["slots"] is None else given["slots"]
+    check_room_for_slots(slots)
     return SlaveSettings(
         id=given.get("slave_id"),
         capacity=Resources(slots, int(given.get("memory") or machine.memory_mb()), len(gpus)),

@@ -1,7 +1,7 @@
 """The tasks that a slave holds, and which slot runs which. It does no I/O of its own."""
 
 import os
-from collections import deque
+from collections import Counter, deque
 from math import ceil
 from typing import TypeVar
 
@@ -31,7 +31,6 @@ class Assignment:
         self.queue: deque[int] = deque()
         self.names: dict[int, str] = {}  # Of the tasks' files, if results go beside them.
         self.emitted_counts: dict[int, int] = {}
-        self.failures = 0
         self.withdrawn = False  # Start no more of its tasks.
         self.cautious = False  # A slot died under one of its chunks.
 
@@ -75,6 +74,10 @@ class Bench:
         self._last_chunk: dict[int, tuple[str, tuple[str, ...]]] = {}  # Job and GPUs, by slot.
         self._latest: dict[int, Work] = {}  # By job.
         self._mean_seconds: dict[int, float] = {}
+        # For --max-fails, by job: how many more tasks may fail, and how many have failed since
+        # the last ticket came. The master may have written the next before it heard of those.
+        self._fails_left: dict[int, int] = {}
+        self._recent_failures: Counter[int] = Counter()
 
     @property
     def is_busy(self) -> bool:
@@ -95,7 +98,12 @@ class Bench:
 
     def add(self, assignment: Assignment) -> None:
         self.assignments[assignment.number] = assignment
-        self._latest[assignment.work.job] = assignment.work
+        work = self._latest[assignment.work.job] = assignment.work
+        if work.fails_left:
+            self._fails_left[work.job] = work.fails_left - self._recent_failures[work.job]
+        else:
+            self._fails_left.pop(work.job, None)
+        self._recent_failures.clear()
 
     def running(self, now: float) -> list[Running]:
         return [
@@ -111,6 +119,8 @@ class Bench:
 
     def dispatch(self, now: float) -> None:
         for assignment in self.assignments.values():
+            if self._fails_left.get(assignment.work.job, 1) <= 0:
+                self.withdraw(assignment)  # If the job goes on after all, the master sends more.
             if not assignment.queue or not self._idle:
                 continue
             job, demand = assignment.work.job, assignment.work.spec.terms.demand
@@ -134,6 +144,7 @@ class Bench:
             for task in results.tasks:
                 items.pop(task, None)
             self._note_pace(assignment, results)
+            self._count_failures(assignment.work, results)
         for task, reason in update.refused:
             self._give_back(assignment, [task], unable=reason)
         assignment.queue.extendleft(task for task in reversed(update.unstarted) if task in items)
@@ -162,6 +173,10 @@ class Bench:
 
     def withdraw(self, assignment: Assignment, unable: str = "") -> None:
         """Hand back the tasks that have not started, now and as slots give them up."""
+        if not assignment.withdrawn:
+            for slot, post in self._posts.items():
+                if post.assignment is assignment and len(post.tasks) > 1:
+                    self._crew.send(slot, Stop(set()))
         assignment.withdrawn = True
         tasks, assignment.queue = list(assignment.queue), deque()
         self._give_back(assignment, tasks, unable=unable)
@@ -228,9 +243,15 @@ class Bench:
         earlier = self._mean_seconds.get(work.job)
         mean = sum(results.seconds) / count
         self._mean_seconds[work.job] = mean if earlier is None else (mean + earlier) / 2
-        if work.fails_left:
-            assignment.failures += sum(bool(detail.reason) for detail in results.details.values())
-            assignment.withdrawn = assignment.withdrawn or assignment.failures >= work.fails_left
+
+    def _count_failures(self, work: Work, results: Results) -> None:
+        if work.job not in self._fails_left:
+            return
+        failed = (task for task, detail in results.details.items() if detail.reason)
+        # One that has had fewer attempts than --retries allows is sure to run again.
+        if count := sum(work.earlier.get(task, 0) >= work.spec.terms.retries for task in failed):
+            self._recent_failures[work.job] += count
+            self._fails_left[work.job] -= count
 
     def _last_words(self, post: Post) -> Update:
         """A slot has died. Blame its task if it had only one, or else try them one at a time."""

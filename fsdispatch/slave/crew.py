@@ -6,9 +6,12 @@ import sys
 import weakref
 from contextlib import suppress
 
+from fsdispatch.errors import FarmError
 from fsdispatch.slot.channel import Channel
 from fsdispatch.slot.protocol import Chunk, Stop, Update
 from fsdispatch.system import processes
+from fsdispatch.system.limits import SLOTS_PER_KEEPER, check_room_for_slots, limit_behind
+from fsdispatch.system.user_locale import restore_locale
 
 # The keeper's command line does not name the project: `pkill -9 -f fsdispatch` must leave it
 # alive for the moment that it takes to kill the tasks.
@@ -16,14 +19,16 @@ _ENTRY_VARIABLE = "_TASK_KEEPER"
 _ENTRY = (
     f"import os, importlib; importlib.import_module(os.environ.pop('{_ENTRY_VARIABLE}')).main()"
 )
-_SLOTS_PER_KEEPER = 256
 _FILES_PER_SLOT, _OTHER_FILES = 6, 128
 
 
 class Crew:
     """A simulation passes another with the same methods."""
 
+    _kept_fds: tuple[int, ...] = ()
+
     def __init__(self, slots: int, niceness: int) -> None:
+        check_room_for_slots(slots)
         processes.allow_open_files(_FILES_PER_SLOT * slots + _OTHER_FILES)
         self._niceness = niceness
         self._channels: dict[int, Channel] = {}
@@ -32,9 +37,10 @@ class Crew:
         self._dismissed = False
         _crews.add(self)
         self._bell, self._bell_pull = processes.make_pipe(writer_waits=False)
+        self._kept_fds = self._lifeline, self._bell, self._bell_pull
         if processes.CAN_FORK:  # Otherwise each slot is a whole process, hired when it is needed.
-            for first in range(0, slots, _SLOTS_PER_KEEPER):
-                self._hire(range(first, min(slots, first + _SLOTS_PER_KEEPER)))
+            for first in range(0, slots, SLOTS_PER_KEEPER):
+                self._hire(range(first, min(slots, first + SLOTS_PER_KEEPER)))
 
     def send(self, slot: int, message: Chunk | Stop) -> None:
         if slot not in self._channels and not self._dismissed:
@@ -83,7 +89,7 @@ class Crew:
 
     def __del__(self) -> None:
         # Not in `close`: another thread may still be about to ring.
-        for fd in (self._lifeline, self._bell, self._bell_pull):
+        for fd in self._kept_fds:
             os.close(fd)
 
     def _hire(self, slots: range) -> None:
@@ -95,9 +101,14 @@ class Crew:
             theirs += requests[0], updates[1]
         argv = [sys.executable, "-P", "-c", _ENTRY, str(self._niceness)]
         env = {**os.environ, _ENTRY_VARIABLE: "fsdispatch.slot.keeper"}
+        restore_locale(env)
         self._keepers = [keeper for keeper in self._keepers if keeper.poll() is None]
         try:
             self._keepers.append(processes.start_detached(argv, env, [self._lifeline, *theirs]))
+        except OSError as error:
+            if limit := limit_behind(error, starting_process=True):
+                raise FarmError(f"Cannot start the slave's slots: {limit}.") from None
+            raise
         finally:
             for fd in theirs:
                 os.close(fd)

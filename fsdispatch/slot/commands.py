@@ -16,7 +16,7 @@ from fsdispatch.slot.runner import (
     allow_for_shutdown,
     task_variables,
 )
-from fsdispatch.slot.starting import CannotStart, outwait_strays, start_program
+from fsdispatch.slot.starting import CannotStart, start_program
 from fsdispatch.slot.turn import Interrupted, Turn
 from fsdispatch.system.processes import Child
 
@@ -46,11 +46,7 @@ class ProcessRunner(Runner):
                     pause = max(EXIT_POLL_SECONDS / 2, (time.monotonic() - turn.started) / 20)
                 outputs.pump(turn, turn.wait(fds, pause))
                 exit_code = child.poll()
-            outwait_strays(
-                child,
-                residents,
-                lambda: outputs.pump(turn, turn.wait([*outputs.streams], 5 * EXIT_POLL_SECONDS)),
-            )
+            outputs.await_background(turn, child, residents)
             allow_for_shutdown(turn, exit_code)
             return exit_code
         except Interrupted:

@@ -11,11 +11,15 @@ import shutil
 import sys
 import tempfile
 import traceback
+from contextlib import suppress
 
 from fsdispatch.slot.channel import Channel
+from fsdispatch.slot.protocol import Chunk, Update
 from fsdispatch.slot.serving import serve_slot
 from fsdispatch.system import processes
 from fsdispatch.system.identity import is_being_killed
+from fsdispatch.system.limits import limit_behind
+from fsdispatch.system.user_locale import restore_locale
 
 WATCH_SECONDS = 0.5
 
@@ -41,7 +45,14 @@ class Keeper:
 
     def _fork(self, channel: Channel) -> None:
         sign_of_life, held = os.pipe()
-        if pid := processes.fork():
+        try:
+            pid = processes.fork()
+        except OSError as error:
+            os.close(sign_of_life)
+            os.close(held)
+            self._refuse(channel, limit_behind(error, starting_process=True) or str(error))
+            return
+        if pid:
             os.close(held)
             self._working[sign_of_life] = pid, channel
             return
@@ -55,6 +66,16 @@ class Keeper:
         finally:
             os._exit(0 if reusable else 1)
 
+    def _refuse(self, channel: Channel, why: str) -> None:
+        """Answer for a slot that could not be forked, so that its tasks can go elsewhere."""
+        with suppress(EOFError, BrokenPipeError):
+            for message in channel.await_messages(0):
+                if isinstance(message, Chunk):
+                    first, *others = (item[0] for item in message.items)
+                    refused = [(first, f"cannot start a slot: {why}")]
+                    channel.send(Update(refused=refused, unstarted=others, idle=True))
+            self._vacant[channel.reader] = channel
+
     def _bury(self, sign_of_life: int) -> None:
         pid, channel = self._working.pop(sign_of_life)
         os.close(sign_of_life)
@@ -67,6 +88,7 @@ class Keeper:
 
 
 def main() -> None:
+    restore_locale()
     niceness, *arguments = sys.argv[1:]
     lifeline, *fds = map(processes.adopt_fd, arguments)
     channels = [Channel(*pair) for pair in zip(fds[::2], fds[1::2], strict=True)]

@@ -4,10 +4,11 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from fsdispatch.core.members import slave_id
 from fsdispatch.core.messages import FIELD_SEPARATOR
+from fsdispatch.slot.background import SAMPLE_SECONDS, outwait_strays
 from fsdispatch.slot.channel import Channel
 from fsdispatch.slot.posts import POSTS_VARIABLE
 from fsdispatch.slot.protocol import Setup
@@ -30,6 +31,11 @@ THREAD_VARIABLES = (
 EXIT_POLL_SECONDS = 0.002
 _SHUTDOWN_CODES = {-signal.SIGTERM, 128 + signal.SIGTERM}
 _SHUTDOWN_GRACE_SECONDS = 0.5
+# Like `python -m`, but the programs that the module starts get the user's locale.
+_RUN_MODULE = (
+    "import runpy, sys; from fsdispatch.system.user_locale import restore_locale; "
+    "restore_locale(); runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
+)
 
 
 class Workplace:
@@ -95,6 +101,20 @@ class Outputs:
             if fd in self.streams and (data := processes.read_now(fd)):
                 turn.output(self.streams[fd], data)
 
+    def await_background(self, turn: Turn, ended: Child, spared: Collection[int]) -> None:
+        """Keep taking output until what the program left running has ended. Raises Interrupted."""
+        began: float | None = time.monotonic()
+
+        def pause() -> bool:
+            nonlocal began
+            if began and time.monotonic() - began > SAMPLE_SECONDS:
+                began, turn.update.progress = None, "waiting for what it left running"
+            ready = turn.wait([*self.streams], 5 * EXIT_POLL_SECONDS)
+            self.pump(turn, ready)
+            return any(fd in self.streams for fd in ready)
+
+        outwait_strays(ended, spared, pause, turn.remark)
+
     def drain(self, turn: Turn) -> None:
         for fd, stream in self.streams.items():
             for _ in range(64):  # More than any pipe holds, in case a thread still writes.
@@ -110,12 +130,14 @@ class Outputs:
 class Resident:
     """A long-lived Python process that a runner talks to."""
 
-    def __init__(self, runner: Runner, module: str, *arguments: str) -> None:
+    def __init__(self, runner: Runner, *arguments: str, python: str = "") -> None:
+        """The first argument is one of our modules, or a file if another `python` is to run it."""
         self._residents = runner.workplace.residents
         self.outputs = Outputs()
         requests = processes.make_pipe(writer_waits=False)
         replies = processes.make_pipe()
-        argv = [sys.executable, "-P", "-m", module, *arguments]
+        argv = [python] if python else [sys.executable, "-P", "-c", _RUN_MODULE]
+        argv += arguments
         try:
             self.child = Child(
                 argv[0], argv, runner.env, (None, *self.outputs.writers), (requests[0], replies[1])

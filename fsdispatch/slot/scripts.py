@@ -1,14 +1,15 @@
 """Runs each script file in its own folder."""
 
 import os
-import sys
+from io import FileIO
 
 from fsdispatch.actions import scripts
 from fsdispatch.actions.programs import altered
 from fsdispatch.actions.shell import Invocation
-from fsdispatch.actions.stamps import content_stamp
+from fsdispatch.actions.stamps import content_stamp, pieces_of
 from fsdispatch.slot.commands import ProcessRunner
-from fsdispatch.slot.runner import Resident, allow_for_shutdown, task_variables
+from fsdispatch.slot.protocol import Setup
+from fsdispatch.slot.runner import Resident, Workplace, allow_for_shutdown, task_variables
 from fsdispatch.slot.starting import CannotStart
 from fsdispatch.slot.turn import Interrupted, Turn
 from fsdispatch.system import files, processes
@@ -19,22 +20,28 @@ _PYTHON_LOADER = (
     "sys.path[0] = os.path.dirname(__file__); "
     "exec(compile(open(sys.argv.pop(), 'rb').read(), __file__, 'exec'))"
 )
+_PRELOADER = os.path.join(os.path.dirname(__file__), "warm.py")
+_HEAD_BYTES = 1 << 20  # A longer script is held in memory only if it must be.
 
 
 class ScriptRunner(ProcessRunner):
-    _warm: Resident | None = None
+    def __init__(self, workplace: Workplace, setup: Setup, gpus: tuple[str, ...]) -> None:
+        super().__init__(workplace, setup, gpus)
+        self._python = scripts.default_python(self.env)
+        self._warm: Resident | None = None
 
     def run(self, turn: Turn) -> None:
         _, raw, _, submitted, _ = turn.chunk.items[turn.position]
         path = os.path.join(self.setup.source, os.fsdecode(raw))
         folder, name = os.path.split(path)
         self.enter(folder)
-        content = _read(path)
-        stamp = content_stamp(content)
+        try:
+            command, content, stamp = self._read(path)
+        except OSError as error:
+            raise CannotStart(f"cannot read {path}: {error.strerror}") from None
         if self.setup.key_file and stamp != submitted:
             raise altered(name)
-        command = scripts.script_command(name, content, self.setup.spec.command or None)
-        if self.setup.spec.preload and processes.CAN_PRELOAD and self._is_our_python(command):
+        if self._is_preloaded(command):
             exit_code = self._fork_from_warm_parent(turn, path, content)
         else:
             argv = self._arguments(command, path, content)
@@ -44,6 +51,21 @@ class ScriptRunner(ProcessRunner):
     def close(self) -> None:
         super().close()
         self._cool_down()
+
+    def _read(self, path: str) -> tuple[list[str], bytes, str]:
+        """The script's interpreter, content and stamp. If it runs in place, its start will do."""
+        name = os.path.basename(path)
+        with _open(path) as file:
+            content = files.read_up_to(file.fileno(), _HEAD_BYTES)
+            interpreter = self.setup.spec.command or None
+            command = scripts.script_command(name, content, interpreter, self._python)
+            if len(content) == _HEAD_BYTES and (
+                self.setup.key_file
+                or self._is_preloaded(command)
+                or scripts.cleaned(name, content, command) is not None
+            ):
+                content += files.read_up_to(file.fileno())
+            return command, content, content_stamp(content, pieces_of(file.fileno()))
 
     def _arguments(self, command: list[str], path: str, content: bytes) -> list[str]:
         name = os.path.basename(path)
@@ -58,22 +80,27 @@ class ScriptRunner(ProcessRunner):
             return [*command, "-c", _PYTHON_LOADER, copy, path]
         return scripts.cleaned_invocation(command, path, copy)
 
-    def _is_our_python(self, command: list[str]) -> bool:
+    def _is_preloaded(self, command: list[str]) -> bool:
+        if not (self.setup.spec.preload and processes.CAN_PRELOAD):
+            return False
         if len(command) > 1 or not os.path.basename(command[0]).startswith("python"):
             return False
         program = self.find_program(command[0])
         # Virtual environments share one program file, so the folder tells them apart.
-        same_folder = os.path.dirname(program) == os.path.dirname(sys.executable)
-        return same_folder and os.path.samefile(program, sys.executable)
+        same_folder = os.path.dirname(program) == os.path.dirname(self._python)
+        return same_folder and os.path.samefile(program, self._python)
 
     def _fork_from_warm_parent(self, turn: Turn, path: str, content: bytes) -> int:
         if self._warm is None:
-            self._warm = Resident(self, "fsdispatch.slot.warm", ",".join(self.setup.spec.preload))
+            modules = ",".join(self.setup.spec.preload)
+            self._warm = Resident(self, _PRELOADER, modules, python=self._python)
         warm = self._warm
         variables = task_variables(self.setup, turn.task, turn.chunk.earlier)
         try:
             warm.channel.send((path, content, variables))
             reply = warm.await_reply(turn)
+            if isinstance(reply, int):
+                warm.outputs.await_background(turn, warm.child, self.workplace.residents)
         except BrokenPipeError:
             reply = None
         except Interrupted:
@@ -95,16 +122,9 @@ class ScriptRunner(ProcessRunner):
             warm.kill(turn)
 
 
-def _read(path: str) -> bytes:
-    def read() -> bytes:
-        with open(path, "rb", buffering=0) as file:
-            return files.read_up_to(file.fileno())
-
+def _open(path: str) -> FileIO:
     try:
-        try:
-            return read()
-        except FileNotFoundError:
-            files.list_afresh(os.path.dirname(path))  # NFS may remember that the name was missing.
-            return read()
-    except OSError as error:
-        raise CannotStart(f"cannot read {path}: {error.strerror}") from None
+        return FileIO(path)
+    except FileNotFoundError:
+        files.list_afresh(os.path.dirname(path))  # NFS may remember that the name was missing.
+        return FileIO(path)

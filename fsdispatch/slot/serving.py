@@ -12,6 +12,7 @@ from fsdispatch.slot.scripts import ScriptRunner
 from fsdispatch.slot.starting import CannotStart
 from fsdispatch.slot.turn import Interrupted, Turn
 from fsdispatch.system import processes
+from fsdispatch.system.limits import limit_behind
 
 IDLE_SECONDS = 5.0
 WARM_IDLE_SECONDS = 600.0  # For a slot that keeps a program warm.
@@ -68,8 +69,9 @@ class Slot:
                 turn.finish(None, str(error))
             except BrokenPipeError:
                 raise
-            except (OSError, UnicodeError) as error:
-                turn.refuse(f"this machine failed to start it: {error}")
+            except (OSError, UnicodeError, MemoryError) as error:
+                limit = limit_behind(error, starting_process=True)
+                turn.refuse(f"this machine failed to start it: {limit or error}")
         os.chdir(self._workplace.scratch)  # So that the share can be unmounted.
         turn.send(idle=True)
 

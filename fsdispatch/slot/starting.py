@@ -1,13 +1,12 @@
-"""Finding and starting a task's program, and seeing all that it starts to an end."""
+"""Finding and starting a task's program."""
 
 import errno
 import os
 import shutil
-import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 
-from fsdispatch.slot import STRAY_GRACE_SECONDS
-from fsdispatch.system import processes
+from fsdispatch.slot.background import outwait_strays as outwait_strays
+from fsdispatch.system.limits import limit_behind
 from fsdispatch.system.processes import Child
 
 
@@ -43,14 +42,5 @@ def start_program(
         if error.errno == errno.E2BIG:
             raise ArgumentsTooLong(error.strerror) from None
         hint = ". Check its #! line" if error.errno == errno.ENOENT else ""
-        raise CannotStart(f"cannot start {argv[0]}: {error.strerror}{hint}") from None
-
-
-def outwait_strays(ended: Child, spared: Collection[int], pause: Callable[[], object]) -> None:
-    """Give what it left running a moment to finish, and then kill that."""
-    deadline = time.monotonic() + STRAY_GRACE_SECONDS
-    while processes.has_strays(ended, spared):
-        if time.monotonic() > deadline:
-            ended.kill(spared)
-            return
-        pause()
+        why = limit_behind(error, starting_process=True) or f"{error.strerror}{hint}"
+        raise CannotStart(f"cannot start {argv[0]}: {why}") from None

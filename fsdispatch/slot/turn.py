@@ -22,6 +22,10 @@ SPILL_BYTES = 1 << 17
 MAX_UNSENT_BYTES = 1 << 22
 REASON_CHARACTERS = 300
 TIMED_OUT = 124  # The exit code that timeout(1) gives.
+_LIMIT_SIGNALS = {
+    "SIGXFSZ": " at the limit on a file's size; raise `ulimit -f`",
+    "SIGXCPU": " at the limit on CPU time; raise `ulimit -t`",
+}
 
 
 class Interrupted(Exception):
@@ -97,6 +101,11 @@ class Turn:
         if len(buffer) >= SPILL_BYTES:
             self._spill(stream)
             self.send()
+
+    def remark(self, line: str) -> None:
+        """Add a line of our own to the task's stderr. It never becomes the reason for a failure."""
+        start = b"" if self._stderr_tail[-1:] in (b"", b"\n") else b"\n"
+        self._output["err"] += start + line.encode(errors="backslashreplace") + b"\n"
 
     def finish(
         self,
@@ -205,5 +214,6 @@ def describe_exit(exit_code: int, last_line: str) -> str:
     what = f"exit {exit_code}"
     if exit_code < 0:
         known = -exit_code in set(signal.Signals)
-        what = f"killed by {signal.Signals(-exit_code).name if known else -exit_code}"
+        name = signal.Signals(-exit_code).name if known else str(-exit_code)
+        what = f"killed by {name}{_LIMIT_SIGNALS.get(name, '')}"
     return f"{what}: {last_line}" if last_line else what

@@ -2,7 +2,12 @@
 
 A forked script must not be able to tell. It gets its own `__main__`, arguments, folder and
 random state, and ends as the interpreter would, short of tearing down the preloaded modules.
+
+It runs under the scripts' own Python, which may be 3.8 and may lack fsdispatch. So it imports only
+the standard library, and reads and writes the messages of `channel.py` itself.
 """
+
+from __future__ import annotations
 
 import atexit
 import builtins
@@ -10,34 +15,37 @@ import ctypes
 import gc
 import importlib
 import os
+import pickle
 import sys
-import time
 import types
 from contextlib import suppress
 from importlib.machinery import SourceFileLoader
-
-from fsdispatch.slot import STRAY_GRACE_SECONDS
-from fsdispatch.slot.channel import Channel
-from fsdispatch.system import processes
+from typing import BinaryIO
 
 assert sys.platform != "win32"
 _flush_c_streams = ctypes.CDLL(None).fflush
+_LENGTH_BYTES = 8
+_OWN_FOLDER = os.path.dirname(os.path.realpath(__file__))
 
 
-def serve(modules: list[str], channel: Channel) -> None:
-    processes.become_parent_of_orphans()
-    sys.path.insert(0, os.getcwd())
+def serve(modules: list[str], requests: BinaryIO, replies: BinaryIO) -> None:
+    sys.path[:] = [os.getcwd(), *(each for each in sys.path if each != _OWN_FOLDER)]
     problem = _preload(modules)
     gc.freeze()  # The collector would otherwise touch, and so copy, every page in each child.
-    while True:
-        path, content, variables = channel.await_messages()[0]
+    while length := requests.read(_LENGTH_BYTES):
+        path, content, variables = pickle.loads(requests.read(int.from_bytes(length, "little")))
         if problem:
-            channel.send(problem)
+            reply = pickle.dumps(problem)
         elif pid := os.fork():
-            channel.send(_await_script(pid))
+            status = os.waitpid(pid, 0)[1]
+            signalled = os.WIFSIGNALED(status)
+            reply = pickle.dumps(-os.WTERMSIG(status) if signalled else os.WEXITSTATUS(status))
         else:
-            channel.close()
+            requests.close()
+            replies.close()
             os._exit(_run_script(path, content, variables))
+        replies.write(len(reply).to_bytes(_LENGTH_BYTES, "little") + reply)
+        replies.flush()
 
 
 def _preload(modules: list[str]) -> str:
@@ -48,17 +56,6 @@ def _preload(modules: list[str]) -> str:
             return f"--preload {module} failed: {error!r}. Install it for {sys.executable}"
     _flush()
     return ""
-
-
-def _await_script(pid: int) -> int:
-    exit_code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    deadline = time.monotonic() + STRAY_GRACE_SECONDS
-    with suppress(ChildProcessError):
-        while time.monotonic() < deadline:
-            if not os.waitpid(-1, os.WNOHANG)[0]:
-                time.sleep(0.01)
-        processes.kill_strays()
-    return exit_code
 
 
 def _run_script(path: str, content: bytes, variables: dict[str, str]) -> int:
@@ -79,7 +76,7 @@ def _run_script(path: str, content: bytes, variables: dict[str, str]) -> int:
     try:
         exec(compile(content, path, "exec", dont_inherit=True), vars(main))
     except SystemExit as stop:
-        if isinstance(stop.code, int | None):
+        if stop.code is None or isinstance(stop.code, int):
             exit_code = (stop.code or 0) & 0xFF
         else:
             print(stop.code, file=sys.stderr)
@@ -108,7 +105,7 @@ def _shut_down(modules: list[types.ModuleType]) -> None:
     for module in modules:
         namespace = getattr(module, "__dict__", {})
         for name, value in reversed(list(namespace.items())):
-            kept = isinstance(value, types.ModuleType | type | types.FunctionType)
+            kept = isinstance(value, (types.ModuleType, type, types.FunctionType))
             if not kept and not name.startswith("__") and isinstance(namespace, dict):
                 del value
                 namespace[name] = None
@@ -129,6 +126,9 @@ def _flush() -> None:
 
 
 if __name__ == "__main__":
-    with suppress(EOFError):
-        names, *fds = sys.argv[1:]
-        serve(names.split(","), Channel(*map(processes.adopt_fd, fds)))
+    names, reader, writer = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    os.set_inheritable(reader, False)
+    os.set_inheritable(writer, False)
+    os.set_blocking(reader, True)
+    with open(reader, "rb") as incoming, open(writer, "wb") as outgoing:
+        serve(names.split(","), incoming, outgoing)

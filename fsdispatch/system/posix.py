@@ -212,12 +212,27 @@ def has_strays(ended: Child, spared: Collection[int]) -> bool:
     return True
 
 
+def strays(ended: Child, spared: Collection[int]) -> list[int]:
+    """The processes that `has_strays` finds, with their descendants."""
+    if sys.platform == "linux":
+        roots = _living_strays(spared)
+    else:
+        import psutil
+
+        roots = []
+        for pid in psutil.pids():
+            with suppress(OSError):
+                if pid and os.getpgid(pid) == ended.pid:
+                    roots.append(pid)
+    return list(dict.fromkeys(pid for root in roots for pid in (root, *descendants(root))))
+
+
 def kill_strays(spared: Collection[int] = ()) -> None:
     """End every descendant of this process, except the trees of `spared`."""
     deadline = time.monotonic() + _KILL_SECONDS
-    while (strays := _living_strays(spared)) and time.monotonic() < deadline:
-        _kill_all([*strays, *(pid for stray in strays for pid in descendants(stray))])
-        for stray in strays:
+    while (roots := _living_strays(spared)) and time.monotonic() < deadline:
+        _kill_all([*roots, *(pid for stray in roots for pid in descendants(stray))])
+        for stray in roots:
             kill_session(stray)
         time.sleep(0.001)
     kill_session(os.getpid(), spared)
@@ -250,10 +265,10 @@ def _kill_all(pids: list[int]) -> None:
 
 def _living_strays(spared: Collection[int]) -> list[int]:
     while True:
-        strays = [pid for pid in children(os.getpid()) if pid not in spared]
-        living = [pid for pid in strays if not os.waitpid(pid, os.WNOHANG)[0]]
+        listed = [pid for pid in children(os.getpid()) if pid not in spared]
+        living = [pid for pid in listed if not os.waitpid(pid, os.WNOHANG)[0]]
         # One that has just died may have handed us its own children after they were listed.
-        if living or not strays:
+        if living or not listed:
             return living
 
 

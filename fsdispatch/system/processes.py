@@ -22,6 +22,7 @@ kill_strays = _system.kill_strays
 make_pipe = _system.make_pipe
 read_now = _system.read_now
 start_detached = _system.start_detached
+strays = _system.strays
 task_environment = _system.task_environment
 wait_for = _system.wait_for
 write_now = _system.write_now

@@ -170,6 +170,9 @@ class Child:
             self._release()
         return _unreleased.get(self.pid) is self
 
+    def family(self) -> list[int]:
+        return self._job.pids if self.has_family() else []
+
     def _release(self) -> None:
         del _unreleased[self.pid]
         self._job.close()
@@ -213,6 +216,10 @@ def become_parent_of_orphans() -> None:
 
 def has_strays(ended: Child, spared: Collection[int]) -> bool:
     return ended.has_family()
+
+
+def strays(ended: Child, spared: Collection[int]) -> list[int]:
+    return ended.family()
 
 
 def kill_strays(spared: Collection[int] = ()) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 assert sys.platform == "win32"
 
-_ACCOUNTING, _EXTENDED_LIMITS = 1, 9
+_ACCOUNTING, _PROCESS_LIST, _EXTENDED_LIMITS = 1, 3, 9
 _DIE_ON_UNHANDLED_EXCEPTION, _KILL_ON_JOB_CLOSE = 0x400, 0x2000
 _TICKS_PER_SECOND = 10_000_000
 KILLED = 1  # The exit code, since Windows has none for that.
@@ -56,6 +56,14 @@ class _Accounting(ctypes.Structure):
     )
 
 
+class _ProcessList(ctypes.Structure):
+    _fields_ = (
+        ("assigned", wintypes.DWORD),
+        ("listed", wintypes.DWORD),
+        ("pids", ctypes.c_size_t * 16384),
+    )
+
+
 class JobObject:
     def __init__(self, *, dies_with_us: bool) -> None:
         self._handle: int = call("CreateJobObjectW", 0, None)
@@ -80,6 +88,12 @@ class JobObject:
         return not self._accounts().processes_now
 
     @property
+    def pids(self) -> list[int]:
+        found = _ProcessList()
+        self._query(_PROCESS_LIST, found)
+        return list(found.pids[: found.listed])
+
+    @property
     def cpu_seconds(self) -> float:
         """Including the processes that have ended."""
         accounts = self._accounts()
@@ -93,11 +107,12 @@ class JobObject:
 
     def _accounts(self) -> _Accounting:
         found = _Accounting()
-        size = ctypes.sizeof(found)
-        call(
-            "QueryInformationJobObject", self._handle, _ACCOUNTING, ctypes.byref(found), size, None
-        )
+        self._query(_ACCOUNTING, found)
         return found
+
+    def _query(self, kind: int, into: ctypes.Structure) -> None:
+        size = ctypes.sizeof(into)
+        call("QueryInformationJobObject", self._handle, kind, ctypes.byref(into), size, None)
 
 
 def job_of_this_process(*, dies_with_us: bool) -> JobObject:

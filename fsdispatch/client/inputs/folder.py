@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from fsdispatch.actions.scripts import SCRIPT_EXTENSIONS, is_script
 from fsdispatch.actions.shell import word_set
-from fsdispatch.actions.stamps import content_stamp, stat_stamp
+from fsdispatch.actions.stamps import content_stamp, pieces_of, stat_stamp
 from fsdispatch.errors import FarmError
 from fsdispatch.system.files import read_up_to
 from fsdispatch.system.writers import is_open_for_writing
@@ -24,6 +24,7 @@ SECOND_LOOK_SECONDS = 0.05
 # Someone's log may stay open for days, and must not keep a finished job waiting.
 WRITER_PATIENCE_SECONDS = 60.0
 
+_MAX_SCRIPT_BYTES = 1 << 30
 _HEAD_BYTES = 5  # a BOM and "#!"
 _RESULT_RECORD = ".result.json"
 _LEFTOVER_ENDINGS = ("~", ".swp", ".swo", ".bak", ".orig", ".tmp", ".part", ".crdownload")
@@ -38,6 +39,7 @@ _DATA = "not a script"
 _EMPTY = "empty"
 _OPEN = "still being written"
 _UNREADABLE = "unreadable"
+_HUGE = "over 1 GiB, the limit for a script"
 
 
 class FoundFile(NamedTuple):
@@ -214,7 +216,12 @@ class FolderScan:
                 # A copy can begin as an empty or zero-filled file.
                 if is_still and len(head) == _HEAD_BYTES and any(head):
                     return None
-            elif is_still and not self._obstacle(name, status):
+            elif (obstacle := self._obstacle(name, status)) == _HUGE:
+                raise FarmError(
+                    f"{self._path(name)} is {_HUGE}. Keep its data in a file of its own, "
+                    "or run it with --command 'sh {}' or the like."
+                )
+            elif is_still and not obstacle:
                 file = self._stamped(name, status)
                 if file:
                     return file
@@ -279,6 +286,13 @@ class FolderScan:
     def _obstacle(self, name: str, status: os.stat_result) -> str | None:
         if is_open_for_writing(self._path(name), status.st_dev):
             return _OPEN
+        # An --interpreter may be given data, which can have any size.
+        if (
+            self._scripts_only
+            and not self._interpreter_given
+            and status.st_size > _MAX_SCRIPT_BYTES
+        ):
+            return _HUGE
         return _EMPTY if self._scripts_only and not status.st_size else None
 
     def _stamped(self, name: str, status: os.stat_result) -> FoundFile | None:
@@ -286,7 +300,7 @@ class FolderScan:
         if not self._scripts_only:
             return FoundFile(name, stat_stamp(status))
         with open(self._path(name), "rb", buffering=0) as file:
-            stamp = content_stamp(read_up_to(file.fileno()))
+            stamp = content_stamp(b"", pieces_of(file.fileno()))
             unchanged = _state(os.fstat(file.fileno())) == _state(status)
         return FoundFile(name, stamp) if unchanged else None
 

@@ -1,0 +1,62 @@
+"""What other processes are, and how much work they have done."""
+
+import os
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+
+class Usage(NamedTuple):
+    cpu_seconds: float  # With that of the children that it has waited for.
+    io_bytes: int  # Read and written. It is 0 where the system does not tell, as on macOS.
+    is_running: bool  # It wants the CPU or waits for a disk at this moment.
+    is_daemon: bool  # It has left our session, and prints to no pipe.
+
+
+def usage_of(pids: Iterable[int]) -> dict[int, Usage]:
+    """Processes that have ended are left out."""
+    found = {}
+    for pid in pids:
+        with suppress(psutil.Error, OSError):
+            process = psutil.Process(pid)
+            cpu_seconds = sum(process.cpu_times()[:4])
+            found[pid] = Usage(cpu_seconds, _io(process), _is_running(process), _is_daemon(pid))
+    return found
+
+
+def command_lines(pids: Iterable[int]) -> list[str]:
+    lines = []
+    for pid in pids:
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            if process.status() != psutil.STATUS_ZOMBIE:
+                lines.append(" ".join(process.cmdline()).strip() or process.name())
+    return lines
+
+
+def _io(process: psutil.Process) -> int:
+    with suppress(psutil.AccessDenied):  # A process such as ssh-agent hides its counters.
+        if sys.platform == "linux":
+            counters = process.io_counters()
+            return counters.read_chars + counters.write_chars
+        if sys.platform == "win32":
+            counters = process.io_counters()
+            return counters.read_bytes + counters.write_bytes
+    return 0
+
+
+def _is_running(process: psutil.Process) -> bool:
+    # Windows and macOS also call a process that waits "running".
+    busy = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+    return sys.platform == "linux" and process.status() in busy
+
+
+def _is_daemon(pid: int) -> bool:
+    if sys.platform == "linux" and os.getsid(pid) != os.getsid(0):
+        with suppress(PermissionError):
+            return not any(Path(f"/proc/{pid}/fd/{fd}").is_fifo() for fd in (1, 2))
+    return False
