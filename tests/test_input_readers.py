@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fsdispatch.client.inputs.lines import BATCH_LINES, MAX_LINE_BYTES, read_lines
-from fsdispatch.client.inputs.sweeps import combinations, parse_array
+from fsdispatch.client.inputs.sweeps import parse_array
 from fsdispatch.client.inputs.table import read_table
 from fsdispatch.errors import FarmError
 
@@ -128,10 +128,3 @@ def test_arrays():
 def test_bad_arrays_are_refused_at_once(text):
     with pytest.raises(FarmError, match="--array"):
         parse_array(text)
-
-
-def test_combinations():
-    assert list(combinations([["a", "b"], ["1"]])) == [("a", "1"), ("b", "1")]
-    for groups in ([["a"], []], [["a"] * 1000] * 3):
-        with pytest.raises(FarmError, match=":::"):
-            combinations(groups)

@@ -9,8 +9,10 @@ import sys
 import pytest
 from harness import wait_until
 
+from fsdispatch.errors import FarmError
 from fsdispatch.swarm.recipe import Recipe
 from fsdispatch.swarm.slurm import Slurm
+from fsdispatch.swarm.ssh import read_hosts
 
 AWKWARD = "-a b'c\"$(touch x)`touch x`;\n#$ -h\\"
 
@@ -111,3 +113,26 @@ def test_completion(site, shell):
         "COMP_CWORD": "--lea" if shell == "fish" else "4",
     }
     assert "--leave-free" in site.run(env=env).out
+
+
+@pytest.mark.parametrize(
+    ("text", "hosts"),
+    [
+        ("a\r\n\n# off\nann@b # hers\n", {"a": None, "ann@b": None}),
+        ("a slots=4 max_slots=8\nb max-slots=2\nc slots=0", {"a": 4, "b": None}),
+        ("a:4\n10.0.0.2:2:ifhn=ib0\na:1", {"a": 5, "10.0.0.2": 2}),
+        ("a\na\nb\nb\na", {"a": 3, "b": 2}),
+        ("a 4 all.q@a UNDEFINED", {"a": 4}),
+        ("fe80::1\nfe80::2 slots=2", {"fe80::1": None, "fe80::2": 2}),
+    ],
+)
+def test_host_files(text, hosts):
+    assert read_hosts(text, "hosts") == hosts
+
+
+def test_a_host_file_sets_each_hosts_slots(site):
+    site.write("hosts", "a slots=3\nb\n")
+    shown = site.run("swarm", "ssh", "start", "--hosts", "hosts", "--dry-run").out
+    assert re.findall(r"-- (\w+) bash|--slots=(\d+)", shown) == [("a", ""), ("", "3"), ("b", "")]
+    with pytest.raises(FarmError, match="hosts, line 2: 'b c' is not a host"):
+        read_hosts("a\nb c", "hosts")

@@ -13,6 +13,8 @@ INPUTS is one of:
   FOLDER            one task per script, or per file with --command
   FILE or -         one task per line: a shell command, or a value
   ::: a b ::: 1 2   one task per combination
+  ::: a b :::+ 1 2  one task per pair
+  :::: FILE         like :::, with the file's lines as values
 Typing the same command again resumes it."""
 
 _notify_option = click.option(

@@ -20,6 +20,11 @@ from fsdispatch.views.text import DataStream, inert, say
 def perform(verb: JobVerb, given: dict[str, Any]) -> int:
     check_options(given)
     order = order_from(given)
+    if given.get("slots") == 0 and not given["dry_run"]:
+        say(
+            "With -j 0 no task runs on this machine, so the job waits for other slaves. "
+            "To use all the cores here, leave -j out."
+        )
     if len(order.inputs) == 1 and order.inputs[0].lower().endswith(".toml"):
         from fsdispatch.cli import flows
 

@@ -2,13 +2,17 @@
 
 import re
 from collections.abc import Callable
+from itertools import islice
 from typing import Any, TypeVar
 
 import click
 
+from fsdispatch.errors import FarmError
+
 F = TypeVar("F", bound=Callable[..., Any])
 _NEGATIVE_NUMBER = re.compile(r"-\.?\d.*")
-_SHIELD = "\0"  # No real argument can hold it.
+_SWEEP_SEPARATOR = re.compile(r"::::?\+?")
+_PROGRAM_OPTIONS = ("--command", "--filter")
 
 
 class _Amount(click.ParamType[float]):
@@ -42,21 +46,78 @@ MAX_SLOTS = 1024
 
 
 class JobCommand(click.Command):
-    """Lets negative numbers follow `:::`, where they would otherwise pass for options."""
+    """Lets the values after `:::` begin with a dash, where click would take them for options."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        valued = {o for p in self.params if not getattr(p, "is_flag", False) for o in p.opts}
-        shielded = [
-            _SHIELD + word
-            if _NEGATIVE_NUMBER.fullmatch(word)
-            and ":::" in args[:index]
-            and args[index - 1] not in valued
-            else word
-            for index, word in enumerate(args)
-        ]
-        rest = super().parse_args(ctx, shielded)
-        ctx.params["inputs"] = [word.removeprefix(_SHIELD) for word in ctx.params["inputs"] or ()]
-        return rest
+        start = next((n for n, word in enumerate(args) if _SWEEP_SEPARATOR.fullmatch(word)), None)
+        if start is None or "--" in args[:start] or ctx.resilient_parsing:
+            return super().parse_args(ctx, args)
+        takes_value = {
+            name: not param.is_flag
+            for param in self.get_params(ctx)
+            if isinstance(param, click.Option)
+            for name in param.opts
+        }
+        options, values = _split_sweep(args[:start], args[start:], takes_value)
+        return super().parse_args(ctx, [*options, "--", *values])
+
+
+def _option_name(word: str) -> str:
+    return "-j" if re.fullmatch(r"-j\d+", word) else word.partition("=")[0]
+
+
+def _split_sweep(
+    before: list[str], words: list[str], takes_value: dict[str, bool]
+) -> tuple[list[str], list[str]]:
+    """Separate our options from a sweep's values, and refuse a word that could be either.
+
+    An option may follow the values where it cannot be one of them: after commands or file names,
+    which never begin with a dash, or as two words, such as `--cpus 4`, after values that have none.
+    """
+    has_program = any(_option_name(word) in _PROGRAM_OPTIONS for word in before + words)
+    lacks_program = not any(_option_name(word) in _PROGRAM_OPTIONS for word in before)
+    options, values = list(before), list[str]()
+    first_option, group_start = "", 0
+    remaining = iter(words)
+    for word in remaining:
+        name = _option_name(word)
+        if _SWEEP_SEPARATOR.fullmatch(word):
+            first_option, group_start = "", len(values)
+            values.append(word)
+        elif word == "--":
+            raise _option_or_value(word)
+        elif name in takes_value and not _NEGATIVE_NUMBER.fullmatch(word):
+            argument = list(islice(remaining, int(word == name and takes_value[name])))
+            separator, *group = values[group_start:]
+            is_option = (
+                first_option
+                or not has_program
+                or separator.startswith("::::")
+                or (lacks_program and name in _PROGRAM_OPTIONS)
+                or (argument and group and not any(map(_looks_like_option, group + argument)))
+            )
+            if not is_option:
+                raise _option_or_value(word)
+            first_option = first_option or word
+            options += [word, *argument]
+        elif _looks_like_option(word) and (first_option or not has_program):
+            options.append(word)  # It is mistyped, and click will say so.
+        elif first_option:
+            raise _option_or_value(first_option)
+        else:
+            values.append(word)
+    return options, values
+
+
+def _looks_like_option(word: str) -> bool:
+    return word.startswith("-") and word != "-" and not _NEGATIVE_NUMBER.fullmatch(word)
+
+
+def _option_or_value(word: str) -> FarmError:
+    return FarmError(
+        f"{word} after ::: could be a value or an option of fsdispatch. Put options before the "
+        "first :::. If it is a value, also put -- there, as in --command 'make {}' -- ::: -j1 -j2."
+    )
 
 
 def _all_of(*decorators: Callable[[F], F]) -> Callable[[F], F]:

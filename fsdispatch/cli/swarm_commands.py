@@ -160,7 +160,7 @@ _SSH = [
         "hosts_file",
         type=click.Path(exists=True, dir_okay=False),
         metavar="FILE",
-        help="More hosts, one on each line.",
+        help="More hosts, one on each line, as in an MPI host file.",
     ),
     _slots("all"),
     click.option("--when-idle", is_flag=True, help="Take work only while the machine is quiet."),

@@ -24,7 +24,7 @@ from fsdispatch.swarm.kinds import BATCH_SYSTEMS
 from fsdispatch.swarm.launcher import Call, Launcher, Member
 from fsdispatch.swarm.recipe import Recipe
 from fsdispatch.swarm.scaling import Limits, Scaler, in_brief
-from fsdispatch.swarm.ssh import Ssh, check_host
+from fsdispatch.swarm.ssh import Ssh, check_host, read_hosts
 from fsdispatch.system.host import Host
 from fsdispatch.views.text import DataStream, duration, plural, say, table
 
@@ -147,20 +147,20 @@ def _prepare(given: Given) -> tuple[Farm | None, Recipe]:
     )
 
 
-def _hosts(given: Given) -> list[str]:
-    hosts = list(given["hosts"])
+def _hosts(given: Given) -> dict[str, int | None]:
+    hosts: dict[str, int | None] = dict.fromkeys(given["hosts"])
     if given["hosts_file"]:
         text = Path(given["hosts_file"]).read_text("utf-8-sig", "replace")
-        hosts += filter(None, (line.partition("#")[0].strip() for line in text.splitlines()))
+        hosts |= read_hosts(text, given["hosts_file"])
     if not hosts or any(host.isdigit() for host in hosts):
         raise FarmError("Name the machines, as in `fsdispatch swarm ssh start lab01 lab02`.")
-    return list(dict.fromkeys(map(check_host, hosts)))
+    return {check_host(host): slots for host, slots in hosts.items()}
 
 
 def _start_over_ssh(given: Given, *, top_up: bool) -> int:
     hosts = _hosts(given)
     farm, recipe = _prepare(given)
-    ssh = Ssh(recipe)
+    ssh = Ssh(recipe, hosts)
     if given["dry_run"]:
         return _preview([ssh.submission(host) for host in hosts])
     assert farm
@@ -181,7 +181,7 @@ def _start_over_ssh(given: Given, *, top_up: bool) -> int:
 
 
 def _scale(kind: str, given: Given) -> int:
-    hosts = _hosts(given) if kind == Ssh.kind else []
+    hosts = _hosts(given) if kind == Ssh.kind else {}
     if given.get("count") or not (most := given["max"] or len(hosts)):
         raise FarmError("--auto takes a limit, not a count. Write it like --auto --max 20.")
     if hosts and not given["slots"]:

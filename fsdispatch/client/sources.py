@@ -8,7 +8,6 @@ import shlex
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from hashlib import file_digest
-from io import BufferedReader
 from itertools import chain
 from typing import Literal, NamedTuple
 from zlib import crc32
@@ -18,8 +17,16 @@ from fsdispatch.actions.scripts import is_script, script_command
 from fsdispatch.actions.stamps import content_stamp
 from fsdispatch.actions.template import Template
 from fsdispatch.client.inputs import sweeps
+from fsdispatch.client.inputs.commands import DIRECTIVE, read_commands
 from fsdispatch.client.inputs.folder import FolderScan, FoundFile
-from fsdispatch.client.inputs.lines import BATCH_BYTES, BATCH_LINES, read_lines
+from fsdispatch.client.inputs.lines import (
+    BATCH_BYTES,
+    BATCH_LINES,
+    is_stream,
+    name_of,
+    opened,
+    read_lines,
+)
 from fsdispatch.client.inputs.named_files import NamedFiles
 from fsdispatch.client.inputs.table import read_table
 from fsdispatch.client.stamping import ProgramStamper
@@ -27,9 +34,8 @@ from fsdispatch.core.messages import FIELD_SEPARATOR, Batch
 from fsdispatch.core.spec import Action, JobSpec, Source, Terms
 from fsdispatch.errors import FarmError
 from fsdispatch.share.farm import Farm
-from fsdispatch.system.files import PatientFile, is_smb, list_afresh
+from fsdispatch.system.files import is_smb, list_afresh
 
-SWEEP = ":::"
 SAMPLE_SIZE = 16
 
 
@@ -56,6 +62,11 @@ class Order(NamedTuple):
     def has_inputs(self) -> bool:
         return bool(self.inputs) or self.array is not None or self.table is not None
 
+    @property
+    def has_program(self) -> bool:
+        """Whether the inputs are values for a program, and not commands or scripts themselves."""
+        return bool(self.command or self.filter)
+
 
 class JobSource:
     def __init__(self, order: Order) -> None:
@@ -75,7 +86,6 @@ class JobSource:
         command = order.command or order.filter or ""
         self._stamper = ProgramStamper(command, self.template, self.columns, self.values)
         self._opening = next(self._groups, [])
-        self._refuse_a_script()
         if not self._opening and self.kind not in ("folder", "stdin"):
             raise FarmError(f"{self.path} holds no tasks. Add some, or name another file.")
 
@@ -134,7 +144,7 @@ class JobSource:
     def _open(self) -> tuple[Source, Iterator[list[bytes]]]:
         order = self.order
         given = [order.array is not None, order.table is not None, bool(order.inputs)]
-        several_paths = len(order.inputs) > 1 and order.inputs[0] != SWEEP
+        several_paths = len(order.inputs) > 1 and order.inputs[0] not in sweeps.SEPARATORS
         if sum(given) != 1 or several_paths:
             raise FarmError(
                 "Give one source of inputs: a folder, a file, - for standard input, --array, "
@@ -147,24 +157,21 @@ class JobSource:
             header, rows = read_table(order.table)
             self.path, self.columns, self.width = order.table, tuple(header), len(header)
             return "table", _grouped(rows, _as_saved)
-        if order.inputs[0] == SWEEP:
-            return "sweep", self._open_sweep()
+        if order.inputs[0] in sweeps.SEPARATORS:
+            self.width, combinations = sweeps.parse_sweep(order.inputs, self._values_in)
+            return "sweep", _grouped(combinations)
         return self._open_path(order.inputs[0])
 
-    def _open_sweep(self) -> Iterator[list[bytes]]:
-        lists: list[list[str]] = []
-        for word in self.order.inputs:
-            if word == SWEEP:
-                lists.append([])
-            else:
-                lists[-1].append(word)
-        self.width = len(lists)
-        return _grouped(sweeps.combinations(lists))
+    def _values_in(self, path: str) -> list[str]:
+        values = [os.fsdecode(line) for batch in self._lines(path) for line in batch]
+        if not values:
+            raise FarmError(f"{name_of(path)} holds no values. Add some, or name another file.")
+        return values
 
     def _open_path(self, path: str) -> tuple[Source, Iterator[list[bytes]]]:
         order = self.order
         if path == "-":
-            return "stdin", self._lines(0, "standard input")
+            return "stdin", self._lines(path)
         try:
             mode = os.stat(path).st_mode
         except OSError as error:
@@ -173,15 +180,16 @@ class JobSource:
                 "Check the path, and that the share is mounted."
             ) from None
         if not stat.S_ISDIR(mode):
-            if not stat.S_ISREG(mode):
-                return "stdin", self._lines(path, path)
+            if is_stream(path):
+                return "stdin", self._lines(path)
             self.path = path
-            sweeps.check_count(sum(map(len, self._lines(path, path))), path)
-            return "list", self._lines(path, path)
+            self._refuse_a_script(path)
+            sweeps.check_count(sum(map(len, self._lines(path))), path)
+            return "list", self._lines(path)
         self.path = path
         self.scan = FolderScan(
             path,
-            scripts_only=not (order.command or order.filter),
+            scripts_only=not order.has_program,
             interpreter_given=order.interpreter is not None,
             globs=order.globs,
             recursive=order.recursive,
@@ -192,14 +200,12 @@ class JobSource:
             _refuse_case_twins(path, [file.name for file in found])
         return "folder", self._note_found(found)
 
-    def _lines(self, file: str | int, name: str) -> Iterator[list[bytes]]:
-        try:
-            with BufferedReader(PatientFile(file, closefd=isinstance(file, str))) as stream:
-                yield from read_lines(stream, name, null=self.order.null)
-        except OSError as error:
-            raise FarmError(
-                f"Cannot read {name}: {error.strerror}. Check its permissions."
-            ) from None
+    def _lines(self, path: str) -> Iterator[list[bytes]]:
+        with opened(path) as stream:
+            if self.order.has_program or self.order.null:
+                yield from read_lines(stream, name_of(path), null=self.order.null)
+            else:
+                yield from read_commands(stream, name_of(path))
 
     def _note_found(self, found: list[FoundFile]) -> Iterator[list[bytes]]:
         self._file_stamps.update((os.fsencode(file.name), file.stamp) for file in found)
@@ -216,10 +222,10 @@ class JobSource:
             raise FarmError("--glob, --recursive and --interpreter go with a folder. Name one.")
         if order.interpreter:
             script_command("", b"", order.interpreter)  # Raises if it cannot be split into words.
-        runs_scripts = self.kind == "folder" and not (order.command or order.filter)
+        runs_scripts = self.kind == "folder" and not order.has_program
         if order.preload and not runs_scripts:
             raise FarmError("--preload goes with a folder of Python scripts. Name one.")
-        if order.command or order.filter:
+        if order.has_program:
             return "command" if order.command else "filter"
         if self.kind in ("array", "table") or self.width > 1:
             raise FarmError("Say what to do with these values, as in --command './simulate {}'.")
@@ -251,14 +257,18 @@ class JobSource:
         with open(self.path, "rb") as file:
             return (crc32(file_digest(file, "sha256").digest()),)
 
-    def _refuse_a_script(self) -> None:
+    def _refuse_a_script(self, path: str) -> None:
         """Its lines would run one by one and out of order, each in a shell of its own."""
-        if self.kind != "list" or self.action != "shell" or not self._opening:
+        if self.order.has_program:
             return
-        folder, name = os.path.split(str(self.path))
-        if is_script(name.lower().removesuffix(".sh"), self._opening[0]):
+        with opened(path) as stream:
+            head = next(read_lines(stream, path, null=self.order.null), None)
+        if not head or any(map(DIRECTIVE.match, head)):  # Reading the commands names a directive.
+            return
+        folder, name = os.path.split(path)
+        if is_script(name.lower().removesuffix(".sh"), head[0]):
             raise FarmError(
-                f"{self.path} is a script, not a list of commands. To run it as one task, give its "
+                f"{path} is a script, not a list of commands. To run it as one task, give its "
                 f"folder: {shlex.join([folder or '.', '--glob', name])}. If each line is a "
                 "command of its own, save them as a .txt file with no #! line."
             )

@@ -1,7 +1,7 @@
 """Slaves started over SSH. Each runs in the background, so no connection stays open."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from fsdispatch.errors import FarmError
@@ -11,6 +11,35 @@ from fsdispatch.swarm.recipe import SHELL, Recipe
 CONNECTIONS = 8  # Below sshd's default MaxStartups, in case all go through one jump host.
 _GREETING = "fsdispatch: the script has arrived"
 _HOST = re.compile(r"[\w\[][\w.@:%/\[\]-]*", re.ASCII)
+
+# After the host, Open MPI has `slots=4`, MPICH has `:4` and `:ifhn=name`, and Grid Engine's
+# PE_HOSTFILE has a count, a queue and a binding. An IPv6 address has colons of its own.
+_HOST_LINE = re.compile(
+    r"(?:(?P<name>[^\s:]+)(?::(?P<count>\d+))?(?::\w+=\S+)?|(?P<address>\S+))"
+    r"(?:(?:\s+(?:slots\s*=\s*(?P<slots>\d+)|[\w-]+\s*=\s*\S+))*"
+    r"|\s+(?P<granted>\d+)(?:\s+\S+@\S+\s+\S+)?)"
+)
+
+
+def read_hosts(text: str, file: str) -> dict[str, int | None]:
+    """The hosts of a plain list or an MPI host file, each with its slots if the file gives them."""
+    counts: dict[str, list[str | None]] = {}
+    for number, line in enumerate(text.splitlines(), start=1):
+        if entry := line.partition("#")[0].strip():
+            match = _HOST_LINE.fullmatch(entry)
+            if not match:
+                raise FarmError(
+                    f"{file}, line {number}: {entry!r} is not a host. Give one on each line, "
+                    "like lab07, ann@lab07, lab07:4 or lab07 slots=4."
+                )
+            count = match["count"] or match["slots"] or match["granted"]
+            counts.setdefault(match["name"] or match["address"], []).append(count)
+    # PBS_NODEFILE names a host once for each of its slots.
+    slots = {
+        host: None if given == [None] else sum(int(count or 1) for count in given)
+        for host, given in counts.items()
+    }
+    return {host: count for host, count in slots.items() if count != 0}
 
 
 def check_host(host: str) -> str:
@@ -26,15 +55,21 @@ class Ssh:
     kind = "ssh"
 
     def __init__(
-        self, recipe: Recipe, hosts: Sequence[str] = (), taken: Callable[[], set[str]] = set
+        self,
+        recipe: Recipe,
+        hosts: Mapping[str, int | None] | None = None,
+        taken: Callable[[], set[str]] = set,
     ) -> None:
+        """`hosts` gives the slots of each, where they are known. The recipe's take precedence."""
         self.recipe = recipe
-        self._hosts = list(dict.fromkeys(hosts))
+        self._slots = hosts or {}
+        self._hosts = list(self._slots)
         self._taken = taken
 
     def submission(self, host: str) -> Call:
         arguments = ["--background", f"--origin={origin(self.kind, host)}"]
-        arguments += [f"--slots={self.recipe.slots}"] if self.recipe.slots else []
+        if slots := self.recipe.slots or self._slots.get(host):
+            arguments.append(f"--slots={slots}")
         recipe = self.recipe._replace(setup=(f"echo {_GREETING}", *self.recipe.setup))
         # A script on the input needs no quoting for the login shell, whichever that is.
         return Call(self._ssh(host, SHELL, "-s"), recipe.script(*arguments))

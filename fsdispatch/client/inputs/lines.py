@@ -1,21 +1,53 @@
 """Streams a list with one input on each line."""
 
+import os
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedReader
 from typing import BinaryIO
 
 from fsdispatch.errors import FarmError
+from fsdispatch.system.files import PatientFile
 
 MAX_LINE_BYTES = 1024 * 1024
 BATCH_LINES = 4096
 BATCH_BYTES = 256 * 1024
 
 
+def name_of(path: str) -> str:
+    return "standard input" if path == "-" else path
+
+
+def is_stream(path: str) -> bool:
+    """Whether the input can be read only once, or has no folder where results could go."""
+    return path in ("-", "/dev/stdin") or path.startswith("/dev/fd/") or not os.path.isfile(path)
+
+
+@contextmanager
+def opened(path: str) -> Iterator[BinaryIO]:
+    """Open a file, a pipe, or standard input for `-`."""
+    try:
+        with BufferedReader(PatientFile(0 if path == "-" else path, closefd=path != "-")) as stream:
+            yield stream
+    except OSError as error:
+        raise FarmError(
+            f"Cannot read {name_of(path)}: {error.strerror}. Check its path and permissions."
+        ) from None
+
+
 def read_lines(stream: BinaryIO, name: str, *, null: bool = False) -> Iterator[list[bytes]]:
     """Yield batches of inputs as they arrive. With `null`, NUL ends each and nothing is dropped."""
-    for lines in _null_separated(stream, name) if null else _text_lines(stream, name):
-        for start in range(0, len(lines), BATCH_LINES):
-            yield lines[start : start + BATCH_LINES]
+    if null:
+        blocks = _null_separated(stream, name)
+    else:
+        blocks = (list(filter(bytes.strip, lines)) for _, lines, _ in numbered_blocks(stream, name))
+    for lines in blocks:
+        yield from in_batches(lines)
+
+
+def in_batches(inputs: list[bytes]) -> Iterator[list[bytes]]:
+    return (inputs[start : start + BATCH_LINES] for start in range(0, len(inputs), BATCH_LINES))
 
 
 def _chunks(stream: BinaryIO) -> Iterator[bytes]:
@@ -36,7 +68,8 @@ def _null_separated(stream: BinaryIO, name: str) -> Iterator[list[bytes]]:
         yield [unfinished]
 
 
-def _text_lines(stream: BinaryIO, name: str) -> Iterator[list[bytes]]:
+def numbered_blocks(stream: BinaryIO, name: str) -> Iterator[tuple[int, list[bytes], bytes]]:
+    """As lines arrive, yield the number of the first, all of them, and the bytes that held them."""
     unfinished, count, after_return = b"", 0, False
     for chunk in _chunks(stream):
         block = unfinished + (chunk.removeprefix(b"\n") if after_return else chunk)
@@ -47,12 +80,12 @@ def _text_lines(stream: BinaryIO, name: str) -> Iterator[list[bytes]]:
         lines = block.splitlines()
         _check_length(lines[0], f"{name}, line {count + 1}")
         unfinished = b"" if block.endswith((b"\n", b"\r")) else lines.pop()
-        count += len(lines)
         if BOM_UTF8 in block:  # on any line, since lists get joined with cat
             lines = [line.removeprefix(BOM_UTF8) for line in lines]
-        yield list(filter(bytes.strip, lines))
-    if (last := unfinished.removeprefix(BOM_UTF8)).strip():
-        yield [last]
+        yield count + 1, lines, block
+        count += len(lines)
+    if unfinished:
+        yield count + 1, [unfinished.removeprefix(BOM_UTF8)], unfinished
 
 
 def _check_length(first_line: bytes, where: str) -> None:

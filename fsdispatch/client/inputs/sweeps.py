@@ -3,11 +3,12 @@
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from fsdispatch.errors import FarmError
 
 MAX_TASKS = 100_000_000
+SEPARATORS = (":::", ":::+", "::::", "::::+")
 
 _RANGE = re.compile(r"([0-9]{1,18})(?: *- *([0-9]{1,18})(?: *: *([0-9]{1,18}))?)?")
 
@@ -19,12 +20,38 @@ def parse_array(text: str) -> Iterator[str]:
     return (str(number).zfill(digits) for numbers, digits in ranges for number in numbers)
 
 
-def combinations(groups: list[list[str]]) -> Iterator[tuple[str, ...]]:
-    """One value from each group, in every way, with the last group changing fastest."""
-    if not groups or not all(groups):
-        raise FarmError("A ::: has no values after it. Give some, as in ::: a b ::: 1 2.")
-    check_count(math.prod(map(len, groups)), "Combining the ::: values")
-    return itertools.product(*groups)
+def parse_sweep(
+    words: Sequence[str], read_file: Callable[[str], list[str]]
+) -> tuple[int, Iterator[tuple[str, ...]]]:
+    """How many values each input has, and the inputs, with the last group changing fastest.
+
+    As in GNU parallel, `:::` is followed by values, `::::` by files that each hold a group of
+    values, and a `+` pairs a group with the one before it.
+    """
+    paired_groups: list[list[list[str]]] = []
+    starts = [at for at, word in enumerate(words) if word in SEPARATORS]
+    for start, end in itertools.pairwise([*starts, len(words)]):
+        separator, given = words[start], list(words[start + 1 : end])
+        if not given:
+            raise FarmError(
+                f"A {separator} has no values after it. Give some, as in ::: a b :::: values.txt."
+            )
+        for group in map(read_file, given) if separator.startswith("::::") else [given]:
+            if not (separator.endswith("+") and paired_groups):
+                paired_groups.append([])
+            elif len(group) != len(paired_groups[-1][0]):
+                raise FarmError(
+                    f"{separator} pairs a group of {len(paired_groups[-1][0])} with a group of "
+                    f"{len(group)}, so some values would be left out. Give both as many values, "
+                    f"or write {separator[:-1]} for every combination."
+                )
+            paired_groups[-1].append(group)
+    check_count(math.prod(len(groups[0]) for groups in paired_groups), "Combining the ::: values")
+    width = sum(map(len, paired_groups))
+    if width == len(paired_groups):
+        return width, itertools.product(*(groups[0] for groups in paired_groups))
+    pairs = itertools.product(*(zip(*groups, strict=True) for groups in paired_groups))
+    return width, (sum(each, ()) for each in pairs)
 
 
 def _parse_range(part: str, text: str) -> tuple[range, int]:
