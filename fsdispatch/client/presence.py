@@ -43,7 +43,7 @@ def live_clients(farm: Farm, host: Host, names: list[str]) -> set[str]:
     while sizes.keys() - live and host.now() < deadline:
         host.sleep(0.1)
         with suppress(FileNotFoundError):
-            live.update(name for name in sizes if feeds.stored_bytes(farm, name) > sizes[name])
+            live.update(name for name in sizes if feeds.has_grown(farm, name, sizes[name]))
     return live
 
 

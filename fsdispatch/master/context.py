@@ -41,7 +41,7 @@ class Context:
     def trouble(self, error: OSError) -> None:
         """Mention a failure that will be retried. Not in the ledger, which may be its cause."""
         now, cause = self.host.now(), error.strerror or str(error)
-        if now >= self._troubles.get(cause, now):
+        if now >= self._troubles.get(cause, now) and not self.farm.seems_deleted():
             self._troubles[cause] = now + REPEAT_TROUBLE_SECONDS
             log.warning(
                 "The master cannot use %s: %s. It keeps trying.",

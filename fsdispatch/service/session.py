@@ -22,6 +22,7 @@ from fsdispatch.system.host import Host
 
 log = logging.getLogger("fsdispatch")
 POLL_SECONDS = 0.2
+FARM_CHECK_SECONDS = 1.0
 
 
 class Session(Service):
@@ -43,6 +44,7 @@ class Session(Service):
         self._queued: SimpleQueue[Request] = SimpleQueue()
         self._wake = threading.Event()
         self._last_activity = self.host.now()
+        self._next_farm_check = self._last_activity + FARM_CHECK_SECONDS
         self._unwatch: Callable[[], None] | None = None
         if self._feed:
             self.state.spaces.listener = self._feed.name
@@ -155,6 +157,9 @@ class Session(Service):
             self._wake.set()
 
     def _step(self) -> None:
+        if self.host.now() >= self._next_farm_check:
+            self._next_farm_check = self.host.now() + FARM_CHECK_SECONDS
+            self.farm.require_not_deleted()
         try:
             self._apply(self._follower.read())
         except Rewritten:
@@ -200,7 +205,7 @@ class Session(Service):
             self._note(error)
 
     def _note(self, error: OSError) -> None:
-        if self.trouble is None:
+        if self.trouble is None and not self.farm.seems_deleted():
             log.warning(
                 "Cannot use %s: %s. Trying again.", error.filename or "the share", error.strerror
             )

@@ -78,14 +78,28 @@ class Writer:
 
 
 class Disk:
-    def __init__(self, *, local: bool) -> None:
+    def __init__(self, *, local: bool, smb_mount: str = "") -> None:
         self.local = local
+        # Samba tells no client of a write made on the server itself, so Linux would keep a file's
+        # old size for as long as it is polled. A direct read always asks the server.
+        self._direct_below = smb_mount and os.path.join(smb_mount, "")
+
+    @classmethod
+    def holding(cls, path: str) -> "Disk":
+        """The disk for a resolved path."""
+        if files.is_local_disk(path):
+            return cls(local=True)
+        return cls(local=False, smb_mount=files.mount_point(path) if files.is_smb(path) else "")
 
     def read(self, path: str, offset: int = 0, size: int = 1 << 16) -> bytes:
         """Up to `size` bytes, as the server has them now."""
 
+        def opener(path: str, flags: int) -> int:
+            is_direct = self._direct_below and path.startswith(self._direct_below)
+            return files.open_file(path, flags | (files.DIRECT if is_direct else 0))
+
         def read() -> bytes:
-            with open(path, "rb", buffering=0, opener=files.open_file) as file:
+            with open(path, "rb", buffering=0, opener=opener) as file:
                 if not self.local:
                     files.drop_cached_pages(file.fileno(), offset, size)
                 file.seek(offset)

@@ -14,6 +14,7 @@ from fsdispatch.errors import FarmError
 from fsdispatch.share import codec
 from fsdispatch.share.codec import Seal
 from fsdispatch.share.disk import FULL, TRANSIENT, Disk, Opening, Writer
+from fsdispatch.share.mount import Mount
 from fsdispatch.system import files
 
 FORMAT = 2
@@ -39,6 +40,8 @@ class Farm:
         self.disk = disk
         self.seal = Seal(manifest.id, key)
         self.key_file: str | None = None
+        self.mount: Mount | None = None
+        self._is_deleted = False
         self.file_mode = 0o660 if manifest.group else 0o600
         self.folder_mode = 0o2770 if manifest.group else 0o700
         if key:  # Others may look on and even write: nothing that they write will be believed.
@@ -96,7 +99,30 @@ class Farm:
 
     def will_pass(self, error: OSError) -> bool:
         """The share is full, unwell or away, so the call is worth repeating."""
-        return error.errno in FULL | TRANSIENT or not self.is_mounted()
+        return not self._is_deleted and (error.errno in FULL | TRANSIENT or not self.is_mounted())
+
+    def require_not_deleted(self) -> None:
+        """A share that is away comes back, but waiting for a deleted farm would never end."""
+        if self.mount and not self._is_deleted:
+            try:
+                found = self.disk.read(self.path(MANIFEST))
+            except OSError as error:
+                is_missing = isinstance(error, FileNotFoundError | NotADirectoryError)
+                self._is_deleted = self.mount.has_lost_farm(is_missing=is_missing)
+            else:
+                self.mount.has_lost_farm(is_missing=False)
+                with suppress(ValueError):
+                    self._is_deleted = codec.decode(found, Manifest).id != self.manifest.id
+        if self._is_deleted:
+            raise FarmError(
+                f"The farm at {self.root} was deleted or moved while in use. "
+                "Type the command again to start afresh, or name its new place with --flags."
+            )
+
+    def seems_deleted(self) -> bool:
+        """Errors are then not worth a warning, because `require_not_deleted` will explain them."""
+        self.require_not_deleted()
+        return self.mount is not None and self.mount.missing_since is not None
 
     def changed(self, name: str, writer: Callable[[str], None] | None = None) -> None:
         """Wake the other loops of this process. They would find out by polling anyway."""
@@ -106,15 +132,18 @@ class Farm:
 
     def place(self, path: str) -> Place:
         absolute = os.path.realpath(path)
-        return Place(absolute, files.path_from(self.root, absolute))
+        return Place(absolute, self._on_share(files.path_from(self.root, absolute)))
 
     def find(self, place: Place) -> str:
         """Where a user's path is on this machine."""
-        if place.relative is not None:
-            nearby = os.path.normpath(os.path.join(self.root, place.relative))
+        if relative := self._on_share(place.relative):
+            nearby = os.path.normpath(os.path.join(self.root, relative))
             if self.disk.exists(nearby) or not self.disk.exists(place.absolute):
                 return nearby
         return place.absolute
+
+    def _on_share(self, relative: str | None) -> str | None:
+        return relative if relative and (not self.mount or self.mount.holds(relative)) else None
 
 
 @lru_cache(1 << 14)

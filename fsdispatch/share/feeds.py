@@ -62,6 +62,11 @@ def stored_bytes(farm: Farm, feed: str) -> int:
     return farm.disk.size(farm.path(feed_file(feed)))
 
 
+def has_grown(farm: Farm, feed: str, size: int) -> bool:
+    """Only a read is sure to reach the server."""
+    return bool(farm.disk.read(farm.path(feed_file(feed)), size, 1))
+
+
 def read_author(farm: Farm, feed: str) -> ProcessId | None:
     first = read_requests(farm, feed, 0, size=1024)[:1]
     return first[0][1].process if first and isinstance(first[0][1], Alive) else None

@@ -63,7 +63,7 @@ class FlagFile:
 
     def _read(self) -> Flag | None:
         try:
-            return parse_flag(self._farm.disk.read(self._writer.path, 0, 2 * FLAG_BYTES))
+            return parse_flag(self._farm.disk.read(self._writer.path, 0, FLAG_BYTES))
         except FileNotFoundError:  # Someone deleted it.
             old, self._writer = self._writer, self._farm.open(self._name, "keep")
             old.close()  # Only now: the share may just be away, and others would get a delegation.

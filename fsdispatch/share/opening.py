@@ -14,12 +14,19 @@ from fsdispatch.errors import FarmError
 from fsdispatch.share.codec import Seal
 from fsdispatch.share.disk import FULL, Disk
 from fsdispatch.share.farm import FOLDERS, FORMAT, MANIFEST, Farm, Manifest
+from fsdispatch.share.mount import Mount
 from fsdispatch.system import files
 
 FARM_VARIABLE = "FSDISPATCH_FLAGS"
 KEY_VARIABLE = "FSDISPATCH_KEY_FILE"
 DEFAULT_ROOTS = ("flags", "/mnt/shared/flags")
 MIN_KEY_BYTES = 16
+_LIMITS = {
+    errno.EMFILE: "Raise the limit with `ulimit -n`, or use fewer slots with -j.",
+    errno.ENFILE: "This machine has reached its limit. Use fewer slots with -j.",
+    errno.EFBIG: "Raise the limit with `ulimit -f`.",
+    errno.ENOMEM: "Raise the limit with `ulimit -v`, or use fewer slots with -j.",
+}
 
 
 def is_farm(root: str) -> bool:
@@ -60,7 +67,7 @@ def open_farm(named: str | None, key_file: str | None = None) -> Farm:
             f"that the share is mounted; name another with --flags or ${FARM_VARIABLE}."
         )
     root = os.path.realpath(root)
-    disk = Disk(local=files.is_local_disk(root))
+    disk = Disk.holding(root)
     manifest = _read_manifest(disk, root)
     key_file = key_file or os.environ.get(KEY_VARIABLE)
     key = _read_key(key_file)
@@ -72,6 +79,7 @@ def open_farm(named: str | None, key_file: str | None = None) -> Farm:
             "Give the right key, or use this one for a new farm."
         )
     farm = Farm(root, manifest, disk, key)
+    farm.mount = Mount(root)
     farm.key_file = key_file and os.path.abspath(key_file)
     return farm
 
@@ -96,6 +104,8 @@ def explained(error: OSError, root: str) -> FarmError:
         remedy = "Mount the share for writing, or name a writable farm with --flags."
     elif error.errno in (errno.EACCES, errno.EPERM):
         remedy = "Check the permissions, or name a farm that you may write to with --flags."
+    elif error.errno in _LIMITS:
+        return FarmError(f"{error.strerror}. {_LIMITS[error.errno]}")
     else:
         remedy = "Check that the share is mounted and the path is right."
     return FarmError(f"Cannot use {error.filename or root}: {error.strerror}. {remedy}")

@@ -53,7 +53,7 @@ def _persist(farm: Farm, call: Callable[[], T]) -> Generator[float, None, T]:
         except OSError as error:
             if isinstance(error, FileExistsError) or not farm.will_pass(error):
                 raise
-            if not has_warned:
+            if not farm.seems_deleted() and not has_warned:
                 log.warning("Cannot use %s: %s. Trying again.", farm.root, error.strerror)
             has_warned = True
         yield RETRY_SECONDS

@@ -132,8 +132,11 @@ class SlaveLoop:
             self._try(self._beat, now)
             self._try(self._tidy, now)
             # A successor may die before it takes the flag. That is rare, and asking is dear on SMB.
-            if not self._beats % BEATS_PER_CHECK and slaves.has_successor(self._farm, self.who):
+            is_due = not self._beats % BEATS_PER_CHECK
+            if is_due and slaves.has_successor(self._farm, self.who):
                 self._give_way()
+            if is_due or self._troubles:
+                self._farm.require_not_deleted()
         if self._reported[1] == "left" and self._report.flushed == self._report.size:
             self.has_left = True
         due = min(self._next_look, self._next_beat)
@@ -181,7 +184,7 @@ class SlaveLoop:
             chore(now)
         except OSError as error:
             trouble = f"cannot use {error.filename or 'the share'}: {error.strerror}"
-            if not self._troubles:
+            if not self._troubles and not self._farm.seems_deleted():
                 log.warning("Slave %s %s. It keeps trying.", self.who.id, trouble)
             self._troubles[chore.__name__] = trouble
         else:

@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 OPEN_FLAGS: int = getattr(os, "O_BINARY", 0)
 SYNC_EACH_WRITE: int = getattr(os, "O_DSYNC", 0)
+DIRECT: int = getattr(os, "O_DIRECT", 0)
 NO_FOLLOW: int = getattr(os, "O_NOFOLLOW", 0)
 
 _LOCAL_KINDS = frozenset(
@@ -100,22 +101,34 @@ def path_from(start: str, path: str) -> str | None:
     return None
 
 
-def mount_of(path: str) -> tuple[str, str]:
-    """The kind of file system that holds `path`, and its mount options."""
+def _mount_holding(path: str) -> tuple[str, str, str]:
+    """The mount point, kind of file system and options for a resolved path."""
     import psutil
 
-    inside = os.path.join(os.path.realpath(path), "")
+    inside = os.path.join(path, "")
     mounts = [
-        mount
+        (mount.mountpoint, mount.fstype, mount.opts)
         for mount in psutil.disk_partitions(all=True)
         if inside.startswith(os.path.join(mount.mountpoint, ""))
     ]
-    mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    return (mount.fstype, mount.opts) if mount else ("unknown", "")
+    return max(reversed(mounts), key=lambda mount: len(mount[0]), default=(os.sep, "unknown", ""))
+
+
+def mount_point(path: str) -> str:
+    """Where the file system that holds a resolved path is mounted. Empty for a missing drive."""
+    if sys.platform == "win32":
+        drive = os.path.splitdrive(path)[0] + os.sep
+        return drive if os.path.exists(drive) else ""
+    return _mount_holding(path)[0]
+
+
+def mount_of(path: str) -> tuple[str, str]:
+    """The kind of file system that holds `path`, and its mount options."""
+    return _mount_holding(os.path.realpath(path))[1:]
 
 
 def is_smb(path: str) -> bool:
-    """Of a folder that holds two names which differ only in case, as no Windows disk does."""
+    """On Windows any folder may be, and listing the drives to find out can take minutes."""
     return sys.platform == "win32" or mount_of(path)[0] in ("cifs", "smb3", "smbfs")
 
 

@@ -1,0 +1,34 @@
+"""The mount that holds a farm on this machine, and what it says about paths and missing files."""
+
+import os
+import time
+from functools import lru_cache
+
+from fsdispatch.system import files
+
+DELETED_AFTER_SECONDS = 5.0  # A server that has just started may show an empty share at first.
+
+
+class Mount:
+    def __init__(self, root: str) -> None:
+        self._root = root
+        self._point = files.mount_point(root)
+        self.missing_since: float | None = None
+        self.holds = lru_cache(256)(self._holds)
+
+    def _holds(self, relative: str) -> bool:
+        """Whether a path from the farm stays on the share. What lies beyond differs by machine."""
+        path = self._root
+        for part in relative.split("/"):
+            if part == ".." and path == self._point:
+                return False
+            path = os.path.normpath(os.path.join(path, part))
+        return files.mount_point(path) == self._point
+
+    def has_lost_farm(self, *, is_missing: bool) -> bool:
+        """Whether the farm has stayed missing for a while, although its share was mounted."""
+        if not is_missing or files.mount_point(self._root) != self._point:
+            self.missing_since = None
+            return False
+        self.missing_since = self.missing_since or time.monotonic()
+        return time.monotonic() - self.missing_since >= DELETED_AFTER_SECONDS
