@@ -53,7 +53,9 @@ def output(store: Store, job: Job, row: Row, stream: str) -> Iterator[bytes]:
         return
     farm, files, name = store.farm, store.files(job), os.fsdecode(row.input)
     path = files.spill(completion.slave, completion.ticket, row.task, stream, name)
-    if job.spec.results == "beside":
+    if in_farm := files.spill_in_farm(path):
+        path = in_farm
+    elif job.spec.results == "beside":
         path = _spill_or_published(farm, files, name, completion, stream, path)
     expected = outcome.detail.spilled[stream]
     # With a key, nothing is passed on before all of it is known to be genuine.

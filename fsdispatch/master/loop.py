@@ -17,6 +17,7 @@ from fsdispatch.master.journal import Journal
 from fsdispatch.master.publisher import Publisher
 from fsdispatch.master.roster import Roster
 from fsdispatch.share import masters
+from fsdispatch.share.disk import reserved_bytes
 from fsdispatch.share.farm import Farm
 from fsdispatch.system.host import Host
 
@@ -25,7 +26,6 @@ SHARE_HORIZON_SECONDS = 1.5
 REPLAN_SECONDS = 0.1
 CHORE_SECONDS = 1.0
 RETRY_SECONDS = 0.25
-LOW_SPACE_BYTES = 64 << 20
 
 
 class MasterLoop:
@@ -151,7 +151,7 @@ class MasterLoop:
     def _check_space(self) -> None:
         farm = self._context.farm
         free, total = farm.disk.space(farm.root)
-        floor = min(LOW_SPACE_BYTES, total // 20)
+        floor = reserved_bytes(total)
         if not self.state.low_space and free < floor:
             text = (
                 f"dispatch is paused: only {free >> 20} MB are free on the share. "

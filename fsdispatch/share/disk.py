@@ -30,9 +30,15 @@ _TRANSIENT_NAMES = (
 )
 TRANSIENT = frozenset(getattr(errno, name) for name in _TRANSIENT_NAMES if hasattr(errno, name))
 FULL = frozenset({errno.ENOSPC, errno.EDQUOT})
+UNWRITABLE = frozenset({errno.EACCES, errno.EPERM, errno.EROFS})
 _RETRY_DELAYS = (0.0, 0.01, 0.05, 0.2)
 _WRITING = os.O_RDWR | files.OPEN_FLAGS | files.NO_FOLLOW
 _OPENING_FLAGS = {"new": os.O_EXCL, "keep": 0, "replace": os.O_TRUNC}
+
+
+def reserved_bytes(total: int) -> int:
+    """The room that dispatch and large outputs leave free, so that results can still be stored."""
+    return min(64 << 20, total // 20)
 
 
 def _retrying(call: Callable[[], T]) -> T:

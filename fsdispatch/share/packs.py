@@ -2,7 +2,8 @@
 
 Each incarnation of a slave appends a job's results to one pack, which is never renamed: the
 ledger names the frames that count. Output that is large, or of a task that runs for long, goes
-to a spill file of its own, named after the attempt.
+to a spill file of its own, named after the attempt. A slave that may not write beside the inputs
+keeps both in the farm.
 """
 
 import errno
@@ -20,6 +21,7 @@ from fsdispatch.core.messages import FIELD_SEPARATOR, Batch, Detail, Emission, I
 from fsdispatch.core.records import Completed, Emitted
 from fsdispatch.core.spec import JobSpec, Location
 from fsdispatch.share import codec
+from fsdispatch.share.disk import UNWRITABLE, Writer
 from fsdispatch.share.farm import Farm, confined
 from fsdispatch.share.logs import Log, read_frame
 
@@ -36,10 +38,10 @@ class JobFiles:
         self.spec = spec
         self.source = farm.find(spec.path) if spec.path else ""
         packed = spec.results == "packed"
-        self.folder = f"{self.source}.results" if packed else farm.path(f"jobs/{token}")
+        self._farm_folder = farm.path(f"jobs/{token}")
+        self.folder = f"{self.source}.results" if packed else self._farm_folder
         # Beside a user's files, results are as open as that user's other files.
         self.file_mode = farm.file_mode if spec.results == "farm" or farm.manifest.group else None
-        self._folder_mode = farm.folder_mode if not packed or farm.manifest.group else None
         self._refreshed: set[str] = set()
 
     def refresh_beside(self, name: str) -> None:
@@ -50,20 +52,31 @@ class JobFiles:
             self._refreshed.add(folder)
 
     def create_log(self, writer: str, suffix: str = "pack") -> Log:
-        disk = self._farm.disk
-        with suppress(FileExistsError):
-            disk.make_folder(self.folder, self._folder_mode)
-            disk.sync_folder(os.path.dirname(self.folder))
-        if self.spec.results != "packed" and os.path.islink(self.folder):
-            raise OSError(errno.ELOOP, "The job's folder has become a link", self.folder)
-        base = f"{self.token}-{writer}.{suffix}"
-        file = disk.open(os.path.join(self.folder, base), "keep", self.file_mode)
-        disk.sync_folder(self.folder)
-        packed = self.spec.results == "packed"
-        return Log(self._farm, base if packed else f"jobs/{self.token}/{base}", file)
+        farm, base = self._farm, f"{self.token}-{writer}.{suffix}"
+        if self.spec.results == "packed":
+            try:
+                self._make_folder(self.folder, farm.folder_mode if farm.manifest.group else None)
+                return Log(farm, base, self._create(os.path.join(self.folder, base)))
+            except OSError as error:
+                if error.errno not in UNWRITABLE:
+                    raise
+        return Log(farm, f"jobs/{self.token}/{base}", self._create_in_farm(base))
+
+    def create_spill(self, slave: str, ticket: int, task: int, stream: str, name: str) -> Writer:
+        path = self.spill(slave, ticket, task, stream, name)
+        self.refuse_links(name)
+        try:
+            if self.spec.results == "packed":  # It is missing if the pack had to go to the farm.
+                self._make_folder(self.folder, None)
+            return self._create(path)
+        except OSError as error:
+            if error.errno not in UNWRITABLE:
+                raise
+        return self._create_in_farm(os.path.basename(path))
 
     def read_frame(self, at: Location) -> bytes:
-        path = os.path.join(self.folder, confined(at.file.rpartition("/")[2]))
+        folder, _, base = at.file.rpartition("/")
+        path = os.path.join(self._farm_folder if folder else self.folder, confined(base))
         return read_frame(self._farm, at, path)
 
     def spill(self, slave: str, ticket: int, task: int, stream: str, name: str = "") -> str:
@@ -72,6 +85,30 @@ class JobFiles:
         if self.spec.results != "beside":
             return os.path.join(self.folder, base)
         return os.path.join(os.path.dirname(self.task_file(name)), f".fsdispatch-{base}")
+
+    def spill_in_farm(self, spill: str) -> str | None:
+        """Where a stored spill is, if its slave had to keep it in the farm instead."""
+        path = os.path.join(self._farm_folder, os.path.basename(spill))
+        with suppress(FileNotFoundError):
+            if path != spill and self._farm.disk.size(path):
+                return path
+        return None
+
+    def _create_in_farm(self, base: str) -> Writer:
+        self._make_folder(self._farm_folder, self._farm.folder_mode)
+        if os.path.islink(self._farm_folder):
+            raise OSError(errno.ELOOP, "The job's folder has become a link", self._farm_folder)
+        return self._create(os.path.join(self._farm_folder, base))
+
+    def _make_folder(self, folder: str, mode: int | None) -> None:
+        with suppress(FileExistsError):
+            self._farm.disk.make_folder(folder, mode)
+            self._farm.disk.sync_folder(os.path.dirname(folder))
+
+    def _create(self, path: str) -> Writer:
+        writer = self._farm.disk.open(path, "keep", self.file_mode)
+        self._farm.disk.sync_folder(os.path.dirname(path))
+        return writer
 
     def task_file(self, name: str) -> str:
         if os.path.isabs(name) or ".." in name.replace(os.sep, "/").split("/"):

@@ -283,15 +283,24 @@ class SlaveLoop:
 
     def _report_results(self, now: float) -> None:
         vault = self._vault
-        vault.write_spills(everything=False)
+        self._stop_tasks_whose_output_is_lost(now)
+        vault.write_spills(now, everything=False)
         since = vault.waiting_since
         pressing = vault.is_heavy or self._bench.has_idle_core or bool(self.ending)
         due = since is not None and (pressing or now - since >= self._report_seconds)
         self._send_report(with_results=due or bool(self._bench.returned))
 
+    def _stop_tasks_whose_output_is_lost(self, now: float) -> None:
+        for ticket, task, reason in self._vault.lost_outputs():
+            assignment = self._bench.assignments.get(ticket)
+            if assignment and task in assignment.items:
+                self._bench.stop(ticket, [(task, task + 1)])
+                self._vault.fail(assignment, task, reason, now)
+
     def _send_report(self, *, with_results: bool = True) -> None:
         presence = self._presence
-        posted, finished = self._vault.store() if with_results or presence == "left" else ([], [])
+        is_due = with_results or presence == "left"
+        posted, finished = self._vault.store(self._host.now()) if is_due else ([], [])
         returned, self._bench.returned = self._bench.returned, []
         if posted or finished or returned or self._reported != (self._claimed, presence):
             self._report.add_line(Report(self._claimed, presence, posted, finished, returned))
@@ -323,7 +332,7 @@ class SlaveLoop:
         self._heartbeat.write(beat)
 
     def _tidy(self, now: float) -> None:
-        self._vault.write_spills(everything=True)  # For `show --follow`.
+        self._vault.write_spills(now, everything=True)  # For `show --follow`.
         if not self._holds_work and now - self._last_work > slaves.BEAT_SECONDS:
             self._vault.close_packs(set())
             self._store.batch.cache_clear()

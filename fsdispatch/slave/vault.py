@@ -1,7 +1,6 @@
 """Stores what slots return, and says what may be reported once it is safely on the share."""
 
-import os
-from contextlib import suppress
+from functools import partial
 
 from fsdispatch.core import ranges
 from fsdispatch.core.messages import (
@@ -15,12 +14,10 @@ from fsdispatch.core.messages import (
     Results,
 )
 from fsdispatch.share import codec
-from fsdispatch.share.codec import Seal
-from fsdispatch.share.disk import Disk, Writer
 from fsdispatch.share.farm import Farm
 from fsdispatch.share.logs import Log
-from fsdispatch.share.packs import JobFiles
 from fsdispatch.slave.bench import Assignment
+from fsdispatch.slave.output_file import OutputFile
 from fsdispatch.slot.protocol import Update
 
 FLUSH_BYTES = 1 << 20
@@ -39,36 +36,6 @@ class _Shelf:
         self.emitted: dict[int, list[Emission]] = {}
 
 
-class _Spill:
-    """One stream of one attempt, on its way to a file of its own."""
-
-    def __init__(self, path: str, files: JobFiles, task_name: str, seal: Seal) -> None:
-        self.check = seal.running_check()
-        self.path = path
-        self.unsynced = bytearray()  # Kept until synced: a full share may say so only then.
-        self.ended = False
-        self.error = ""
-        self._files = files
-        self._task_name = task_name
-        self._writer: Writer | None = None
-        self._size = 0
-
-    def write(self, disk: Disk) -> None:
-        if self.unsynced and not self.error:
-            if self._writer is None:
-                self._files.refuse_links(self._task_name)
-                self._writer = disk.open(self.path, "keep", self._files.file_mode)
-                disk.sync_folder(os.path.dirname(self.path))
-            self._writer.write(self._size, bytes(self.unsynced), sync=True)
-            self._size += len(self.unsynced)
-            self.check.update(self.unsynced)
-        self.unsynced.clear()
-
-    def close(self) -> None:
-        if self._writer:
-            self._writer.close()
-
-
 class Vault:
     def __init__(self, farm: Farm, slave: str) -> None:
         self.waiting_since: float | None = None  # When the oldest unstored result arrived.
@@ -76,7 +43,7 @@ class Vault:
         self._slave = slave
         self._packs: dict[str, Log] = {}
         self._shelves: dict[Assignment, _Shelf] = {}
-        self._spills: dict[tuple[int, int, str], _Spill] = {}
+        self._spills: dict[tuple[int, int, str], OutputFile] = {}
         self._bytes = 0
         self._finished: list[Finished] = []
         self._posted: list[Posted] = []
@@ -107,9 +74,9 @@ class Vault:
         ticket, results = assignment.number, update.results
         for task, stream, data in update.output:
             if (ticket, task, stream) not in self._spills:
-                files, name = assignment.files, assignment.names.get(task, "")
-                path = files.spill(self._slave, ticket, task, stream, name)
-                self._spills[ticket, task, stream] = _Spill(path, files, name, self._farm.seal)
+                attempt = self._slave, ticket, task, stream, assignment.names.get(task, "")
+                create = partial(assignment.files.create_spill, *attempt)
+                self._spills[ticket, task, stream] = OutputFile(self._farm, create)
             self._spills[ticket, task, stream].unsynced += data
         for task, detail in results.details.items():
             for stream in detail.spilled:
@@ -129,30 +96,42 @@ class Vault:
         self._bytes += sum(map(len, results.stdout)) + sum(map(len, results.values))
         self.waiting_since = now if self.waiting_since is None else self.waiting_since
 
-    def write_spills(self, *, everything: bool) -> None:
+    def write_spills(self, now: float, *, everything: bool) -> None:
+        """An OSError is raised only at the end, because a later file may give back some room."""
+        troubles = []
         for spill in self._spills.values():
             try:
                 if everything or spill.ended or len(spill.unsynced) >= SPILL_WRITE_BYTES:
-                    spill.write(self._farm.disk)
+                    spill.write(now)
             except OSError as error:
-                if self._farm.will_pass(error):
-                    raise
-                spill.error = f"its output could not be stored in {spill.path}: {error.strerror}"
+                troubles.append(error)
+        if troubles:
+            raise troubles[0]
+
+    def lost_outputs(self) -> list[tuple[int, int, str]]:
+        """The ticket, task and reason for each running task whose output cannot be stored."""
+        lost = ((key, each) for key, each in self._spills.items() if each.error and not each.ended)
+        return [(ticket, task, spill.error) for (ticket, task, _), spill in lost]
+
+    def fail(self, assignment: Assignment, task: int, reason: str, now: float) -> None:
+        """It goes into a frame of its own, which comes before any result that the slot may send."""
+        shelf = _Shelf()
+        shelf.results = assignment.failing([task], reason).results
+        self._pack(assignment, shelf)
+        self.waiting_since = now if self.waiting_since is None else self.waiting_since
 
     def discard(self, ticket: int) -> None:
         """Remove the output of a finished ticket's attempts that were killed."""
         for key, spill in list(self._spills.items()):
             if key[0] == ticket and not spill.ended:
                 del self._spills[key]
-                spill.close()
-                with suppress(OSError):
-                    self._farm.disk.remove(spill.path)
+                spill.remove()
 
-    def store(self) -> tuple[list[Posted], list[Finished]]:
+    def store(self, now: float) -> tuple[list[Posted], list[Finished]]:
         """Make all that has been added durable. After an OSError, call it again."""
         if self.waiting_since is None:
             return [], []
-        self.write_spills(everything=False)
+        self.write_spills(now, everything=False)
         while self._shelves:
             assignment = next(iter(self._shelves))
             self._pack(assignment, self._shelves.pop(assignment))
@@ -198,5 +177,5 @@ class Vault:
             spill.close()
             detail.spilled[stream] = spill.check.hexdigest()
             if spill.error:
-                detail.reason = spill.error.encode(errors="backslashreplace").decode()
+                detail.reason = spill.error
                 del detail.spilled[stream]
