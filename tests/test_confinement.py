@@ -42,9 +42,7 @@ def test_a_name_that_leads_outside_is_refused_wherever_it_is_used(site, farm, ou
     name, files = name.format(outside), folder_job(site, farm)
     who = slaves.Incarnation("01", 1)
     for use in (
-        lambda: beside.publish(
-            farm, files, beside.Publication(0, name, {}, None, None, list), "1-0"
-        ),
+        lambda: beside.read_summary(farm, files, name),
         lambda: files.spill("01.1", 1, 0, "out", name),
         lambda: files.spill(f"x/../{name}", 1, 0, "out", "a.sh"),
         lambda: folder_job(site, farm, token=name),

@@ -255,3 +255,62 @@ def test_a_ledger_that_outgrows_its_room_waits_for_more(site, mount):
     mount("-o", "remount,size=8m")
     assert run.finish().out.split() == [str(n) for n in range(1, 301)]
     assert accepted(site) == list(range(300))
+
+
+@pytest.mark.lab
+@pytest.mark.parametrize("printers", [1, 3])
+def test_tasks_that_fill_the_disk_fail_alone_and_give_the_room_back(site, mount, printers):
+    mount("-t", "tmpfs", "-o", "size=40m,mode=700", "tmpfs")
+    for n in range(printers):
+        site.write(f"tasks/a{n}.sh", "yes")
+    site.write("tasks/b.sh", "seq 300000")
+    site.run("run", "tasks", "-j", "3", status=1)
+    *failed, innocent = site.results()
+    assert all("its output filled the disk" in row["reason"] for row in failed)
+    assert (len(failed), innocent["stdout"][-7:]) == (printers, "300000\n")
+    assert shutil.disk_usage(site.path).used < 4 << 20
+
+
+def run_with_mounts(site, mounts, command):
+    """The mounts exist only for this command."""
+    return site.start_program("unshare", "--mount", "sh", "-ec", f"{mounts}; exec {command}")
+
+
+READ_ONLY_DATA = "mount --bind data data; mount -o remount,ro,bind data"
+
+
+@pytest.mark.lab
+@pytest.mark.parametrize("inputs", ["data --glob a.txt", "data/list.txt"])
+def test_a_slave_that_may_only_read_the_inputs_keeps_its_results_in_the_farm(site, inputs):
+    site.write("data/a.txt", "".join(f"{n}\n" for n in range(100_000)))
+    site.write("data/list.txt", "data/a.txt\n")
+    run_with_mounts(site, READ_ONLY_DATA, "fsdispatch slave -j 1")
+    site.run("master", *inputs.split(), "--command", "cat {}")
+    content = (site.path / "data/a.txt").read_text()
+    assert site.run("results").out == content
+    if "--glob" in inputs:
+        assert (site.path / "data/a.txt.out").read_text() == content
+
+
+@pytest.mark.lab
+def test_a_path_that_leaves_the_share_is_not_looked_for_beside_a_slaves_mount(site):
+    site.write("server/data/in.txt", "right\n")
+    site.write("mnt/data/in.txt", "unrelated\n")
+    for name in ("server/share", "mnt/shared"):
+        (site.path / name).mkdir()
+    run_with_mounts(
+        site, "mount --bind server/share mnt/shared", "fsdispatch slave --flags mnt/shared/flags"
+    )
+    master = "cd server/data; fsdispatch master --flags ../share/flags --command cat ::: in.txt"
+    site.start_program("sh", "-c", master).finish()
+    assert site.run("results", "--flags", "server/share/flags").out == "right\n"
+
+
+def test_every_command_ends_with_one_message_when_the_farm_is_deleted(site):
+    site.write("list.txt", f"{mark('ran')}; {AT_GATE}\n" * 4)
+    commands = [site.start("run", "list.txt", "-j", "1"), site.start("slave", "-j", "1")]
+    site.await_marks(2)
+    site.flags.rename(site.scratch / "deleted")
+    for command in commands:
+        assert "was deleted or moved while in use" in command.finish(2).err.splitlines()[-1]
+        assert "mounted" not in command.err

@@ -93,3 +93,69 @@ def test_run_also_runs_the_jobs_that_it_comes_after(site):
     site.run("submit", ":::", mark("first"), "--name", "first")
     site.run("run", ":::", mark("second"), "--after", "first")
     assert site.marks() == ["first", "second"]
+
+
+def contents(folder):
+    return {path.name: path.read_text() for path in folder.iterdir()}
+
+
+@pytest.mark.share
+def test_a_result_json_or_an_empty_out_of_the_user_or_the_task_is_kept(site):
+    site.write("d/task.sh", "echo 0.97 > task.sh.result.json; : > task.sh.out; echo said")
+    site.write("d/user.sh", f"{mark('user')}; echo said")
+    site.write("d/user.sh.result.json", '{"attempt": 1, "files": {}}')
+    theirs = contents(site.path / "d") | {"task.sh.result.json": "0.97\n", "task.sh.out": ""}
+    site.start("slave", "-j", "1", machine=2)
+    for _ in range(2):
+        site.run("master", "d", "--keep-slaves")
+        found = contents(site.path / "d")
+        assert theirs.items() <= found.items()
+        assert (found["task.sh.stdout"], found["user.sh.out"]) == ("said\n", "said\n")
+        assert json.loads(found["user.sh.fsdispatch.result.json"])["state"] == "done"
+    assert site.marks() == ["user"]
+    site.run("clean", "--all")
+    assert contents(site.path / "d") == theirs
+
+
+def test_results_that_were_edited_are_kept_when_the_task_runs_again(site):
+    site.write("d/a.sh", "seq 3")
+    site.run("run", "d")
+    summary = (site.path / "d/a.sh.result.json").read_text().replace("{", '{"note": "odd", ', 1)
+    edits = {"a.sh.result.json": summary, "a.sh.out": "1\n"}
+    for name, text in edits.items():
+        site.write(f"d/{name}", text)
+    site.run("run", "d", "--again")
+    assert (edits | {"a.sh.stdout": "1\n2\n3\n"}).items() <= contents(site.path / "d").items()
+
+
+def test_jobs_on_the_same_files_take_turns_and_others_in_the_folder_do_not_wait(site):
+    for name in ("sub/a.txt", "sub/b.txt", "c.dat"):
+        site.write(f"d/{name}", "")
+    site.start("master", "--watch")
+    site.start("slave", "-j", "4")
+    site.run("submit", "d/sub", "--command", f": {{}}; {mark('first')}; {AT_GATE}; echo A")
+    site.await_marks(2)
+    site.run("submit", "d", "--recursive", "--glob", "*.txt", "--command", ": {}; echo B")
+    site.run("submit", "d", "--glob", "*.dat", "--command", ": {}; echo C", "--wait")
+    assert "job 1 is at work on the same files" in site.run("show", "2.1").out
+    site.open_gate()
+    outputs = lambda: [path.read_text() for path in site.path.glob("d/sub/*.out")]  # noqa: E731
+    wait_until(lambda: outputs() == ["B\n", "B\n"], "the second job's outputs")
+
+
+def test_the_job_that_was_typed_last_owns_the_files_beside_an_input(site):
+    for name in "ab":
+        site.write(f"d/{name}.txt", "")
+    first = ["run", "d", "--command", "test {/} = a.txt -o -e fixed && echo A"]
+
+    def outputs():
+        return {path.name: path.read_text() for path in site.path.glob("d/*out")}
+
+    site.run(*first, status=1)
+    site.run("run", "d", "--command", ": {}; echo B")
+    site.write("fixed", "")
+    assert "has left the files of a later job" in site.run("retry", "1").err
+    assert outputs() == {"a.txt.out": "B\n", "b.txt.out": "B\n"}
+    assert site.run("results", "1").out == "A\nA\n"
+    site.run(*first)
+    assert outputs() == {"a.txt.out": "A\n", "b.txt.out": "A\n"}

@@ -79,7 +79,7 @@ def _spill_or_published(
         if os.path.basename(spill) in farm.disk.list(os.path.dirname(spill)):
             return spill
         found = beside.read_summary(farm, files, name)
-    published = found.paths.get(stream) or files.beside(name, stream)
+    published = beside.stream_paths(files, name, found).get(stream) or files.beside(name, stream)
     if found.attempt in (attempt, "") and farm.disk.exists(published):
         return published  # With no summary, its check will tell.
     raise FarmError(

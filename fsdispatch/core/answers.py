@@ -24,7 +24,8 @@ def answer(
         case messages.Submit(spec):
             return _open(state, feed, spec, present)
         case Batch() if job and lists and request.inputs:
-            if job.listing_start or (job.complete and job.spec.source == "folder"):
+            is_known = job.listing_start or (job.complete and job.spec.source == "folder")
+            if is_known or state.earlier_jobs_beside_files(job):
                 return job
             tasks = [(len(job.tasks), len(job.tasks) + len(request.inputs))]
             return records.TasksListed(job=job.number, at=at, tasks=tasks, links=request.links)
@@ -41,6 +42,8 @@ def answer(
 
 def _open(state: State, feed: str, spec: JobSpec, present: set[str]) -> records.FromFeed:
     job = job_to_resume(state, spec, present)
+    if job and spec.results == "farm" != job.spec.results:
+        job = None  # The folder that holds its results has become read-only.
     after = []
     for name in spec.terms.after:
         earlier = job_named(state, name)

@@ -37,6 +37,18 @@ def set_aside(state: State, job: Job, slave: Slave) -> str:
     return ""
 
 
+def jobs_ahead(state: State, job: Job) -> list[Job]:
+    """The jobs that must first finish with the same files. One that cannot go on is not awaited."""
+
+    def goes_on(other: Job) -> bool:
+        is_stuck = state.obstacle(other) or state.prerequisites(other)
+        return bool(other.tasks.counts[WAITING]) and not (is_stuck or lack_of_slaves(state, other))
+
+    behind = state.submissions[job.token].behind
+    others = state.earlier_jobs_beside_files(job) if behind else []
+    return [o for o in others if o.number in behind and (o.lanes or o.unpublished or goes_on(o))]
+
+
 def why_waiting(state: State, job: Job, task: int | None = None, *, has_master: bool = True) -> str:
     if obstacle := state.obstacle(job):
         remedy = "resume" if job.paused else "retry"
@@ -45,6 +57,8 @@ def why_waiting(state: State, job: Job, task: int | None = None, *, has_master: 
         return f"its job runs after job {earlier[0].number}, which has not ended"
     if not has_master:
         return NO_MASTER
+    if ahead := jobs_ahead(state, job):
+        return f"job {ahead[0].number} is at work on the same files, and goes first"
     if state.low_space:
         return state.low_space
     if task is not None and job.tasks[task] == BLOCKED and job.promises:

@@ -87,7 +87,8 @@ class Job:
         self.outlasted: dict[int, float] = {}  # How long a task had run when a wall time ended.
         self.refusals: dict[int, dict[str, str]] = {}  # Task, then slave, then reason.
         self.unpublished: set[int] = set()
-        self.superseded: dict[int, list[Completed]] = {}  # Whose files may still be beside it.
+        # Results whose files may still be beside a task. None is a failure with no output.
+        self.superseded: dict[int, list[Completed | None]] = {}
         self.emitted: list[Emitted] = []
         self.emitted_counts: dict[int, int] = {}
         self.stints: dict[str, Stint] = {}
@@ -255,12 +256,11 @@ class Job:
         for task in ranges.each(tasks):
             had_result = self.completion_of(task)
             if had_result:
-                if self.spec.results == "beside":
-                    self.superseded.setdefault(task, []).append(had_result)
                 self._completion_of[task] = -1
                 self.earlier[task] = _ONE_MORE[self.earlier[task]]
             had_failure = self.failures.pop(task, None) is not None
             if (had_result or had_failure) and self.spec.results == "beside":
+                self.superseded.setdefault(task, []).append(had_result)
                 self.unpublished.add(task)
             for notes in (self.retries_used, self.emitted_counts):
                 notes.pop(task, None)

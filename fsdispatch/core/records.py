@@ -69,6 +69,7 @@ class TasksListed(FromFeed, kw_only=True):
     tasks: Ranges  # The task for each input, in input order. Unknown numbers are new tasks.
     rerun: Ranges = []  # Known tasks whose results are out of date.
     links: list[Link] = []
+    behind: list[int] = []  # Earlier jobs that are at work beside some of the same files.
 
 
 class ListingClosed(FromFeed, kw_only=True):

@@ -6,7 +6,7 @@ covered wait again, and the master reads the requests they answered again.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import structs
 
@@ -24,6 +24,15 @@ QUICK_SECONDS = 5.0  # A task that fails sooner may have failed because of its m
 NOT_FOUND = 127  # The exit code that shells give for a missing program.
 
 
+class Submission(NamedTuple):
+    """One time that a job was submitted or its command typed again."""
+
+    serial: int
+    host: str  # Of the master whose clock gave `time`.
+    time: float
+    behind: set[int]  # Jobs that were then at work beside some of the same files.
+
+
 class State:
     def __init__(self, now: float = 0.0) -> None:
         self.now = now  # Set by the master from its monotonic clock, to age tickets.
@@ -32,7 +41,9 @@ class State:
         self.jobs: dict[int, Job] = {}
         self.active: dict[int, Job] = {}  # Those with anything left to list, run or publish.
         self.last_job = 0
+        self._submission_count = 0
         self.latest: Job | None = None  # The one most recently submitted or resumed.
+        self.submissions: dict[str, Submission] = {}  # The latest of each job, by its token.
         self.slaves: dict[str, Slave] = {}
         self.live: dict[str, Slave] = {}
         self.feeds: dict[str, Feed] = {}
@@ -67,6 +78,13 @@ class State:
         """The jobs that must still succeed before this one starts."""
         earlier = filter(None, map(self.jobs.get, job.after))
         return [each for each in earlier if not each.succeeded or each.unpublished]
+
+    def earlier_jobs_beside_files(self, job: Job) -> list[Job]:
+        """The active jobs that were submitted before this one, if both write beside files."""
+        own = self.submissions[job.token].serial
+        others = self.active.values() if job.spec.results == "beside" else ()
+        beside = (other for other in others if other.spec.results == "beside")
+        return [other for other in beside if self.submissions[other.token].serial < own]
 
     def held_back_by(self, job: Job) -> list[Job]:
         waiting = (other for other in self.active.values() if other.tasks.unfinished)
@@ -150,6 +168,9 @@ class State:
             job = self.jobs[record.job] = Job(record)
         else:
             job.reopen(record)
+        self._submission_count += 1
+        host = self.term.host if self.term else ""
+        self.submissions[job.token] = Submission(self._submission_count, host, record.time, set())
         job.feeds.append(record.feed)
         job.worked_seconds_before = self.losses.worked_seconds
         awaited = self.prerequisites(job)
@@ -164,6 +185,7 @@ class State:
     def _tasks_listed(self, job: Job, record: records.TasksListed) -> None:
         known = record.tasks and min(record.tasks)[0] < len(job.tasks)
         job.add_batch(record.at, record.tasks)
+        self.submissions[job.token].behind.update(record.behind)
         if known:
             self._revoke(job, record.rerun)
             job.reset(record.rerun)
@@ -214,7 +236,7 @@ class State:
                 known = ranges.overlap(control.tasks or [], 0, len(job.tasks))
                 job.unpublished.update(ranges.each(known))
             case "forget" if self.has_ended(job) and not self.held_back_by(job):
-                del self.jobs[job.number]
+                del self.jobs[job.number], self.submissions[job.token]
                 if self.latest is job:
                     self.latest = next(reversed(self.jobs.values()), None)
 

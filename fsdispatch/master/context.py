@@ -36,6 +36,9 @@ class Context:
         self.listener: Callable[[str], None] | None = None  # This master's, on the farm.
         self.replan = True  # Something has changed that the ledger does not show.
         self.shortest_pause = 0.0  # Between two looks at one slave. It grows with their number.
+        # By job and task: a write beside it may have been left half done.
+        jobs = self.state.active.values()
+        self.cut_short = {(job.number, task) for job in jobs for task in job.unpublished}
         self._troubles: dict[str, float] = {}
 
     def trouble(self, error: OSError) -> None:

@@ -3,15 +3,15 @@
 from collections import deque
 from functools import partial
 
-from fsdispatch.core import messages, records
+from fsdispatch.core import messages, ranges, records
 from fsdispatch.core.answers import answer
 from fsdispatch.core.job import Job
 from fsdispatch.core.messages import AnyRequest, Batch, Control
-from fsdispatch.core.ranges import Ranges
 from fsdispatch.core.silence import Silence
 from fsdispatch.core.spec import Location
 from fsdispatch.master.context import Context
 from fsdispatch.master.resuming import Matcher
+from fsdispatch.master.same_inputs import jobs_with_same_inputs
 from fsdispatch.share import feeds
 from fsdispatch.share.pacing import poll_interval
 from fsdispatch.system.identity import ProcessId
@@ -185,6 +185,9 @@ class Intake:
         self._record(reader, reply)
         if request == messages.StopMaster(context.term):
             self.stop_requested = True
+        elif isinstance(reply, records.Controlled) and reply.control.verb == "republish":
+            tasks = ranges.each(reply.control.tasks or [])
+            context.cut_short.update((reply.job, task) for task in tasks)
         # Its index is large, and only a folder gets more inputs later.
         elif isinstance(reply, records.ListingClosed):
             is_folder = context.state.jobs[reply.job].spec.source == "folder"
@@ -203,17 +206,25 @@ class Intake:
     def _match(self, reader: _Reader, job: Job, at: Location, batch: Batch) -> None:
         size = len(job.tasks)
 
-        def matched(match: tuple[Ranges, Ranges] | OSError) -> None:
+        store, others = self._context.store, self._context.state.earlier_jobs_beside_files(job)
+        matcher = reader.matcher = reader.matcher or Matcher(store, job)
+
+        def list_tasks() -> records.TasksListed:
+            behind = jobs_with_same_inputs(store, job, batch, others)
+            tasks, rerun = matcher.match(batch)
+            return records.TasksListed(
+                job=job.number, at=at, tasks=tasks, rerun=rerun, behind=behind
+            )
+
+        def matched(match: records.TasksListed | OSError) -> None:
             reader.is_busy = False
             if isinstance(match, OSError):
                 self._context.trouble(match)
                 reader.matcher, reader.not_before = None, self._context.host.now() + 1
             elif job.feed == reader.name and len(job.tasks) == size:
-                record = records.TasksListed(job=job.number, at=at, tasks=match[0], rerun=match[1])
-                self._record(reader, record)
+                self._record(reader, match)
             else:
                 reader.matcher = None
 
-        reader.matcher = reader.matcher or Matcher(self._context.store, job)
         reader.is_busy = True
-        self._context.errands.run(partial(reader.matcher.match, batch), matched)
+        self._context.errands.run(list_tasks, matched)

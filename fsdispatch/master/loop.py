@@ -129,9 +129,14 @@ class MasterLoop:
         self.roster.close()
 
     def _serves(self, job: Job) -> bool:
-        # A guest must not revive another command that was interrupted.
-        forsaken = self._settings.role == "guest" and job.spec.attached
-        return self._is_serving and not (forsaken and self.intake.present.isdisjoint(job.feeds))
+        ahead = health.jobs_ahead(self.state, job)
+        is_next = all(self._is_forsaken(other) and not other.lanes for other in ahead)
+        return self._is_serving and is_next and not self._is_forsaken(job)
+
+    def _is_forsaken(self, job: Job) -> bool:
+        """A guest must not revive another command that was interrupted."""
+        is_guest = self._settings.role == "guest"
+        return is_guest and job.spec.attached and self.intake.present.isdisjoint(job.feeds)
 
     def _beat(self, now: float) -> None:
         settings, host = self._settings, self._context.host

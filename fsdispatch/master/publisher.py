@@ -14,6 +14,7 @@ from fsdispatch.core.records import Completed, Published
 from fsdispatch.core.tasks import DONE, FAILED, STATE_NAMES
 from fsdispatch.master.context import Context
 from fsdispatch.master.errands import attempt
+from fsdispatch.master.same_inputs import folders_overlap
 from fsdispatch.share import beside
 from fsdispatch.share.ledger import LedgerWriter
 from fsdispatch.share.packs import Outcome
@@ -23,6 +24,14 @@ ERRANDS = 4  # At once, since most of their time is spent waiting for syncs.
 MIN_TASKS_ON_LOCAL_DISK = 16  # Fewer are not worth another thread.
 RETRY_SECONDS = 1.0
 TRIES = 3
+
+_SECOND_NAMES = (
+    "found files beside its tasks that it had not written, and kept them. "
+    "Its own are files such as {}."
+)
+_LATER_JOB = (
+    "has left the files of a later job beside tasks such as {}. `fsdispatch results` has its own."
+)
 
 _Version = tuple[dict[str, Any] | None, Completed | None]
 
@@ -37,7 +46,7 @@ class Publisher:
         self._writing: set[int] = set()  # The lanes whose errands have not returned.
         self._unconfirmed: dict[Job, set[int]] = {}  # Begun, and not committed as published.
         self._failures: dict[tuple[int, int], int] = {}
-        self._diverted: dict[int, str] = {}  # An example for each job, until it has been told.
+        self._notices: dict[tuple[int, str], str] = {}  # An example of each, until it is told.
         self._not_before: dict[int, float] = {}
 
     @property
@@ -63,6 +72,8 @@ class Publisher:
         for job in self._context.state.active.values() if self._lanes else ():
             if not job.unpublished or now < self._not_before.get(job.number, now):
                 continue
+            if self._is_folder_in_use(job):
+                continue
             under_way = self._under_way.setdefault(job.number, set())
             while self._lanes and (due := job.unpublished - under_way):
                 share = max(self._fewest, len(due) // len(self._lanes))
@@ -76,6 +87,13 @@ class Publisher:
                     partial(self._publish, job, versions, lane),
                     partial(self._published, job, versions, lane),
                 )
+
+    def _is_folder_in_use(self, job: Job) -> bool:
+        """Two jobs' errands must not write beside one task at the same moment."""
+        context = self._context
+        busy = (n for n, tasks in self._under_way.items() if tasks and n != job.number)
+        others = filter(None, map(context.state.jobs.get, busy))
+        return any(folders_overlap(context.store, job, other) for other in others)
 
     def _version(self, job: Job, task: int) -> _Version:
         state, completion = job.tasks[task], job.completion_of(task)
@@ -102,6 +120,7 @@ class Publisher:
                     checked = context.host.now()
                     self._ledger.check_term()
                 if error := attempt(partial(self._write_files, job, task, version, lane)):
+                    context.cut_short.add((job.number, task))
                     if context.farm.will_pass(error):
                         raise error
                     errors[task] = error
@@ -114,17 +133,35 @@ class Publisher:
         summary, completion = version
         name = os.fsdecode(store.input_of(job, task))
         outcome = store.outcome(job, completion, task) if completion else None
+        files, submission = store.files(job), self._context.state.submissions[job.token]
+        before = beside.read_summary(farm, files, name)
+        if self._is_of_later_job(before, job):
+            if summary is not None:
+                self._notices.setdefault((job.number, _LATER_JOB), name)
+            return
         if summary is not None:
             summary = {**summary, "input": name, "seconds": outcome and round(outcome.seconds, 6)}
+            summary["submitted"] = submission.host, submission.time
         superseded = partial(self._superseded, job, task)
-        item = beside.Publication(task, name, summary, completion, outcome, superseded)
-        if diverted := beside.publish(farm, store.files(job), item, f"{self._context.term}-{lane}"):
-            self._diverted.setdefault(job.number, diverted[0])
+        is_repeat = (job.number, task) in self._context.cut_short
+        item = beside.Publication(task, name, summary, completion, outcome, superseded, is_repeat)
+        if second := beside.publish(farm, files, item, before, f"{self._context.term}-{lane}"):
+            self._notices.setdefault((job.number, _SECOND_NAMES), os.path.basename(second[0]))
 
-    def _superseded(self, job: Job, task: int) -> Iterator[Outcome]:
+    def _is_of_later_job(self, found: beside.Summary, job: Job) -> bool:
+        """The job that was submitted last owns the files beside an input."""
+        submissions, host = self._context.state.submissions, self._context.host
+        own = submissions[job.token]
+        if other := submissions.get(found.token):
+            return other.serial > own.serial
+        # Another farm's job can be dated only if one machine's clock has timed both.
+        name, time = found.submitted
+        return name == own.host == host.process.host and own.time < time <= host.wall_time()
+
+    def _superseded(self, job: Job, task: int) -> Iterator[Outcome | None]:
         for earlier in job.superseded.get(task, [])[::-1]:
             try:
-                yield self._context.store.outcome(job, earlier, task)
+                yield earlier and self._context.store.outcome(job, earlier, task)
             except OSError as error:
                 if self._context.farm.will_pass(error):
                     raise
@@ -144,12 +181,10 @@ class Publisher:
         if isinstance(errors, OSError):
             context.trouble(errors)
             return
-        if example := self._diverted.get(job.number):
-            self._diverted[job.number] = ""
-            context.journal.warn(
-                f"Job {job.number} found .out or .err files that it had not written, and kept "
-                f"them. Its own output is in files such as {os.path.basename(example)}."
-            )
+        for (number, notice), example in list(self._notices.items()):
+            if example:
+                self._notices[number, notice] = ""
+                context.journal.warn(f"Job {number} {notice.format(example)}")
         hopeless = []
         for task in versions.keys() - errors.keys() if self._failures else ():
             self._failures.pop((job.number, task), None)
@@ -168,4 +203,5 @@ class Publisher:
             task for task, version in versions.items() if version == self._version(job, task)
         ]
         if current:
+            context.cut_short.difference_update((job.number, t) for t in current if t not in errors)
             context.journal.add(Published(job=job.number, tasks=ranges.of(current)))

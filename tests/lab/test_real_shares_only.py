@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from harness import is_alive, mark, wait_until
 
+from fsdispatch.share.disk import Disk
+
 pytestmark = [pytest.mark.lab, pytest.mark.share]
 
 IS_SMB = os.environ.get("NETFS_FS") == "smb"
@@ -66,3 +68,12 @@ def test_tasks_are_killed_while_the_share_hangs(site):
         wait_until(lambda: not any(map(is_alive, pids["kill"] + pids["ctrl-c"])), "the others")
     finally:
         subprocess.run(["lab", "restore", "4"], check=True)
+
+
+def test_a_client_sees_a_file_grow_that_is_written_on_the_server_itself(site):
+    path = site.write("feed", "first")
+    disk = Disk.holding(str(path))
+    assert disk.read(str(path)) == b"first"
+    with open(on_the_server(site) / "feed", "ab") as file:
+        file.write(b" second")
+    assert disk.read(str(path), 5) == b" second"

@@ -161,7 +161,9 @@ class FakeDisk(Disk):
             self.share.last_synced.pop(file, None)
             file.tear = None
         self.share.on_change(key)
-        self.reply(path, changes=True, repeated=errno.EEXIST if opening == "new" else None)
+        # NFS repeats an exclusive creation safely, but the farm must not rely on that.
+        is_unsafe = opening == "new" and key.startswith("/flags/")
+        self.reply(path, changes=True, repeated=errno.EEXIST if is_unsafe else None)
         return FakeWriter(self, path, key, file, durable)
 
     def make_folder(self, path, mode=None):
