@@ -313,4 +313,4 @@ def test_every_command_ends_with_one_message_when_the_farm_is_deleted(site):
     site.flags.rename(site.scratch / "deleted")
     for command in commands:
         assert "was deleted or moved while in use" in command.finish(2).err.splitlines()[-1]
-        assert "mounted" not in command.err
+        assert "trying" not in command.err.lower()

@@ -161,7 +161,7 @@ class Publisher:
     def _superseded(self, job: Job, task: int) -> Iterator[Outcome | None]:
         for earlier in job.superseded.get(task, [])[::-1]:
             try:
-                yield earlier and self._context.store.outcome(job, earlier, task)
+                yield self._context.store.outcome(job, earlier, task) if earlier else None
             except OSError as error:
                 if self._context.farm.will_pass(error):
                     raise
