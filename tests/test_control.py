@@ -140,3 +140,19 @@ def test_a_job_that_waits_for_a_master_says_so(site):
 def test_a_closed_pipe_is_not_taken_for_failed_tasks(site):
     line = "fsdispatch run ::: 'seq 200000' | head -1; exit ${PIPESTATUS[0]}"
     assert site.start_program("bash", "-c", line).finish(141).out == "1\n"
+
+
+def test_tasks_that_wait_for_work_on_their_own_farm_run_it_in_their_slots(site):
+    site.write("inner.sh", 'fsdispatch submit --wait --name "$1" --command echo ::: "$1-a" "$1-b"')
+    site.start("slave", "-j", "2")
+    site.run("master", "--command", "sh inner.sh", ":::", "x", "y")
+    assert [site.run("results", name).out for name in "xy"] == ["x-a\nx-b\n", "y-a\ny-b\n"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"), [("--after 1", "wait for that job"), ("--cpus 2", "holds cores")]
+)
+def test_a_task_that_would_wait_for_itself_fails_with_the_cause(site, options, cause):
+    site.write("list.txt", f"fsdispatch submit --wait {options} ::: true\n")
+    site.run("run", "list.txt", "-j", "2", status=1)
+    assert cause in site.results("1")[0]["stderr"]

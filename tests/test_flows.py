@@ -99,8 +99,33 @@ def test_a_failure_is_named_stops_its_dependants_and_withdraws_the_old_answer(si
     assert re.search(r"  lazy failed: .*did not make the file \{out\}: sorry", run.err)
     assert "noise" in site.run("show", task[1]).out
     assert sorted(site.marks()) == ["first p10", "first p10", "first p2", "second A"]
-    assert [path.name for path in (site.path / "flow.toml.results").iterdir()] == ["steps"]
+    assert (run.out, list(site.path.glob("flow.toml.results/*.txt"))) == ("", [])
+    assert next(site.path.glob("flow.toml.results/edited.*/*")).read_text() == "an old answer"
     assert not list(site.path.glob("flow.toml.results/steps/first/p10/*"))
+
+
+@pytest.mark.share
+def test_notes_stay_among_the_results_and_edited_copies_are_moved_aside(site):
+    split = step("a", "split -l 1 {text} {parts}/", outputs='{ parts = "parts/" }')
+    site.write("flow.toml", '[inputs]\ntext = "text"\n' + split)
+    results = site.path / "flow.toml.results"
+
+    def run(text):
+        site.write("text", text)
+        return site.run(*RUN).err
+
+    def files_in(pattern):
+        return {path.name: path.read_text() for path in results.glob(f"{pattern}/*")}
+
+    run("1\n2\n3\n")
+    site.write("flow.toml.results/parts/notes.txt", "mine")
+    assert "edited" not in run("11\n22\n")
+    assert files_in("parts") == {"aa": "11\n", "ab": "22\n", "notes.txt": "mine"}
+    site.write("flow.toml.results/parts/aa", "corrected")
+    site.write("flow.toml.results/parts/ac", "in the way")
+    assert "have moved to flow.toml.results/edited." in run("4\n5\n6\n")
+    assert files_in("parts") == {"aa": "4\n", "ab": "5\n", "ac": "6\n", "notes.txt": "mine"}
+    assert files_in("edited.*/parts") == {"aa": "corrected", "ac": "in the way"}
 
 
 SLOW_P10 = f"[ {{file/}} = p2 ] || {AT_GATE};"

@@ -249,3 +249,12 @@ def test_boxes_never_overlap_even_with_cycles():
     for a, b in combinations(layout.boxes.values(), 2):
         assert a.x + a.width <= b.x or b.x + b.width <= a.x or abs(a.y - b.y) >= a.height
     assert len(layout.boxes) == 30
+
+
+def test_a_page_of_the_users_is_not_overwritten_by_default(site):
+    site.run("run", ":::", "true")
+    site.run("report")
+    site.run("report")
+    site.write("report.html", "<p>My thesis</p>")
+    assert "Name another file with -o" in site.run("report", status=2).err
+    assert (site.path / "report.html").read_text() == "<p>My thesis</p>"

@@ -6,7 +6,9 @@ from typing import Any
 
 from fsdispatch.cli import SOME_FAILED
 from fsdispatch.cli.outlets import Outlets
+from fsdispatch.cli.slaving import settings_from
 from fsdispatch.cli.supervision import Supervisor, is_terminal, route_messages
+from fsdispatch.client.own_farm import EnclosingTask, enclosing_task
 from fsdispatch.client.sources import JobSource
 from fsdispatch.core.job import Job
 from fsdispatch.core.records import Record
@@ -39,6 +41,7 @@ class Attendance:
         self.numbers: dict[int, None] = {}  # The jobs attended.
         self._outlets = outlets or Outlets(session, given)
         self._has_opened = False
+        self._enclosing = enclosing_task(session.farm)
         self.reporter = self._choose_reporter()
         route_messages(self.reporter.say)
         self.supervisor.on_forced_exit = self.reporter.restore_terminal
@@ -74,12 +77,26 @@ class Attendance:
             service.check()
         self.session.check_refusal()
 
+    def _work_in_own_task(self, task: EnclosingTask) -> None:
+        session = self.session
+        with session.changed:
+            jobs = self.jobs()
+            for job in jobs:
+                task.check_can_wait_for(session.state, job)
+        if jobs and self.slave is None:
+            given = {"slots": task.cpus, "tags": task.slave.tags, "nice": 0}
+            settings = settings_from(given)._replace(only_for=session.feed.name)
+            self.slave = SlaveService(session.farm, settings)
+            self.slave.start()
+
     def tick(self) -> None:
         """Wait a moment for news, and pass it on."""
         session = self.session
         with session.changed:
             session.changed.wait(TICK_SECONDS)
         self.check()
+        if self._enclosing:
+            self._work_in_own_task(self._enclosing)
         self._outlets.tick()
         self.say_opening()
         if self.submission and not self.supervisor.interrupted:

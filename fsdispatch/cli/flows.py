@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from fsdispatch.api.flows.copies import Copies
 from fsdispatch.api.flows.plan import GIVEN, Plan, Source
 from fsdispatch.api.flows.planning import read_plan
 from fsdispatch.api.flows.submitting import FlowSubmission
@@ -133,10 +134,13 @@ def _conclude(flow: FlowSubmission, job: Job) -> None:
     flow.tidy(job)
     if kept := flow.count_kept(job):
         say(f"Kept the results of {plural(kept, 'task')} from earlier runs.")
-    made, out = flow.results.listing(), DataStream()
+    copies, out = Copies(flow.results, job.token), DataStream()
     folder = os.path.join(os.path.dirname(flow.plan.path), flow.results.name)
+    if aside := copies.moved_aside():
+        where = inert(os.path.join(folder, aside))
+        say(f"Outputs that were edited, or not made by this workflow, have moved to {where}.")
     for name in flow.plan.outputs:
-        if name in made:
+        if copies.exists(name):
             out.write(os.fsencode(os.path.join(folder, name)) + b"\n")
 
 

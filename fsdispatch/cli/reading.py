@@ -3,9 +3,10 @@
 from fsdispatch.cli import SOME_FAILED
 from fsdispatch.client import naming
 from fsdispatch.client.follower import Follower
+from fsdispatch.client.own_farm import enclosing_task
 from fsdispatch.core.lookup import job_named
 from fsdispatch.core.records import Record
-from fsdispatch.core.tasks import FAILED
+from fsdispatch.core.tasks import DONE, FAILED
 from fsdispatch.errors import FarmError
 from fsdispatch.share.codec import encode_text
 from fsdispatch.share.opening import open_farm
@@ -61,6 +62,11 @@ def show(flags: str | None, key_file: str | None, task: str, follow: bool) -> in
         )
         return 0
     if follow:
+        if job.tasks[index] < DONE and enclosing_task(follower.farm):
+            raise FarmError(
+                "A task cannot follow another of its farm, which may need its slot. "
+                "Use --after to run one job after another."
+            )
         return 0 if follow_task(follower, store, job.number, index) else SOME_FAILED
     for line in describe_task(state, store, job, index):
         print_line(line)

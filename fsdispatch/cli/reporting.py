@@ -10,10 +10,11 @@ from fsdispatch.errors import FarmError
 from fsdispatch.service.threads import Service
 from fsdispatch.share.farm import Farm
 from fsdispatch.share.opening import open_farm
-from fsdispatch.views.report.page import FORMS, Report
+from fsdispatch.views.report.page import FORMS, PAGE_START, Report
 from fsdispatch.views.text import say
 
 log = logging.getLogger("fsdispatch")
+DEFAULT_NAME = "report.html"
 PAUSE_SECONDS = 2.0
 CPU_SHARE = 0.05
 LAST_WRITE_SECONDS = 120.0  # NFSv4 holds up a rename for 104 s if a reader was cut off.
@@ -21,6 +22,8 @@ LAST_WRITE_SECONDS = 120.0  # NFSv4 holds up a rename for 104 s if a reader was 
 
 def report(flags: str | None, key_file: str | None, output: str) -> int:
     form = form_of(output)
+    if output == DEFAULT_NAME and not _is_free_or_a_report(output):
+        raise FarmError(f"{output} is not a report of fsdispatch. Name another file with -o.")
     made = Report(open_farm(flags, key_file))
     made.chronicle.catch_up()
     content = made.render(form)
@@ -30,6 +33,12 @@ def report(flags: str | None, key_file: str | None, output: str) -> int:
         raise FarmError(f"Cannot write {output}: {error.strerror}. Name another file.") from None
     say(f"Wrote {output}.")
     return 0
+
+
+def _is_free_or_a_report(path: str) -> bool:
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        return file.read(len(PAGE_START)) == PAGE_START.encode()
+    return True
 
 
 def form_of(path: str) -> str:

@@ -2,6 +2,7 @@
 
     flow.toml.results/
       counts.txt                          a copy of each of the workflow's outputs
+      .copies/counts.txt/NONCE.json       the digests of that copy's files
       steps/STEP/[PIECE/]2.1-KEY-NONCE/   a finished attempt, which never changes
       steps/.attempts/JOB/NONCE/          an attempt under way
 
@@ -19,7 +20,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from fsdispatch.api.errors import StepFailed
@@ -63,15 +64,12 @@ class ResultsFolder:
         except FileNotFoundError:
             return []
 
-    def begin_job(self, job: str, outputs: Iterable[str]) -> None:
-        """Shut earlier jobs out, and withdraw their outputs, which must not pass for new ones."""
+    def begin_job(self, job: str) -> None:
+        """Shut earlier jobs out."""
         attempts = self.make(_ATTEMPTS)
         for earlier in self.listing(_ATTEMPTS):
             shutil.rmtree(os.path.join(attempts, earlier), ignore_errors=True)
         self.make(f"{_ATTEMPTS}/{job}")
-        with self.draft(job) as bin_folder:  # SMB cannot reuse a deleted name that is still open.
-            for name in set(outputs).intersection(self.listing()):
-                self.disk.rename(self.path(name), os.path.join(bin_folder, name))
 
     def belongs_to(self, job: str) -> bool:
         return job in self.listing(_ATTEMPTS)

@@ -7,6 +7,7 @@ from fsdispatch.actions.programs import ProgramStamps, verify_programs
 from fsdispatch.actions.shell import named_programs
 from fsdispatch.api.errors import StepFailed
 from fsdispatch.api.flows.command import filled
+from fsdispatch.api.flows.copies import Copies
 from fsdispatch.api.flows.plan import Item, Products, Setting, Step
 from fsdispatch.api.flows.program import run_program
 from fsdispatch.api.flows.results import ResultsFolder, Shelf
@@ -113,7 +114,7 @@ def copy_out(setting: Setting, name: str, pieces: dict[str, Item]) -> None:
                     shutil.copytree(source, target, copy_function=_copy_durably)
                 else:
                     _copy_durably(source, target)
-            here.results.put_in_place(copy, name)
+            Copies(here.results, here.setup.token).put_in_place(copy, name)
     except OSError as error:
         raise StepFailed(str(error)) from None
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 
 from fsdispatch.api.encoding import Blobs, Encoder
+from fsdispatch.api.flows.copies import Copies
 from fsdispatch.api.flows.plan import Plan, Setting
 from fsdispatch.api.flows.results import SUFFIX, ResultsFolder
 from fsdispatch.api.flows.running import KEPT
@@ -122,7 +123,9 @@ class FlowSubmission:
     def _first_call(self, job: Job) -> Batch:
         farm, plan = self._session.farm, self.plan
         try:
-            self.results.begin_job(job.token, plan.outputs)
+            self.results.begin_job(job.token)
+            with self.results.draft(job.token) as bin_folder:  # No old output may pass for new.
+                Copies(self.results, job.token).withdraw_all([*plan.outputs], bin_folder)
         except OSError as error:
             raise FarmError(
                 f"Cannot write in {plan.path}{SUFFIX}: {error.strerror}. "

@@ -26,6 +26,10 @@ GRAPH_NODES = {".html": 60, ".svg": 400, ".dot": 2000}
 JOBS_SHOWN = 12
 JOBS_LISTED = 500
 LOSSES_NAMED = 3
+PAGE_START = (
+    '<!doctype html><html lang="en"><head><meta charset="utf-8">\n'
+    '<meta http-equiv="Content-Security-Policy" content="'
+)
 RELOAD_SECONDS = 5  # An SMB client that looks more than once a second keeps the old file.
 
 # The first of these states that any job is in gives the headline.
@@ -79,8 +83,7 @@ class Report:
         body = tag("main", "", header, *self._sections(rows), self._footer(reloads=reloads))
         return "\n".join(
             [
-                '<!doctype html><html lang="en"><head><meta charset="utf-8">',
-                f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
+                f'{PAGE_START}{policy}">',
                 '<meta name="viewport" content="width=device-width, initial-scale=1">',
                 f'<meta http-equiv="refresh" content="{RELOAD_SECONDS}">' if reloads else "",
                 tag("title", "", f"{headline}: {counts}"),
