@@ -101,6 +101,12 @@ def test_modifiers_and_simple_templates_need_no_shell(placeholder, value, expect
         ("echo 2024 {} | grep -Eo '[0-9]{4}'", "2024\n"),
         (r"echo \{} {''3} {}", "{} {3} x y\n"),
         (r'printf %s "a\{}"', r"a\x y"),
+        ("echo {}{,.bak} {/a/b,/c/d} {a..b} {01..02}", "x y x y.bak /a/b /c/d a b 01 02\n"),
+        ("sh -c 'bash -c \"echo a{,b} {}\"'", "a ab x y\n"),
+        ("echo {} | grep -Ec '[a-z]{,2} y{1,2}'", "1\n"),
+        ("echo {} | sed -n '/x/{/y/p}'", "x y\n"),
+        ("""python3 -c 'print("{0}{0:2}|".format("a"), "{:3}".format(1))' {}""", "aa |   1\n"),
+        ("""jq -nc --arg v {} '{"a": $v} | {a}'""", '{"a":"x y"}\n'),
         ("echo $(( {#} * 2 ))", "2\n"),
         ("sh -c 'echo $(( {#} * 2 ))'", "2\n"),
     ],
@@ -108,6 +114,31 @@ def test_modifiers_and_simple_templates_need_no_shell(placeholder, value, expect
 @pytest.mark.parametrize("columns", [(), ("name",)])
 def test_other_braces_pass_through(text, expected, columns):
     assert run(Template(text, Columns(columns)), "x y") == expected
+
+
+def test_positions_from_the_end_and_the_slot():
+    template = Template("prog {-1} {-2/.} {2 } {%} {#}", Columns(width=2))
+    assert template.fill(["d/a.txt", "b"], 7, 3).argv == ["prog", "b", "a", "b", "3", "7"]
+
+
+PARALLEL_PLACEHOLDERS = """{= s/a{2}/b/ =}|{1=uq()=}|{##}|{0#}|{0%}|{..}|{...}|{/..}|{1..}
+{-1/...}|{+/}|{+.}|{+..}|{:-x}|{:2}|{2:1:3}|{#x}|{##x}|{%.gz}|{1%%x}|{/a/b}|{//a/}|{/#a/b}|{^a}
+{^^a}|{,,A}|{1#}|{0}|{slot}|{host}|{uniq}|{choose_k}|{name%.gz}|{name..}"""
+
+
+@pytest.mark.parametrize(
+    "text", ["prog {} BRACES", "prog 'a/BRACES.out' {}", "sh -c 'prog BRACES'"]
+)
+def test_other_placeholders_of_gnu_parallel_never_pass_as_text(text):
+    for braces in PARALLEL_PLACEHOLDERS.replace("\n", "|").split("|"):
+        with pytest.raises(FarmError, match="placeholder of GNU parallel"):
+            Template(text.replace("BRACES", braces), Columns(["name", "b"]))
+
+
+def test_nor_do_they_in_a_string_of_another_language():
+    with pytest.raises(FarmError, match="placeholder of GNU parallel"):
+        Template("""python -c 'open("{%.gz}")'""")
+    assert run(Template("printf '{%s}' {}"), "a") == "{a}"
 
 
 def test_a_value_that_is_the_whole_script_is_run():
@@ -147,19 +178,10 @@ def test_a_nested_shell_that_lost_its_variables_fails():
         ("python train.py '{nmae}'", "no such column"),
         ("prog {Ab}", r"write \{2\} or \{3\}"),
         ("prog {4}", "only 3 values"),
-        ("eval echo {}", "without eval"),
-        ("if true; then eval 'echo {}'; fi", "without eval"),
-        ("sh -c 'eval {}'", "without eval"),
-        ("echo $(( {1} + 1 ))", r"expr \{1\}"),
-        ("(( {} > 1 ))", "arithmetic"),
-        ("[[ -n a && {} -gt 1 ]]", "arithmetic"),
-        ("a[{}]=1", "arithmetic"),
-        ("echo ${V:-{}}", "variable first"),
-        ("cat <<END\n{}\nEND", "here-document"),
-        ('bash -c "echo $(basename {})"', "single quotes"),
-        ("env -i sh -c 'echo {}'", "as an argument"),
-        ("csh -c 'echo {}'", "as an argument"),
-        ("ssh -p 22 {1} gzip {2}", r"\{2\} in a command that ssh"),
+        ("prog {-4}", "only 3 values"),
+        ("echo $(( {} + 1 ))", "singly"),
+        ("python -c 'print({})'", "singly"),
+        ("cat <<END\n$x{1}\nEND", r"Write \$\{x\}"),
         ("prog > {}.out", "singly"),
         ("v={}; prog", "singly"),
         ("echo '{}", "never closed"),

@@ -5,10 +5,18 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
+from fsdispatch.actions.scanner import Place
 from fsdispatch.errors import FarmError
 
-NUMBER = -1  # The position of `{#}`.
+NUMBER, SLOT = -1, -2  # The positions of `{#}` and `{%}`.
+_POSITION = re.compile(r"-?[1-9][0-9]{0,5} *")
 LIKE_A_NAME = re.compile(r" *[^\W\d](?:[\w -]|\.\w)*(?:/\.|//|/|\.)?")
+
+# GNU parallel's other placeholders, after an optional position. The second kind takes text, as
+# ${v%text} does in a shell, and other languages have braces that look the same.
+_PARALLEL_FIXED = r"=.*=|##|0?[#%]|/?\.\.\.?|\+/|\+\.{1,3}|\.\s*|/[/.]?"
+_PARALLEL_WITH_TEXT = r":-.+|:\d+(?::\d+)?|[#%^]\S.*|,,?[^\d,].*|/[^\s,][^,]*/[^,]*"
+_PARALLEL_NAMES = r"0\d*|slot|host|sshlogin|hgrp|agrp|uniq|choose_k"
 
 
 def _without_extension(path: str) -> str:
@@ -29,7 +37,7 @@ MODIFIERS: dict[str, Callable[[str], str]] = {
 
 
 class Field(NamedTuple):
-    position: int  # Among the values that fill the template, or NUMBER.
+    position: int  # Among the values that fill the template, or NUMBER or SLOT.
     modifier: str
 
 
@@ -59,8 +67,8 @@ class Columns:
         self._width = len(names) or width
 
     def fields(self, inside: str) -> list[Field] | None:
-        if inside == "#":
-            return [Field(NUMBER, "")]
+        if inside in ("#", "%"):
+            return [Field(NUMBER if inside == "#" else SLOT, "")]
         if inside in MODIFIERS:
             return [Field(position, inside) for position in range(self._width)]
         for name, modifier in readings(inside):
@@ -73,12 +81,27 @@ class Columns:
                 )
             if matches:
                 return [Field(matches[0], modifier)]
-            if re.fullmatch(r"[1-9][0-9]{0,5}", name):
-                return [Field(int(name) - 1, modifier)] if int(name) <= self._width else []
-        return [] if self._names and LIKE_A_NAME.fullmatch(inside) else None
+            if _POSITION.fullmatch(name):
+                if abs(number := int(name)) > self._width:
+                    return []
+                return [Field(number - 1 if number > 0 else self._width + number, modifier)]
+        is_mistyped = self._names and LIKE_A_NAME.fullmatch(inside)
+        return [] if is_mistyped or self._is_from_parallel(inside) else None
+
+    def _is_from_parallel(self, inside: str) -> bool:
+        columns = "".join(f"|(?i:{re.escape(name)})" for name in self._names if name)
+        edits = f"(?:{_PARALLEL_FIXED}|{_PARALLEL_WITH_TEXT})"
+        pattern = rf"(?:-?\d*{columns}){edits}|{_PARALLEL_NAMES}"
+        return bool(re.fullmatch(pattern, inside, re.DOTALL))
 
     def why_unknown(self, braces: str) -> str:
-        if braces[1].isdigit():
+        if self._is_from_parallel(braces[1:-1]):
+            return (
+                "fsdispatch does not have that placeholder of GNU parallel. Use {}, {.}, {/}, "
+                "{//}, {/.}, {#} or {%}, or edit the value in the shell, as in "
+                'v={}; echo "${v%%.*}".'
+            )
+        if _POSITION.match(braces[1:]):
             values = "1 value" if self._width == 1 else f"{self._width} values"
             return f"each input has only {values}. Use a lower number."
         names = ", ".join(f"{{{name}}}" for name in self._names if name)
@@ -88,15 +111,39 @@ class Columns:
         return f"each input has {count} values. Name them singly, as in {{1}}-{{2}}."
 
 
+def has_another_meaning(braces: str, place: Place, before: str) -> bool:
+    """Whether braces that look like an unknown placeholder belong to the shell or a program.
+
+    `before` is the command up to them.
+    """
+    in_code = place.in_other_language
+    inside = braces[1:-1]
+    if re.fullmatch(rf"-?\d*(?:{_PARALLEL_FIXED})", inside, re.DOTALL):
+        return False
+    if "," in inside and not place.is_quoted:  # The shell expands them, as in a{,.bak}.
+        return not re.match(r"-?\d*(,,|[^\w,])", inside)
+    if inside.isdigit():  # A count in a regular expression, or Python's first format field.
+        return before.endswith(("]", ")", r"\d", r"\w")) or (in_code and inside[0] == "0")
+    if inside == "print" or before.endswith(("%", "@")):  # For awk, curl and git.
+        return True
+    if place.is_quoted and re.fullmatch(r"%[\d.]*[sdfg]", inside):  # A format of printf.
+        return True
+    if any(rule.is_in_string for rule in place.rules) and re.match(r"\d*([#%^/]|:-)", inside):
+        return False
+    return in_code and not _POSITION.fullmatch(inside)
+
+
 def readings(inside: str) -> Iterator[tuple[str, str]]:
     """Each way to split the text between braces into a name and a modifier."""
     return ((inside.removesuffix(end), end) for end in MODIFIERS if inside.endswith(end))
 
 
 def positions_of(name: str, names: Sequence[str]) -> list[int]:
-    """Of the exact matches, else of those that differ only in case and in spaces around them."""
+    """Of the exact matches, else of those that differ only in case, spaces or a leading `#`."""
     wanted = name.strip().casefold()
     if not wanted:
         return []
     exact = [n for n, each in enumerate(names) if each == name]
-    return exact or [n for n, each in enumerate(names) if each.strip().casefold() == wanted]
+    return exact or [
+        n for n, each in enumerate(names) if each.lstrip("#").strip().casefold() == wanted
+    ]

@@ -1,9 +1,10 @@
 """Command templates, in which a value is always one literal argument.
 
-A template is compiled once. Each placeholder becomes a one-character mark, and `Scanner` reads
+A template is compiled once. Each placeholder becomes a one-character mark, and `find_places` reads
 the text as a shell would, to learn which quotes, backticks and nested shells surround each mark.
 A simple command then has its values put straight into its arguments. Anything else becomes a fixed
-script that refers to environment variables, so no shell ever parses a value.
+script that refers to environment variables, so no shell ever parses a value. Where a value
+becomes part of some code all the same, it must pass that place's rules, or its task fails.
 """
 
 import re
@@ -11,22 +12,23 @@ import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fsdispatch.actions.placeholders import MODIFIERS, NUMBER, Columns, Field, Vocabulary
-from fsdispatch.actions.scanner import (
-    ARITHMETIC,
-    FIRST_MARK,
-    MARK,
-    MAX_MARKS,
-    Place,
-    Scanner,
-    single_quoted,
+from fsdispatch.actions.placeholders import (
+    MODIFIERS,
+    NUMBER,
+    SLOT,
+    Columns,
+    Field,
+    Vocabulary,
+    has_another_meaning,
 )
+from fsdispatch.actions.places import find_places
+from fsdispatch.actions.scanner import FIRST_MARK, MARK, MAX_MARKS, Place, single_quoted
 from fsdispatch.actions.scripts import POSIX_SHELLS, WINDOWS, program_name
 from fsdispatch.actions.shell import Invocation, direct_words, line_invocation
 from fsdispatch.errors import FarmError
 
 _ONE_VALUE = Columns()
-_BRACES = re.compile(r"(?<!\$)\{([^{}]*)\}")
+_BRACES = re.compile(r"(?<!\$)\{(-?\d*=.*?=|[^{}]*)\}", re.DOTALL)
 _PLAIN_VALUE = re.compile(r"[\w./-]+")
 
 
@@ -51,23 +53,36 @@ class Template:
         self.uses_number = NUMBER in self.positions_used
         self._getters = [(field.position, MODIFIERS[field.modifier]) for field in self._fields]
         self._variables = [f"FSDISPATCH_VALUE_{n + 1}" for n in range(len(self._fields))]
+        self._checks = [
+            (self._fields.index(field), self._braces[mark].text, rule)
+            for mark, place in self._places.items()
+            for rule in place.rules
+            for field in self._braces[mark].fields
+        ]
         self._argument_formats = self._compile_arguments()
         if not self._argument_formats:
             self._script = self._compile_script()
 
     def fill(self, values: Sequence[str], number: int, slot: int = 1) -> Invocation:
-        texts = self._texts(values, number)
+        """Raises FarmError for a value that could change the code that it lands in."""
+        texts = self._texts(values, number, slot)
         if self._argument_formats:
             argv = [argument.format(*texts) for argument in self._argument_formats]
             return Invocation(argv, {}, argv[0])
         variables = dict(zip(self._variables, texts, strict=True))
-        return Invocation(list(self._script.argv), variables, self._script.program)
+
+        def pasted(mark: re.Match[str]) -> str:
+            return " ".join(texts[self._fields.index(f)] for f in self._braces[mark[0]].fields)
+
+        *shell, script = self._script.argv
+        script = MARK.sub(pasted, script) if self._checks else script
+        return Invocation([*shell, script], variables, self._script.program)
 
     def preview(self, values: Sequence[str], number: int) -> str:
         """A line that does the same as the task when pasted into a shell."""
         if self._argument_formats:
             return shlex.join(self.fill(values, number).argv)
-        texts = dict(zip(self._fields, self._texts(values, number), strict=True))
+        texts = dict(zip(self._fields, self._texts(values, number, 1), strict=True))
 
         def literal(mark: re.Match[str]) -> str:
             words = [texts[field] for field in self._braces[mark[0]].fields]
@@ -75,31 +90,38 @@ class Template:
             would_merge = re.search(r"[$~]\w*$|\.\.$", before) or after.startswith(("<", ">"))
             is_plain = len(words) == 1 and _PLAIN_VALUE.fullmatch(words[0])
             place = self._places[mark[0]]
-            if place.in_arithmetic or (is_plain and not would_merge):
-                return words[0]
+            if place.is_pasted or (is_plain and not would_merge):
+                return " ".join(words)
             return place.embed(" ".join(map(single_quoted, words)))
 
         return MARK.sub(literal, self._marked)
 
-    def _texts(self, values: Sequence[str], number: int) -> list[str]:
-        return [
-            str(number) if position == NUMBER else modify(values[position])
-            for position, modify in self._getters
+    def _texts(self, values: Sequence[str], number: int, slot: int) -> list[str]:
+        texts = [
+            modify(values[at]) if at >= 0 else str(slot if at == SLOT else number)
+            for at, modify in self._getters
         ]
+        for index, braces, rule in self._checks:
+            if not rule.allows(text := texts[index]):
+                raise self._refusal(
+                    f"has {braces} in {rule.where}, which the value {text[:60]!r} could change. "
+                    f"Only {rule.allowed} is filled in there. " + rule.remedy.replace("{}", braces)
+                )
+        return texts
 
     def _locate(self, text: str) -> None:
         """Find the placeholders in the text, and where each one stands."""
         self._braces.clear()
         marked = _BRACES.sub(self._mark, text)
         try:
-            places = {m: Place() for m in self._braces} if WINDOWS else Scanner(marked).scan()
+            places = _windows_places(marked) if WINDOWS else find_places(marked)
         except FarmError as error:
             raise self._refusal(str(error)) from None
         self._places: dict[str, Place] = {}
         for mark, braces in self._braces.items():
             place = places.get(mark)
             if place and braces.fields:
-                self._refuse_if_unsafe(braces, place)
+                self._refuse_if_unsafe(braces, place, marked.partition(mark)[0])
                 self._places[mark] = place
                 continue
             if place:
@@ -126,27 +148,21 @@ class Template:
         return mark
 
     def _refuse_if_mistyped(self, text: str, place: Place, before: str) -> None:
-        if text[1].isdigit():
-            is_meant = before.endswith(("]", ")", r"\d", r"\w"))  # A regex's count.
-        else:
-            is_meant = place.in_other_language or text == "{print}" or before.endswith(("%", "@"))
-        if not is_meant:
+        if not has_another_meaning(text, place, before):
             raise self._refusal(
                 f"uses {text}, but {self._vocabulary.why_unknown(text)} "
                 f"For literal braces, break them up with empty quotes: {{''{text[1:]}."
             )
 
-    def _refuse_if_unsafe(self, braces: _Braces, place: Place) -> None:
-        is_harmless = braces.fields[0].position == NUMBER and place.hazard == ARITHMETIC
-        if place.hazard and not is_harmless:
-            where, remedy = place.hazard
+    def _refuse_if_unsafe(self, braces: _Braces, place: Place, before: str) -> None:
+        if place.is_pasted and (variable := re.search(r"\$(\w+)$", before)):
             raise self._refusal(
-                f"has {braces.text} {where}, where a value cannot be kept literal. "
-                + remedy.replace("{}", braces.text)
+                f"has {braces.text} right after {variable[0]}, where it would become part of "
+                f"that name. Write ${{{variable[1]}}}."
             )
         if place.takes_one_word and len(braces.fields) > 1:
             raise self._refusal(
-                f"has {braces.text} in a redirection or assignment, which takes one word, "
+                f"has {braces.text} in a redirection, an assignment or code, where one word fits, "
                 f"but {self._vocabulary.why_several(len(braces.fields))}"
             )
 
@@ -181,12 +197,19 @@ class Template:
         }
 
         def reference(mark: re.Match[str]) -> str:
-            place = self._places[mark[0]]
-            quote = "" if place.in_arithmetic else '"'
-            fields = self._braces[mark[0]].fields
-            return place.embed(" ".join(quote + references[field] + quote for field in fields))
+            place, fields = self._places[mark[0]], self._braces[mark[0]].fields
+            if place.is_pasted:
+                return mark[0]
+            return place.embed(" ".join(f'"{references[field]}"' for field in fields))
 
         return line_invocation(MARK.sub(reference, self._marked))
+
+
+def _windows_places(marked: str) -> dict[str, Place]:
+    """Windows splits a line in its own way, but the same arguments are code there."""
+    words = direct_words(marked)
+    places = find_places(shlex.join(words)) if words else {}
+    return {mark: places.get(mark, Place()) for mark in MARK.findall(marked)}
 
 
 def _reaches_a_shell(words: list[str]) -> bool:

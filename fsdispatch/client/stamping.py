@@ -3,11 +3,13 @@
 import os
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 
 from fsdispatch.actions.programs import ProgramStamps
 from fsdispatch.actions.shell import line_invocation, named_programs
 from fsdispatch.actions.template import Template
 from fsdispatch.core.messages import Batch
+from fsdispatch.errors import FarmError
 
 
 class ProgramStamper:
@@ -47,7 +49,10 @@ class ProgramStamper:
         return self._programs.of(named_programs(line))
 
     def _of_filled(self, template: Template, raw: bytes, number: int) -> str:
-        line = template.preview(self._values_of(raw), number) if self._inputs_name_programs else ""
+        line = ""
+        if self._inputs_name_programs:
+            with suppress(FarmError):  # Such a value fails its own task, and not the whole job.
+                line = template.preview(self._values_of(raw), number)
         return self._of_line(line) + f"#{number}" * template.uses_number
 
 
