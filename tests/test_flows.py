@@ -128,6 +128,17 @@ def test_notes_stay_among_the_results_and_edited_copies_are_moved_aside(site):
     assert files_in("edited.*/parts") == {"aa": "corrected", "ac": "in the way"}
 
 
+def test_a_step_fails_with_any_part_of_a_pipe_but_not_for_a_closed_one(site):
+    flow = step("closed", "yes | head -1 > {out}", outputs=OUT)
+    flow += step("piped", "cat missing | wc -l > {out}", outputs=OUT)
+    flow += step("substituted", "wc -l <(exit 7) > {out}", outputs=OUT)
+    site.write("flow.toml", flow)
+    run = site.run(*RUN, status=1)
+    assert re.search(r"piped failed: .*exit 1: cat: missing", run.err)
+    assert re.search(r"substituted failed: .*exit 7", run.err)
+    assert run.out == "flow.toml.results/closed-out.txt\n"
+
+
 SLOW_P10 = f"[ {{file/}} = p2 ] || {AT_GATE};"
 
 

@@ -14,6 +14,7 @@ from fsdispatch.errors import FarmError
 FIRST_MARK, MAX_MARKS = 0xD800, 1024
 MARK = re.compile("[\ud800-\udbff]")
 
+_OPERATOR = re.compile(r";;&?|;&|&&|\|[|&]?|[;&()\n]")
 _REDIRECTION = re.compile(r"<<<|<<-?|&>>?|[<>][>&|]?")
 
 
@@ -69,11 +70,28 @@ class Command:
     inputs: list[Word] = field(default_factory=list)  # Its here-strings and here-documents.
 
 
+class Token(NamedTuple):
+    """A word, a redirection, an operator or a whole `(...)`, by its place in the script."""
+
+    start: int
+    end: int
+    blocks: "list[Block]"  # The scripts inside it.
+
+
+class Block(NamedTuple):
+    """The whole script, or the inside of `(...)` or `$(...)`."""
+
+    start: int
+    end: int
+    tokens: list[Token]
+
+
 class Scanner:
     """Reads a script closely enough to place its marks. Escaped and commented ones get no place."""
 
     def __init__(self, script: str) -> None:
         self.commands: list[Command] = []
+        self.blocks: list[Block] = []  # Those that no token holds. The last is the whole script.
         self._script = script
         self._at = 0
         self._places: dict[str, Place] = {}
@@ -105,13 +123,15 @@ class Scanner:
     def _commands(self, closer: str) -> None:
         command = Command()
         here_documents: list[tuple[Command, Word]] = []  # Their text begins on the next line.
-        open_cases = 0
+        open_cases, first, tokens = 0, self._at, list[Token]()
         while closer or self._peek():
+            start, outer_blocks = self._at, len(self.blocks)
             if self._take(" ") or self._take("\t") or self._take("\\\n"):
                 continue
             if self._peek() == "#":
                 self._rest_of_line()
-            elif self._take("(("):
+                continue
+            if self._take("(("):
                 self._arithmetic("(", ")", depth=2)
             elif redirection := _REDIRECTION.match(self._script, self._at):
                 self._at = redirection.end()
@@ -129,16 +149,21 @@ class Scanner:
                 if all(word.source in KEYWORDS for word in command.words[:-1]):
                     open_cases += {"case": 1, "esac": -1}.get(command.words[-1].source, 0)
             else:
-                separator = self._next("(")
+                operator = _OPERATOR.match(self._script, self._at)
+                separator = "".join(self._next("(") for _ in (operator[0] if operator else ")"))
                 self.commands.append(command)
-                command = Command(piped_from=command if separator == "|" else None)
+                command = Command(piped_from=command if separator in ("|", "|&") else None)
                 if separator == "(":
                     self._commands(closer=")")
                 elif separator == closer and not open_cases:
+                    self.blocks.append(Block(first, start, tokens))
                     return
                 while separator == "\n" and here_documents:
                     self._here_document(*here_documents.pop(0))
+            tokens.append(Token(start, self._at, self.blocks[outer_blocks:]))
+            del self.blocks[outer_blocks:]
         self.commands.append(command)
+        self.blocks.append(Block(first, self._at, tokens))
 
     def _here_document(self, command: Command, end: Word) -> None:
         if MARK.search(end.source):

@@ -118,7 +118,7 @@ def parse_summary(content: bytes) -> Summary | None:
         fields = json.loads(content)
         check = fields.pop("check", None)
         summary = msgspec.convert(fields, Summary)
-    except (ValueError, AttributeError, TypeError, RecursionError):
+    except (ValueError, msgspec.DecodeError, AttributeError, TypeError, RecursionError):
         return None
     is_sound = check == _summary_check(fields) or fields.get("format") == 1
     return summary if is_sound and TOKEN.fullmatch(summary.token) else None

@@ -35,11 +35,14 @@ def encode_text(message: object) -> bytes:
 def decode(payload: bytes, kind: Any) -> Any:
     """A message from either encoding. Raises ValueError if it is not of that kind."""
     text, binary = _decoders(kind)
-    if not payload.startswith(b"{"):
-        return binary.decode(payload)
-    if b"\\udc" in payload:
-        return msgspec.convert(json.loads(payload), kind, str_keys=True)
-    return text.decode(payload)
+    try:
+        if not payload.startswith(b"{"):
+            return binary.decode(payload)
+        if b"\\udc" in payload:
+            return msgspec.convert(json.loads(payload), kind, str_keys=True)
+        return text.decode(payload)
+    except msgspec.DecodeError as error:  # In msgspec 0.19 it is no ValueError.
+        raise ValueError(str(error)) from None
 
 
 class _RunningCrc:

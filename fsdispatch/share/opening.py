@@ -196,7 +196,7 @@ def _read_manifest(disk: Disk, root: str) -> Manifest:
                 f"{FORMAT} that this fsdispatch knows. Upgrade fsdispatch on this machine."
             )
         return msgspec.convert(found, Manifest)
-    except ValueError:
+    except (ValueError, msgspec.DecodeError):
         raise FarmError(
             f"{path} is damaged. Restore it from a backup, or write "
             f'{{"format": {FORMAT}, "id": "restored"}} into it if the farm has no key.'

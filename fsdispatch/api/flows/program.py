@@ -2,10 +2,14 @@
 
 import os
 import sys
+import tempfile
+from contextlib import suppress
 
 from fsdispatch.actions.shell import Invocation
+from fsdispatch.actions.strict_shell import FAILURE_FILE_VARIABLE, strict
 from fsdispatch.api.errors import StepFailed
-from fsdispatch.slot.starting import ArgumentsTooLong, find_program, outwait_strays, start_program
+from fsdispatch.slot.background import outwait_strays
+from fsdispatch.slot.starting import ArgumentsTooLong, find_program, start_program
 from fsdispatch.slot.turn import REASON_CHARACTERS
 from fsdispatch.system import processes
 from fsdispatch.system.processes import Child
@@ -15,6 +19,16 @@ POLL_SECONDS = 0.02
 
 def run_program(invocation: Invocation, variables: dict[str, str]) -> tuple[int, str]:
     """Its exit code and last line of stderr, once all that it started has ended."""
+    with tempfile.TemporaryDirectory(prefix="fsdispatch-step-") as folder:
+        failures = os.path.join(folder, "failures")
+        variables = {**variables, FAILURE_FILE_VARIABLE: failures}
+        exit_code, last_line = _run(strict(invocation), variables)
+        with suppress(FileNotFoundError), open(failures) as file:
+            exit_code = exit_code or int(file.readline() or 1)
+    return exit_code, last_line
+
+
+def _run(invocation: Invocation, variables: dict[str, str]) -> tuple[int, str]:
     processes.become_parent_of_orphans()
     reader, writer = processes.make_pipe()
     tail = b""
