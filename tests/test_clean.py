@@ -7,6 +7,7 @@ import shutil
 import pytest
 from harness import AT_GATE, mark, wait_until
 
+from fsdispatch import Executor, spawn
 from fsdispatch.client.follower import Follower
 from fsdispatch.core.messages import Put
 from fsdispatch.service.cleaning import Cleaning
@@ -103,6 +104,24 @@ def test_a_waiting_slave_and_a_tuple_space_outlive_compaction(site):
     site.run("master", ":::", "true")
     assert "after 6 tasks" in slave.finish().err
     assert len(site.events("slave_joined")) == 1
+
+
+def test_stored_arguments_go_with_their_job_and_no_sooner(tmp_path):
+    root = tmp_path / "flags"
+    with Executor(root, slots=1) as pool:
+        pool.submit(lambda data: spawn(len, data * 2), bytes(50_000)).result()
+    stored = sorted(root.glob("jobs/*/*.data"))
+    Cleaning(open_farm(str(root))).run([])
+    assert len(stored) == 2 and all(path.exists() for path in stored)
+    with Executor(root) as later:  # Its job is not in the ledger yet.
+        blobs = later._client.outbox.blobs
+        early = blobs.store(b"argument").file
+        blobs.flush()
+        clean_all(root)
+        assert files_in(root / "jobs") == [early.removeprefix("jobs/")]
+    clean_all(root)
+    clean_all(root)
+    assert os.listdir(root / "jobs") == []
 
 
 class Killed(BaseException):

@@ -22,6 +22,7 @@ from fsdispatch.share.slaves import Incarnation
 _ATTEMPT = rf"(?P<token>{TOKEN.pattern})-(?P<slave>{SLAVE_ID.pattern}\.\d+)-(?P<ticket>\d+)"
 _SPILL = re.compile(rf"(?:\.fsdispatch-)?{_ATTEMPT}-(?P<task>\d+)\.(?:out|err)")
 _PACK = re.compile(rf"{_ATTEMPT}\.pack")
+_STORED = re.compile(rf"(?P<token>{TOKEN.pattern})-[0-9a-f]+(?:-\d+)?\.data")
 _DRAFT = re.compile(rf"\.fsdispatch-(?P<token>{TOKEN.pattern})-(?P<term>\d+)-\d+\.json")
 
 
@@ -30,10 +31,11 @@ class Survey:
 
     def __init__(self, farm: Farm) -> None:
         self.farm = farm
+        # A client stores arguments before its job is in the ledger, but after it has made its feed.
+        self._job_folders = list(filter(TOKEN.fullmatch, farm.list("jobs")))
         self.feeds = feeds.stored_feeds(farm)
         self._announcements = feeds.announcements(farm)
         self._incarnations = slaves.incarnations(farm)
-        self._job_folders = list(filter(TOKEN.fullmatch, farm.list("jobs")))
         self.terms = list_terms(farm)
         self._store = Store(farm)
         while True:
@@ -75,7 +77,11 @@ class Survey:
             elif name.re is _SPILL:
                 if self._is_void(job, name["slave"], int(name["ticket"]), int(name["task"]) - 1):
                     yield path
-            elif self._has_gone(name["slave"]) and name[0] not in self._named_files:
+            elif (
+                name.re is _PACK
+                and self._has_gone(name["slave"])
+                and name[0] not in self._named_files
+            ):
                 yield path
 
     def stray_job_folders(self) -> Iterator[str]:
@@ -162,7 +168,8 @@ class Survey:
 
     def _matching(self, folder: str, token: str) -> Iterator[tuple[str, re.Match[str]]]:
         for name in sorted(self._list(folder)):
-            match = _PACK.fullmatch(name) or _SPILL.fullmatch(name) or _DRAFT.fullmatch(name)
+            matches = (kind.fullmatch(name) for kind in (_PACK, _SPILL, _DRAFT, _STORED))
+            match = next(filter(None, matches), None)
             if match and match["token"] == token:
                 yield os.path.join(folder, name), match
 
