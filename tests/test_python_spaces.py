@@ -45,6 +45,20 @@ def test_templates_match_by_value_and_type(pool, space):
     assert pool.space("another").browse() == []
 
 
+def test_numpy_scalars_count_as_pythons_in_tuples_and_templates(space):
+    import numpy
+
+    plain = (4, 0.5, True, "a", b"b", [(1, 2.0)])
+    scalars = (numpy.uint8(4), numpy.float32(0.5), numpy.True_, numpy.str_("a"), numpy.bytes_(b"b"))
+    scalars += ([(numpy.int64(1), numpy.float64(2))],)
+    space.out(*plain)
+    space.out(*scalars)
+    for template in (plain, scalars, map(type, plain), map(type, scalars)):
+        assert repr(space.browse(*template)) == repr([plain] * 2)
+    space.out(numpy.float64("inf"), numpy.timedelta64(3, "s"))
+    assert space.take(float, numpy.timedelta64) == (numpy.inf, numpy.timedelta64(3, "s"))
+
+
 def test_a_take_blocks_or_times_out(space):
     with pytest.raises(TimeoutError):
         space.take("late", timeout=0)

@@ -1,6 +1,8 @@
 """A tuple space, after Linda. The ledger holds it, so it lasts as long as the farm."""
 
 import ast
+import math
+import sys
 import threading
 import time
 from base64 import b64decode, b64encode
@@ -21,7 +23,9 @@ from fsdispatch.service.session import Session
 MAX_TUPLE_BYTES = 1 << 20
 WITHDRAW_SECONDS = 5.0
 _LITERAL_DEPTH = 20
+_LITERAL_ITEMS = 100
 _SCALARS = (type(None), bool, int, str, bytes)
+_NUMPY_KINDS = {"bool_": bool, "integer": int, "floating": float, "str_": str, "bytes_": bytes}
 
 
 class SpaceLink(threading.local):
@@ -62,7 +66,8 @@ class Space:
     """Tuples of any picklable values, found by template.
 
     In a template, a type matches any value of exactly that type, `...` matches anything, and
-    any other value matches an equal one of the same type.
+    any other value matches an equal one of the same type. numpy's numbers, booleans and strings
+    count as Python's.
     """
 
     def __init__(self, link: Callable[[], SpaceLink], name: str) -> None:
@@ -164,20 +169,32 @@ def _type_name(kind: type) -> str:
     )
 
 
-def _is_literal(value: Any, depth: int = 0) -> bool:
+def _plain_type(kind: type) -> type:
+    """Python's type for one of numpy's scalar types. Any other type stands for itself."""
+    numpy = sys.modules.get("numpy")
+    if numpy is None or kind in (numpy.timedelta64, numpy.longdouble):  # They would lose meaning.
+        return kind
+    plain = (it for name, it in _NUMPY_KINDS.items() if issubclass(kind, getattr(numpy, name)))
+    return next(plain, kind)
+
+
+def _as_literal(value: Any, depth: int = 0) -> Any:
+    """The value with Python's scalars for numpy's. Raises ValueError if it is no literal."""
     kind = type(value)
-    if kind in (tuple, list):
-        is_small = len(value) < 100 and depth < _LITERAL_DEPTH
-        return is_small and all(_is_literal(each, depth + 1) for each in value)
-    return kind in _SCALARS or (kind is float and value - value == 0)
+    if kind in _SCALARS or (kind is float and math.isfinite(value)):
+        return value
+    if kind in (tuple, list) and len(value) < _LITERAL_ITEMS and depth < _LITERAL_DEPTH:
+        return kind([_as_literal(each, depth + 1) for each in value])
+    if _plain_type(kind) is not kind:
+        return _as_literal(value.item())
+    raise ValueError
 
 
 def _field(value: object) -> tuple[str, str]:
     """Equal values must give equal text, which a literal ensures and a pickle only tends to."""
-    kind = _type_name(type(value))
-    with suppress(ValueError):  # An int too long to print.
-        if _is_literal(value):
-            return kind, LITERAL + repr(value)
+    kind = _type_name(_plain_type(type(value)))
+    with suppress(ValueError):  # Also for an int that is too long to print.
+        return kind, LITERAL + repr(_as_literal(value))
     return kind, PICKLED + b64encode(pickle_result(value)).decode()
 
 
@@ -187,7 +204,7 @@ def _pattern(template: tuple[object, ...]) -> Pattern:
         if value is ... or value is object:
             pattern.append((None, None))
         elif isinstance(value, type):
-            pattern.append((_type_name(value), None))
+            pattern.append((_type_name(_plain_type(value)), None))
         elif (field := _field(value))[1].startswith(LITERAL):
             pattern.append(field)
         else:
