@@ -42,6 +42,16 @@ class Gate:
         Path(self.path).touch()
 
 
+class LoadedBy:
+    """Unpickling it makes this call."""
+
+    def __init__(self, function, *args):
+        self.call = function, args
+
+    def __reduce__(self):
+        return self.call
+
+
 class Counter:
     count = 0
 

@@ -5,8 +5,10 @@ import dataclasses
 import errno
 import gc
 import io
+import multiprocessing
 import os
 import pickle
+import sys
 import tempfile
 import threading
 import time
@@ -17,10 +19,11 @@ from queue import SimpleQueue
 import psutil
 import pytest
 from harness import wait_until
-from python_calls import Gate, identity, terminating
+from python_calls import Gate, LoadedBy, identity, terminating, throw, wait_for
 
 from fsdispatch import Executor, FarmError, TaskError
 from fsdispatch.api.encoding import Blobs
+from fsdispatch.api.errors import pack_exception, unpack_exception
 from fsdispatch.share.logs import READ_BYTES
 
 
@@ -114,6 +117,59 @@ def test_a_value_that_cannot_travel_fails_its_own_call(pool):
         next(results)
 
 
+def test_a_result_that_exits_when_it_is_unpickled_fails_its_own_call(pool):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    for bad in (lambda: LoadedBy(sys.exit, 1), lambda: LoadedBy(interrupt)):
+        assert "cannot be unpickled" in str(pool.submit(bad).exception())
+        with pytest.raises(pickle.UnpicklingError):
+            list(pool.map(lambda _, bad=bad: bad(), [1]))
+    error = pool.submit(lambda: throw(KeyError(LoadedBy(sys.exit, 1)))).exception()
+    assert type(error) is KeyError and "LoadedBy" in str(error)
+    assert pool.submit(abs, -1).result() == 1
+
+
+def test_an_exception_that_exits_only_in_the_client_fails_its_own_call(pool):
+    client = os.getpid()
+
+    class Fatal(Exception):
+        def __reduce__(self):
+            return lambda: sys.exit() if os.getpid() == client else Fatal(), ()
+
+    error = pool.submit(lambda: throw(Fatal())).exception()
+    assert type(error) is TaskError and "Fatal" in str(error)
+
+
+def test_a_result_that_blocks_holds_up_no_other_and_fails_in_the_end(pool, tmp_path, monkeypatch):
+    monkeypatch.setattr("fsdispatch.api.caller.loader.HOLD_UP_SECONDS", 0)
+    gate = Gate(tmp_path / "gate")
+    stuck = pool.submit(LoadedBy, gate)
+    gate.await_start()
+    assert pool.submit(complex, 1).result() == 1 and not stuck.done()
+    with pytest.raises(TimeoutError):
+        next(pool.map(LoadedBy, [gate], timeout=0.05))
+    monkeypatch.setattr("fsdispatch.api.caller.loader.LIMIT_SECONDS", 0)
+    assert "had not finished" in str(stuck.exception())
+    gate.open()
+
+
+def test_an_exception_that_blocks_is_sent_without_that_part(tmp_path, monkeypatch):
+    monkeypatch.setattr("fsdispatch.api.errors.TRIAL_SECONDS", 0.05)
+    packed = pack_exception(KeyError(LoadedBy(wait_for, tmp_path / "never")), "KeyError")
+    assert "LoadedBy" in str(unpack_exception(packed, "a test"))
+    (tmp_path / "never").touch()
+
+
+def test_a_callback_that_exits_stops_no_other(pool, tmp_path):
+    gate, seen = Gate(tmp_path / "gate"), SimpleQueue()
+    future = pool.submit(gate, 1j)
+    future.add_done_callback(sys.exit)
+    future.add_done_callback(seen.put)
+    gate.open()
+    assert seen.get().result() == 1j
+
+
 def test_a_segfault_fails_one_call_of_a_batch(pool):
     def fragile(n):
         return ctypes.string_at(0) if n == 150 else n
@@ -164,6 +220,41 @@ def test_joblib(pool):
         assert list(lazily) == list(range(5))
     assert [square for square, _ in pairs] == [n * n for n in range(100)]
     assert os.getpid() not in {pid for _, pid in pairs}
+
+
+def test_joblib_kills_the_calls_that_it_gives_up_and_no_others(pool, tmp_path):
+    from joblib import Parallel, delayed, parallel_config
+
+    kept, dropped = Gate(tmp_path / "kept"), Gate(tmp_path / "dropped")
+    with parallel_config(backend=pool.joblib_backend()):
+        other = Parallel(return_as="generator")([delayed(kept)(1)])
+        kept.await_start()
+        impatient = Parallel(return_as="generator", timeout=0.01)([delayed(dropped)()])
+        dropped.await_start()
+        with pytest.raises(multiprocessing.TimeoutError):
+            list(impatient)
+        assert Parallel()([delayed(abs)(-2)]) == [2]
+        kept.open()
+        assert list(other) == [1]
+
+
+def test_a_call_that_waits_for_its_own_farm_lends_its_slot_or_is_told_why_not(site):
+    farm = site.flags
+
+    def nested(**options):
+        with Executor(farm, **options) as inner:
+            return sum(inner.map(abs, range(-3, 0)))
+
+    def wait_for_itself():
+        Executor.attach(farm, "outer").shutdown()
+
+    site.start("slave", "-j", "2")
+    with Executor(farm, name="outer") as outer:
+        assert [each.result() for each in [outer.submit(nested) for _ in range(2)]] == [6, 6]
+        too_large, circular = outer.submit(nested, cpus=2), outer.submit(wait_for_itself)
+        assert "could wait for ever" in str(too_large.exception())
+        assert "would wait for that job" in str(circular.exception())
+        assert "Use fsdispatch.spawn" in str(outer.submit(lambda: outer.submit(int)).exception())
 
 
 def test_dask(pool):

@@ -4,27 +4,31 @@ What is large, or used again, is stored once in a file of the job, and the input
 """
 
 import io
+import logging
 import pickle
 import threading
 from collections.abc import Callable
 from hashlib import sha256
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import cloudpickle
 
-from fsdispatch.api.pickle_reuse import IMMUTABLE, unchanged_test
-from fsdispatch.api.travel import Stored, Ties, journey
+from fsdispatch.api import generators, memmaps
+from fsdispatch.api.pickle_reuse import IMMUTABLE, travels_by_name, unchanged_test
+from fsdispatch.api.travel import Stored, Ties, journey, note_sent_class
 from fsdispatch.core.messages import FIELD_SEPARATOR, Value
 from fsdispatch.core.spec import Location
+from fsdispatch.share.farm import Farm
 from fsdispatch.share.logs import Log
 from fsdispatch.share.opening import explained
 from fsdispatch.share.packs import JobFiles, Outcome
 
+log = logging.getLogger("fsdispatch")
 LARGE_BYTES = 1 << 14
 REPEATED_BYTES = 256  # A function larger than this is stored once it is used twice.
 LENGTH_BYTES = 4
-# After a function's pickle: it has state, of which each call must get a copy of its own.
-STATEFUL = b"!"
+_WATCHED_ITEMS = 10_000  # Watching a function keeps all that it holds alive.
 _REMEMBERED = 256
 _CONTAINER_ITEMS = 16
 _CONTAINER_DEPTH = 3
@@ -47,8 +51,9 @@ class _Large(NamedTuple):
 def pickle_result(value: object) -> bytes:
     if type(value) in IMMUTABLE:
         return pickle.dumps(value, _PROTOCOL)
-    pickled: bytes = cloudpickle.dumps(value, _PROTOCOL)
-    return pickled
+    file = io.BytesIO()
+    _Pickler(file, _PROTOCOL).dump(value)
+    return file.getvalue()
 
 
 def pickle_in(outcome: Outcome, value: Value) -> bytes:
@@ -99,26 +104,70 @@ class Blobs:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Finds large arrays however deep they are."""
+    """cloudpickle, with our own rules for classes, random generators and arrays."""
 
+    has_copied_generator = False
+
+    def reducer_override(self, value: Any) -> Any:
+        if hasattr(type(value), "__array_interface__"):
+            return self._reduce_array(value)
+        if generators.is_generator(value):
+            if name := generators.name_of(value):
+                return generators.named, name
+            self.has_copied_generator = True
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented and isinstance(value, type):
+            note_sent_class(value)
+        return reduced
+
+    def _reduce_array(self, array: Any) -> Any:
+        whole = memmaps.backing_map(array)
+        if whole is None or not memmaps.is_basic(array):
+            return NotImplemented
+        why = memmaps.why_copy_is_read_only(array, whole, is_result=True)
+        return memmaps.copy_for_call, (memmaps.plain_copy(array), type(array), why)
+
+
+class _CallPickler(_Pickler):
+    """Stores large arrays apart, however deep they are."""
+
+    farm: Farm | None
     outsource: Callable[[object], object]
     root: object
 
-    def reducer_override(self, value: Any) -> Any:
-        is_array = hasattr(type(value), "__array_interface__") and value is not self.root
-        if is_array and getattr(value, "nbytes", 0) >= LARGE_BYTES:
-            stored = self.outsource(value)
-            if stored is not value:
-                return stored.__reduce__()
-        return super().reducer_override(value)
+    def _reduce_array(self, array: Any) -> Any:
+        whole = memmaps.backing_map(array)
+        if whole is None:
+            stored = self._stored(array)
+            return NotImplemented if stored is None else stored.__reduce__()
+        if self.farm and (reference := memmaps.reduce_to_reference(array, whole, self.farm)):
+            return reference
+        if not memmaps.is_basic(array):
+            return NotImplemented
+        if array is self.root:  # It is being stored, for the reduction below.
+            return memmaps.plain_copy(array).__reduce_ex__(_PROTOCOL)
+        why = memmaps.why_copy_is_read_only(array, whole, is_result=False)
+        data = self._stored(array) or memmaps.plain_copy(array)
+        return memmaps.copy_for_call, (data, type(array), why)
+
+    def _stored(self, array: Any) -> Stored | None:
+        if array is self.root or getattr(array, "nbytes", 0) < LARGE_BYTES:
+            return None
+        stored = self.outsource(array)
+        return stored if isinstance(stored, Stored) else None
 
 
 class Encoder:
     """For the job with this token. `head` once for a function, then `encode` for each call."""
 
     def __init__(
-        self, job: str, blobs: Blobs, on_new_function: Callable[[object], None] = lambda _: None
+        self,
+        job: str,
+        blobs: Blobs,
+        farm: Farm | None = None,  # Without it, every memmap is sent as a copy.
+        on_new_function: Callable[[object], None] = lambda _: None,
     ) -> None:
+        self._farm = farm
         self.job = job
         self.blobs = blobs
         self._on_new_function = on_new_function
@@ -126,24 +175,29 @@ class Encoder:
         self._functions_seen: set[int] = set()
         self._immutables: dict[int, _Large] = {}
         self._cache_lock = threading.Lock()
+        self._has_warned = False
 
     def head(self, function: Callable[..., Any], *, repeated: bool = False) -> Head:
         known = self._heads.get(id(function))
         if known and known[2]():
             return known[1]
         self._on_new_function(function)
-        ties, is_current = Ties(), unchanged_test(function)
-        pickled = self._pickle(function, ties, {})
-        mark = b"" if is_current or repeated else STATEFUL
+        ties, is_current = Ties(), None
+        # Bound methods and partials are mostly made anew for each call.
+        if type(function) is FunctionType or travels_by_name(function):
+            is_current = unchanged_test(function, is_copy=False, max_items=_WATCHED_ITEMS)
+        pickled, pickler = self._run_pickler(function, ties, {})
         repeated = repeated or hash(pickled) in self._functions_seen
-        is_final = repeated or not REPEATED_BYTES < len(pickled) < LARGE_BYTES
+        _make_room(self._functions_seen)
+        self._functions_seen.add(hash(pickled))
+        if repeated and pickler.has_copied_generator and not self._has_warned:
+            self._has_warned = True
+            log.warning(generators.COPIED, _label(function).decode())
+        is_final = repeated or len(pickled) <= REPEATED_BYTES
         if len(pickled) > (REPEATED_BYTES if repeated else LARGE_BYTES):
             pickled = pickle.dumps(Stored(self.blobs.store(pickled)), _PROTOCOL)
-        elif not is_final:
-            _make_room(self._functions_seen)
-            self._functions_seen.add(hash(pickled))
-        length = (len(pickled) + len(mark)).to_bytes(LENGTH_BYTES, "little")
-        head = Head(_label(function) + FIELD_SEPARATOR + length + pickled + mark, ties)
+        length = len(pickled).to_bytes(LENGTH_BYTES, "little")
+        head = Head(_label(function) + FIELD_SEPARATOR + length + pickled, ties)
         if is_final and is_current:
             _make_room(self._heads)
             self._heads[id(function)] = function, head, is_current
@@ -177,14 +231,20 @@ class Encoder:
         return head.data + pickled, ties
 
     def _pickle(self, value: object, ties: Ties, large: dict[int, _Large]) -> bytes:
+        return self._run_pickler(value, ties, large)[0]
+
+    def _run_pickler(
+        self, value: object, ties: Ties, large: dict[int, _Large]
+    ) -> tuple[bytes, _Pickler]:
         outer = journey.ties, journey.job
         journey.ties, journey.job = ties, self.job
         try:
             file = io.BytesIO()
-            pickler = _Pickler(file, _PROTOCOL)
+            pickler = _CallPickler(file, _PROTOCOL)
+            pickler.farm = self._farm
             pickler.root, pickler.outsource = value, lambda v: self._outsource(v, ties, large)
             pickler.dump(value)
-            return file.getvalue()
+            return file.getvalue(), pickler
         finally:
             journey.ties, journey.job = outer
 
@@ -201,6 +261,8 @@ class Encoder:
             if all(new is old for new, old in zip(lighter, parts, strict=True)):
                 return value
             return dict(zip(value, lighter, strict=True)) if kind is dict else kind(lighter)
+        if memmaps.backing_map(value) is not None:  # The pickler decides how it travels.
+            return value
         return self._outsource(value, ties, large)
 
     def _outsource(self, value: object, ties: Ties, large: dict[int, _Large]) -> object:

@@ -2,14 +2,18 @@
 
 import io
 import pickle
+import threading
 import traceback
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import cloudpickle
 
-from fsdispatch.api.travel import unpickle
+from fsdispatch.api.travel import journey, unpickle
+
+TRIAL_SECONDS = 5.0
 
 
 class TaskError(Exception):
@@ -36,7 +40,7 @@ def pack_exception(error: BaseException, text: str) -> bytes:
     """The exception itself if it survives the trip, else what can be saved of it."""
     with suppress(Exception):
         pickled = cloudpickle.dumps(error)
-        copy = pickle.loads(pickled)
+        copy = _try_loading(pickled)
         if (type(copy), str(copy), repr(copy)) == (type(error), str(error), repr(error)):
             return pickle.dumps((pickled, text))
     with suppress(Exception):
@@ -48,7 +52,9 @@ def unpack_exception(packed: bytes, where: str) -> BaseException:
     pickled, text = pickle.loads(packed)
     try:
         error: BaseException = unpickle(pickled)
-    except Exception as problem:
+        if not isinstance(error, BaseException):
+            raise TypeError(f"It became a {type(error).__name__}.")
+    except BaseException as problem:
         error = TaskError(f"{text.strip().splitlines()[-1]} (which cannot be loaded: {problem!r})")
     # An exception may be frozen, as a dataclass can be.
     BaseException.__setattr__(error, "__cause__", RemoteTraceback(f"in {where}:\n{text.rstrip()}"))
@@ -57,7 +63,7 @@ def unpack_exception(packed: bytes, where: str) -> BaseException:
 
 def add_note(error: BaseException, note: str) -> None:
     notes = vars(error).setdefault("__notes__", [])
-    if note not in notes:
+    if isinstance(notes, list) and note not in notes:
         notes.append(note)
 
 
@@ -65,6 +71,22 @@ def one_line(error: BaseException) -> str:
     lines = traceback.format_exception_only(type(error), error)
     # A SyntaxError starts with indented lines that quote the source.
     return next((line for line in lines if line[0] != " "), lines[0]).strip().partition("\n")[0]
+
+
+def _try_loading(pickled: bytes) -> Any:
+    """It raises an ordinary exception even if the unpickling exits or never ends."""
+    loaded: Future[Any] = Future()
+    context = dict(vars(journey))
+
+    def load() -> None:
+        vars(journey).update(context)
+        try:
+            loaded.set_result(pickle.loads(pickled))
+        except BaseException as error:
+            loaded.set_exception(pickle.UnpicklingError(one_line(error)))
+
+    threading.Thread(target=load, daemon=True).start()
+    return loaded.result(TRIAL_SECONDS)
 
 
 class _PartsPickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -89,7 +111,7 @@ def _pickle_by_parts(value: object, within: tuple[int, ...] = ()) -> bytes:
     pickler = _PartsPickler(file)
     pickler.within = within
     pickler.dump(value)
-    pickle.loads(file.getvalue())
+    _try_loading(file.getvalue())
     return file.getvalue()
 
 

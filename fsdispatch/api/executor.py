@@ -2,9 +2,10 @@
 
 import concurrent.futures
 import os
+import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self, TypeVar, Unpack, overload
+from typing import Any, NoReturn, Self, TypeVar, Unpack, overload
 
 from fsdispatch.api.caller.client import Client
 from fsdispatch.api.caller.connection import Connection, StrPath
@@ -165,6 +166,12 @@ class Executor(concurrent.futures.Executor):
             self.terminate()
         else:
             self.shutdown()
+
+    def __reduce__(self) -> NoReturn:
+        raise pickle.PicklingError(
+            "A call cannot use its client's Executor, or that Executor's joblib backend: it would "
+            "hold a slot while it waited for another. Use fsdispatch.spawn inside the call."
+        )
 
     @property
     def _max_workers(self) -> int:

@@ -61,8 +61,7 @@ class Promise(Future[T]):
     def cancel(self) -> bool:
         if self._keeper is None or self.running():
             return False
-        if self._mark_cancelled():
-            self._keeper.cancelled(self)
+        self._kill()
         return self.cancelled()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -74,6 +73,11 @@ class Promise(Future[T]):
             return travel.promise_named, (self._name,)
         journey.ties.needs[self._name] = None
         return travel.value_of, (self._name,)
+
+    def _kill(self) -> None:
+        """Cancel the call even if it is running."""
+        if self._keeper is not None and self._mark_cancelled():
+            self._keeper.cancelled(self)
 
     def _mark_cancelled(self) -> bool:
         """True for the one caller that did it."""

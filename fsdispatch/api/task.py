@@ -3,10 +3,13 @@
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
 
 from fsdispatch.api.encoding import pickle_result
+from fsdispatch.api.pickle_reuse import IMMUTABLE
 from fsdispatch.api.promise import OpenPromise, Promise
+from fsdispatch.api.travel import Pickled, Ties, journey
 from fsdispatch.core.members import slave_id
 from fsdispatch.core.messages import AttemptId, Effect, Fields, Link, Load
 from fsdispatch.slot import posts
@@ -69,6 +72,29 @@ def running_call(what: str) -> Call:
     if worker is None:
         raise RuntimeError(f"{what} works only inside a call that an Executor runs.")
     return worker.call
+
+
+class Batch:
+    """Several calls that run as one task. Each has its own copies, as if it had come alone."""
+
+    def __init__(self, inputs: list[bytes], ties: Ties) -> None:
+        self._inputs = inputs
+        self._ties = ties
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if journey.ties is not None:
+            journey.ties.add(self._ties)
+        return partial, (run_batch, self._inputs)
+
+
+def run_batch(inputs: list[bytes]) -> list[object]:
+    """Each result is pickled at once, because a later call could change what it refers to."""
+    assert worker is not None
+    results: list[object] = []
+    for raw in inputs:
+        value = worker.run_call(raw)
+        results.append(value if type(value) in IMMUTABLE else Pickled(pickle_result(value)))
+    return results
 
 
 @overload

@@ -9,12 +9,16 @@ import pickle
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 from fsdispatch.core.spec import Location
 
 _FILLS_CLASS = "_class_setstate"
+_FILLS_CLASS_BYTES = _FILLS_CLASS.encode()
 _SMALLEST_CLASS_BYTES = 128
+_LONGEST_SEARCH_BYTES = 1 << 16
 
 
 class Ties:
@@ -41,6 +45,7 @@ def _nowhere(*_: object) -> Any:
 class _Journey(threading.local):
     ties: Ties | None = None  # None while a result is pickled: a promise then stays a promise.
     job: str = ""  # The token of the job that the call belongs to.
+    is_worker: bool = False
     load_stored: Callable[[Location], Any] = staticmethod(_nowhere)
     value_of: Callable[[str], Any] = staticmethod(_nowhere)
     promise_named: Callable[[str], Any] = staticmethod(_nowhere)
@@ -59,22 +64,50 @@ class Stored:
         return load_stored, (self.at.file, self.at.offset, self.at.size)
 
 
+class Pickled:
+    """Stands for an object as it was when it was pickled."""
+
+    def __init__(self, pickled: bytes) -> None:
+        self._pickled = pickled
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return unpickle, (self._pickled,)
+
+
+# cloudpickle keeps one class object for all the pickles of a class, and sets its attributes anew.
+_own_classes: WeakSet[type] = WeakSet()  # Defined in this process, and sent from here.
+_first_names: WeakKeyDictionary[type, frozenset[str]] = WeakKeyDictionary()
+
+
+def note_sent_class(kind: type) -> None:
+    if kind not in _first_names:
+        _own_classes.add(kind)
+        _first_names[kind] = frozenset(vars(kind))
+
+
+def _fill_class(fill: Callable[[type, Any], type], kind: type, state: Any) -> type:
+    """A call gets the class as it was sent. A client's own class is never overwritten."""
+    is_own = kind in _own_classes or vars(sys.modules["__main__"]).get(kind.__name__) is kind
+    if is_own and not journey.is_worker:
+        return kind
+    first = _first_names.setdefault(kind, frozenset(vars(kind)))
+    for added in vars(kind).keys() - first - state[0].keys():
+        delattr(kind, added)
+    return fill(kind, state)
+
+
 class _Unpickler(pickle.Unpickler):
-    """cloudpickle would overwrite the main script's own classes with the copies that come back.
-
-    Their methods would then see the script's globals as they were when the call was made.
-    """
-
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        if name != _FILLS_CLASS:
-            return found
-        main = vars(sys.modules["__main__"])
-        return lambda kind, state: kind if main.get(kind.__name__) is kind else found(kind, state)
+        return partial(_fill_class, found) if name == _FILLS_CLASS else found
 
 
 def unpickle(pickled: bytes) -> Any:
-    if len(pickled) > _SMALLEST_CLASS_BYTES and _FILLS_CLASS.encode() in pickled:
+    """The plain unpickler starts sooner, so it loads the small pickles that define no class."""
+    size = len(pickled)
+    if size > _SMALLEST_CLASS_BYTES and (
+        size > _LONGEST_SEARCH_BYTES or _FILLS_CLASS_BYTES in pickled
+    ):
         return _Unpickler(io.BytesIO(pickled)).load()
     return pickle.loads(pickled)
 

@@ -8,17 +8,18 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache, partial
-from types import FunctionType
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fsdispatch.api import task as task_api
-from fsdispatch.api.encoding import STATEFUL, Blobs, Encoder, pickle_in, pickle_result, split_input
+from fsdispatch.api.copies import Functions, StoredValues, never
+from fsdispatch.api.encoding import Blobs, Encoder, pickle_in, pickle_result, split_input
 from fsdispatch.api.errors import StepFailed, one_line, pack_exception
+from fsdispatch.api.memmaps import call_maps
 from fsdispatch.api.pickle_reuse import IMMUTABLE
 from fsdispatch.api.promise import Promise
 from fsdispatch.api.snapshot import SnapshotImporter
-from fsdispatch.api.travel import itself, journey
+from fsdispatch.api.travel import journey, unpickle
 from fsdispatch.core.messages import Effect
 from fsdispatch.core.spec import Location
 from fsdispatch.errors import FarmError
@@ -38,9 +39,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 IDLE_SECONDS = 5.0
-STORED_CACHE_BYTES = 1 << 28
-FUNCTIONS_KEPT = 256
-_NO_HEAD = b"\0\0"  # No input starts so.
+# The start of the last call's input, its function, and whether that may serve another call.
+_LastFunction = tuple[bytes, Callable[..., Any], Callable[[], bool]]
+_NO_FUNCTION: _LastFunction = b"", print, never
 
 
 class _Unable(BaseException):
@@ -70,13 +71,15 @@ class Worker:
         self._position = 0
         self._call: task_api.Call | None = None
         self._encoder: Encoder | None = None
-        self._functions: dict[bytes, Callable[..., Any]] = {}
-        self._stored: dict[Location, Callable[[], Any]] = {}
+        self._functions = Functions()
+        self._stored = StoredValues(self._read, os.path.dirname(slate_path))
+        self._last = _NO_FUNCTION
         self._frame = lru_cache(8)(lambda at: Frame(self._read(at)))
         self._link: SpaceLink | None = None
         if setup.spec.code:
             SnapshotImporter(self.farm, pickle.loads(self._read(setup.spec.code.at))).install()
-        journey.load_stored, journey.value_of = self._load_stored, self._value_of
+        journey.load_stored, journey.value_of = self._stored.load, self._value_of
+        journey.is_worker, call_maps.farm = True, self.farm
         journey.promise_named = lambda name: Promise(journey.job, name, None)
 
     @property
@@ -91,7 +94,7 @@ class Worker:
         if self._encoder is None or self._encoder.job != setup.token:
             self._drop_encoder()
             blobs = Blobs(JobFiles(self.farm, setup.token, setup.spec), self.new_name())
-            self._encoder = Encoder(setup.token, blobs)
+            self._encoder = Encoder(setup.token, blobs, self.farm)
         return self._encoder
 
     def new_name(self) -> str:
@@ -117,6 +120,8 @@ class Worker:
         self._drop_encoder()
         os.chdir(os.sep)  # So that the share can be unmounted.
         self._stored.clear()
+        self._functions.clear()
+        self._last = _NO_FUNCTION
         self._frame.cache_clear()
 
     def run_leg(self, leg: Leg) -> LegEnd:
@@ -127,29 +132,19 @@ class Worker:
         folder = _enter(self.chunk.setup.cwd)
         items, slate, clock = self.chunk.items, self._slate, time.perf_counter
         words, used = memoryview(slate).cast("q"), calls.FIRST_ENTRY
-        head, skip, function = _NO_HEAD, 0, print  # Calls with one head share their function.
         for self._position in range(leg.start, len(items)):
             raw, began = items[self._position][1], clock()
             self.needs_attention, self._call = False, None
             result: Eventful | bytes
             try:
-                if not raw.startswith(head):
-                    start, skip = split_input(raw)
-                    function, head = self._function(raw[start:skip]), raw[:skip]
-                    if head.endswith(STATEFUL) and not _is_plain(function):
-                        head = _NO_HEAD
-                arguments = pickle.loads(raw[skip:])
-                if type(arguments) is tuple:
-                    value = function(*arguments)
-                else:
-                    value = function(*arguments[0], **arguments[1])
+                value = self.run_call(raw)
                 plain = self._call is None and type(value) in IMMUTABLE
                 result = pickle.dumps(value) if plain else self._conclude(value)
             except (_Unable, CannotStart) as lack:
                 return LegEnd(refusal=str(lack))
             except BaseException as error:
-                head, result = _NO_HEAD, _failure(error)
-            arguments = value = None
+                result = _failure(error)
+            value = None
             seconds = clock() - began
             if _flush_streams() or _current_folder() != folder:
                 self.needs_attention = True
@@ -163,20 +158,30 @@ class Worker:
                 break
         return LegEnd()
 
+    def run_call(self, raw: bytes) -> object:
+        """Load a call's input, and run it on copies that no other call has changed."""
+        self._stored.in_use.clear()
+        call_maps.why_read_only = ""
+        head, function, is_unchanged = self._last
+        if not (head and raw.startswith(head)):
+            head, is_unchanged = raw[: split_input(raw)[1]], never
+        # The arguments come first, because they may bring an older state of the function's classes.
+        arguments = unpickle(raw[len(head) :])
+        if not is_unchanged():
+            function, is_unchanged = self._functions.get(raw[slice(*split_input(raw))])
+            self._last = head, function, is_unchanged
+        try:
+            if type(arguments) is tuple:
+                return function(*arguments)
+            return function(*arguments[0], **arguments[1])
+        finally:
+            if call_maps.unflushed:
+                call_maps.flush()
+
     def _drop_encoder(self) -> None:
         encoder, self._encoder = self._encoder, None
         if encoder:
             encoder.blobs.close()
-
-    def _function(self, pickled: bytes) -> Callable[..., Any]:
-        function = self._functions.get(pickled)
-        if function is None:
-            function = pickle.loads(pickled)
-            if _is_plain(function):
-                if len(self._functions) >= FUNCTIONS_KEPT:
-                    self._functions.clear()
-                self._functions[pickled] = function
-        return function
 
     def _conclude(self, value: object) -> Eventful | bytes:
         if isinstance(value, Promise) and value._job == journey.job:
@@ -197,22 +202,7 @@ class Worker:
 
     def _value_of(self, name: str) -> Any:
         value = self.chunk.values[self.chunk.items[self._position][0]][name]
-        return pickle.loads(pickle_in(self._frame(value.at).outcome(value.task), value))
-
-    def _load_stored(self, at: Location) -> Any:
-        """Each call gets a copy of its own, unless no call could change it."""
-        stored = self._stored
-        if at in stored:
-            stored[at] = stored.pop(at)
-            return stored[at]()
-        pickled = self._read(at)
-        value = pickle.loads(pickled)
-        stored[at] = (
-            partial(itself, value) if type(value) in IMMUTABLE else partial(pickle.loads, pickled)
-        )
-        while len(stored) > 1 and sum(each.size for each in stored) > STORED_CACHE_BYTES:
-            del stored[next(iter(stored))]
-        return value
+        return unpickle(pickle_in(self._frame(value.at).outcome(value.task), value))
 
     def _read(self, at: Location) -> bytes:
         return self._patiently(lambda: read_frame(self.farm, at))
@@ -227,15 +217,13 @@ class Worker:
             time.sleep(0.5)
 
 
-def _is_plain(function: object) -> bool:
-    """Its only state is its globals, which last from call to call as they do in a module."""
-    return type(function) is FunctionType and not function.__closure__
-
-
 def _failure(error: BaseException) -> Eventful:
     if isinstance(error, StepFailed):
         return Eventful(b"", str(error))
-    frames = error.__traceback__ and error.__traceback__.tb_next
+    call_maps.explain(error)
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename == __file__:
+        frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames))
     with suppress(Exception):
         sys.stderr.write(text)

@@ -11,6 +11,7 @@ from fsdispatch.api.caller.callbacks import Callbacks
 from fsdispatch.api.caller.collector import Collector
 from fsdispatch.api.caller.connection import Connection
 from fsdispatch.api.caller.held_promises import HeldPromises
+from fsdispatch.api.caller.loader import Loader, LoaderThread, Loading
 from fsdispatch.api.caller.outbox import Outbox
 from fsdispatch.api.caller.own_modules import JobCode
 from fsdispatch.api.encoding import Blobs, Encoder
@@ -47,9 +48,10 @@ class Client:
         self.outbox = Outbox(session, blobs)
         self.flush = self.outbox.make_durable if durable else self.outbox.flush
         self.code = JobCode(connection.farm, spec, self.outbox, has_job=attached is not None)
-        self.encoder = Encoder(self._token, blobs, self.code.keep_up)
+        self.encoder = Encoder(self._token, blobs, connection.farm, self.code.keep_up)
         self.holds = HeldPromises(self.outbox)
-        self.collector = Collector(session, self.promise_named)
+        self.loader = Loader(self.promise_named, self._wake_if_closing)
+        self.collector = Collector(session, self.loader)
         self.callbacks = Callbacks()
         self._durable = durable
         self._promise_serials = count(1)
@@ -68,9 +70,13 @@ class Client:
     def submit(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Promise[Any]:
+        encoder = self.encoder
+        return self.submit_encoded(lambda: encoder.encode(encoder.head(function), args, kwargs))
+
+    def submit_encoded(self, encode: Callable[[], tuple[bytes, Ties]]) -> Promise[Any]:
         was_idle = self.collector.is_idle
         try:
-            call = self.encoder.encode(self.encoder.head(function), args, kwargs)
+            call = encode()
         except Exception as error:
             return self.unsendable(error)
         promise = self._watched(call_name(self.feed, self.send([call])))
@@ -133,7 +139,11 @@ class Client:
                 stalls = self._stalls()
             if record:
                 for each in session.store.emissions(self.job, record):
-                    yield self.collector.load(each.pickled) if each.pickled else each.text
+                    yield (
+                        Loading(self.loader, each.pickled).result(timeout)
+                        if each.pickled
+                        else each.text
+                    )
                 seen += 1
             elif stalls:
                 self.holds.let_go_of_all()
@@ -166,6 +176,14 @@ class Client:
         job = self.session.job
         return self.is_answered() and (job is None or not job.tasks.unfinished)
 
+    def is_settled(self) -> bool:
+        """Every result has come home. Call it with the session's lock held."""
+        # The collector and the loader give each other work, so the first is asked twice.
+        collector = self.collector
+        return (
+            self.is_answered() and collector.is_idle and self.loader.is_idle and collector.is_idle
+        )
+
     def wait_until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
         met = self.session.wait_until(lambda: self.error or condition(), timeout)
         self.check()
@@ -179,6 +197,10 @@ class Client:
         """Call it with the session's lock held."""
         stints = self.job.stints.values()
         return [task for stint in stints for _, tasks in stint.running() for task in tasks]
+
+    def _wake_if_closing(self) -> None:
+        if self.is_closing:
+            self.session.wake()
 
     def _stalls(self) -> bool:
         """Only this client could give the job anything to run. Hold the session's lock."""
@@ -218,7 +240,8 @@ class Client:
         self.holds.let_go(promise._name)
 
     def call_back(self, callback: Callable[[Any], object], promise: Promise[Any]) -> None:
-        if threading.current_thread() is self.session:
+        thread = threading.current_thread()
+        if thread is self.session or isinstance(thread, LoaderThread):
             self.callbacks.add(lambda: callback(promise))
         else:
             callback(promise)
@@ -235,15 +258,18 @@ class Client:
         try:
             self.session.check()
             self.connection.check()
+            self.connection.work_in_own_task()
             self.session.check_refusal()
             self.outbox.flush()
             self.collector.step()
+            self.loader.watch()
             self._mind_lack_of_slaves()
         except Exception as error:
             self.error = self.error or error
         if self.error:
             for promise in self.collector.unsettled():
                 promise._fail(self.error)
+            self.loader.close()
         if self.error or self.is_closing:  # Its waits are for more than the ledger.
             with self.session.changed:
                 self.session.changed.notify_all()

@@ -1,17 +1,18 @@
 """Giving a client's futures their results as the ledger names them."""
 
 import codecs
+import pickle
 import sys
 from collections import deque
-from collections.abc import Callable
 from concurrent.futures import InvalidStateError
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
+from fsdispatch.api.caller.loader import Loader, runs_no_code
 from fsdispatch.api.encoding import pickle_in
 from fsdispatch.api.errors import BrokenPromise, TaskError, add_note, unpack_exception
 from fsdispatch.api.promise import Promise
-from fsdispatch.api.travel import journey, unpickle
 from fsdispatch.client.results import Row, output
 from fsdispatch.core import ranges
 from fsdispatch.core.job import Job
@@ -32,9 +33,9 @@ class _Due(NamedTuple):
 class Collector:
     """`step` runs on the session's thread. `watch` may be called from any."""
 
-    def __init__(self, session: Session, promise_named: Callable[[str], Promise[Any]]) -> None:
+    def __init__(self, session: Session, loader: Loader) -> None:
         self._session = session
-        self._promise_named = promise_named
+        self._loader = loader
         self._job: Job | None = None
         self._unplaced: deque[Promise[Any]] = deque()  # The ledger does not know them yet.
         self._waiting: dict[Node, list[tuple[Promise[Any], Node]]] = {}  # By what must end.
@@ -66,15 +67,6 @@ class Collector:
                     return
                 self._due[0].promise._fail(TaskError(f"Its result cannot be read: {error}"))
             self._due.popleft()
-        if self._unplaced:
-            with self._session.changed:
-                self._collect(job, job.promises)  # Promises that those results held.
-            if self._due:
-                self._session.wake()
-
-    def load(self, pickled: bytes) -> Any:
-        journey.promise_named = self._promise_named
-        return unpickle(pickled)
 
     def _collect(self, job: Job, promises: Promises) -> None:
         if job is not self._job:  # The first look, or the ledger was read anew.
@@ -110,47 +102,45 @@ class Collector:
     def _settle(self, job: Job, due: _Due) -> None:
         promise, own, outcome = due
         if isinstance(outcome, Broken):
-            error = self._error(job, own, outcome.cause)
-            if error is None:
-                promise._mark_cancelled()
-            else:
-                promise._fail(error)
+            self._settle_broken(job, promise, own, outcome.cause)
             return
         stored = self._session.store.frame(job, outcome.at).outcome(outcome.task)
         if stored.stdout or stored.detail is not SUCCESS:
             self._relay_output(job, outcome.task, stored)
-        try:
-            value = self.load(pickle_in(stored, outcome))
-        except Exception as problem:
-            promise._fail(problem)
-            return
-        try:
-            promise.set_result(value)
-        except InvalidStateError:  # It was cancelled here meanwhile.
-            return
+        pickled = pickle_in(stored, outcome)
+        if runs_no_code(pickled):
+            _resolve(promise, pickle.loads(pickled), None)
+        else:
+            self._loader.add(pickled, partial(_resolve, promise))
 
-    def _error(self, job: Job, own: Node, cause: Node) -> BaseException | None:
-        """None for a cancellation."""
+    def _settle_broken(self, job: Job, promise: Promise[Any], own: Node, cause: Node) -> None:
         if isinstance(cause, str):
-            return BrokenPromise(
-                "Every task that could deliver the promise ended without doing so."
-            )
+            why = "Every task that could deliver the promise ended without doing so."
+            promise._fail(BrokenPromise(why))
+            return
         failure, completion = job.failures.get(cause), job.completion_of(cause)
         if failure is None:
-            return None
+            promise._mark_cancelled()
+            return
         where = f"task {job.label(cause)}"
         stored = self._session.store.outcome(job, completion, cause) if completion else None
         if completion and stored:
             where += f" on slave {slave_id(completion.slave)}"
             if own == cause:
                 self._relay_output(job, cause, stored)
+
+        def fail(raised: BaseException, problem: BaseException | None = None) -> None:
+            error = raised
+            if problem is not None:
+                error = TaskError(f"{failure.reason} (which cannot be loaded: {problem!r})")
+            if own != cause:
+                add_note(error, f"Raised by {where}, which this call depends on.")
+            promise._fail(error)
+
         if stored and stored.value:
-            error = unpack_exception(stored.value, where)
+            self._loader.add(stored.value, fail, partial(unpack_exception, where=where))
         else:
-            error = TaskError(f"T{where[1:]} failed: {failure.reason}")
-        if own != cause:
-            add_note(error, f"Raised by {where}, which this call depends on.")
-        return error
+            fail(TaskError(f"T{where[1:]} failed: {failure.reason}"))
 
     def _relay_output(self, job: Job, task: int, outcome: Outcome) -> None:
         """Print here what the call printed, as a local pool would have."""
@@ -162,3 +152,13 @@ class Collector:
                     # A stream that is closed, absent or full is no fault of the call.
                     with suppress(ValueError, AttributeError, OSError):
                         stream.write(inert_block(text) if stream.isatty() else text)
+
+
+def _resolve(promise: Promise[Any], value: object, error: BaseException | None) -> None:
+    if error is not None:
+        promise._fail(error)
+        return
+    try:
+        promise.set_result(value)
+    except InvalidStateError:  # It was cancelled here meanwhile.
+        return

@@ -3,11 +3,13 @@
 import os
 import shutil
 import tempfile
+import threading
 from contextlib import suppress
 from glob import escape, glob
 from operator import index
 
 from fsdispatch.api.shared_session import SharedSession
+from fsdispatch.client.own_farm import enclosing_task
 from fsdispatch.core.job import Job
 from fsdispatch.core.lookup import job_named
 from fsdispatch.core.messages import Control
@@ -48,18 +50,16 @@ class Connection:
         try:
             self.farm = (opening.open_farm if must_exist else opening.open_or_create)(root, key)
             opening.check_trust(self.farm, pointed_at=True)  # Results are unpickled here.
+            self._task = enclosing_task(self.farm)
             self.session = SharedSession(self.farm)
         except (OSError, FarmError) as error:
             self._remove_if_private()
             raise opening.explained(error, root) if isinstance(error, OSError) else error from None
         self._master = MasterService(self.farm, MasterSettings("guest", standby=True))
         self.slots = slots or 0
-        self._slave = None
-        if slots:
-            gpus = machine.gpu_names(None)
-            capacity = Resources(slots, machine.memory_mb(), len(gpus))
-            settings = SlaveSettings(capacity=capacity, gpus=gpus, only_for=self.session.feed.name)
-            self._slave = SlaveService(self.farm, settings)
+        self._slave = self._new_slave(slots) if slots else None
+        self._slave_lock = threading.Lock()
+        self._is_closed = False
 
     def start(self) -> None:
         for service in filter(None, (self._slave, self._master, self.session)):
@@ -90,7 +90,24 @@ class Connection:
         if slave := self._slave:
             slave.check()
 
+    def work_in_own_task(self) -> None:
+        """A task that waits for its own farm lends its slot, since there may be no other."""
+        task, session = self._task, self.session
+        if task is None:
+            return
+        with session.changed:
+            if session.job is None or not session.job.tasks.unfinished:
+                return
+            lent = task._replace(cpus=self.slots or task.cpus)
+            lent.check_can_wait_for(session.state, session.job)
+        with self._slave_lock:
+            if self._slave is None and not self._is_closed:
+                self._slave = self._new_slave(task.cpus)
+                self._slave.start()
+
     def close(self) -> None:
+        with self._slave_lock:
+            self._is_closed = True
         self.session.say_goodbye()
         if self._slave:
             self._slave.stop(at_once=True)
@@ -100,6 +117,16 @@ class Connection:
         self._master.join()
         self.session.close()
         self._remove_if_private()
+
+    def _new_slave(self, slots: int) -> SlaveService:
+        gpus = machine.gpu_names(None)
+        settings = SlaveSettings(
+            capacity=Resources(slots, machine.memory_mb(), len(gpus)),
+            gpus=gpus,
+            tags=self._task.slave.tags if self._task else (),
+            only_for=self.session.feed.name,
+        )
+        return SlaveService(self.farm, settings)
 
     def _remove_if_private(self) -> None:
         if self.is_private:

@@ -1,5 +1,6 @@
 """`Executor.map`, with no future for each call: results are read off the packs in order."""
 
+import pickle
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -7,6 +8,7 @@ from itertools import compress, islice
 from typing import Any
 
 from fsdispatch.api.caller.client import Client
+from fsdispatch.api.caller.loader import Loading, runs_no_code
 from fsdispatch.api.promise import Promise
 from fsdispatch.api.shared_session import countdown
 from fsdispatch.api.travel import Ties
@@ -29,8 +31,8 @@ class Map:
         self._seconds_left = countdown(timeout)
         # Runs of serial numbers, and futures of the calls that could not even be sent.
         self._unread: deque[range | Promise[Any]] = deque()
-        # Pickled values, and futures of the calls that did more than return one.
-        self._read: deque[bytes | Promise[Any]] = deque()
+        # Pickles of plain data, other values, and futures of calls that did more than return one.
+        self._read: deque[bytes | Loading | Promise[Any]] = deque()
         self._lock = threading.Lock()
         self._is_abandoned = False
 
@@ -42,7 +44,7 @@ class Map:
             raise
 
     def results(self) -> Iterator[Any]:
-        read, load, left = self._read, self._client.collector.load, self._seconds_left
+        read, load, left = self._read, pickle.loads, self._seconds_left
         try:
             while self._unread or read:  # In this order: `read_all` may be moving them.
                 if not read:
@@ -134,12 +136,13 @@ class Map:
         """`shift` leads from a task's number to its call's serial."""
         client = self._client
         plain, values = self._plain_results(job, tasks, completion) if completion else ({}, [])
-        self._read += [
-            values[plain[task]]
-            if task in plain
-            else client.promise_named(call_name(client.feed, task + shift))
-            for task in tasks
-        ]
+        for task in tasks:
+            if task not in plain:
+                self._read.append(client.promise_named(call_name(client.feed, task + shift)))
+            elif runs_no_code(pickled := values[plain[task]]):
+                self._read.append(pickled)
+            else:
+                self._read.append(Loading(client.loader, pickled))
 
     def _plain_results(
         self, job: Job, tasks: range, completion: Completed

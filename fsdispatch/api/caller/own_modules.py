@@ -19,8 +19,8 @@ from types import CodeType, FunctionType
 
 from msgspec import structs
 
+from fsdispatch.api.bytecode import code_objects
 from fsdispatch.api.caller.outbox import Outbox
-from fsdispatch.api.pickle_reuse import code_objects
 from fsdispatch.api.snapshot import Module, Snapshot, SnapshotImporter
 from fsdispatch.core.messages import Control, Submit
 from fsdispatch.core.spec import Code, JobSpec

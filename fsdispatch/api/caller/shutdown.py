@@ -80,6 +80,7 @@ class Shutdown:
         finally:  # Without the lock, because a callback may call `shutdown`.
             for promise in client.collector.unsettled():
                 promise._mark_cancelled()
+            client.loader.close()
             client.callbacks.finish()
 
     def _cancel_all_but_running(self) -> None:
@@ -102,7 +103,7 @@ class Shutdown:
                     each.read_all()
                 client.outbox.add(Listed())
                 client.is_closing = True
-                client.wait_until(lambda: client.is_answered() and client.collector.is_idle)
+                client.wait_until(client.is_settled)
         finally:
             client.is_closed = True
             _unclosed.discard(self)
