@@ -50,6 +50,12 @@ def test_a_write_to_any_view_reaches_the_file(pool, out, view):
     assert numpy.array_equal(on_disk(out), expected) and numpy.array_equal(out, expected)
 
 
+def test_a_write_to_one_record_reaches_the_file(pool, out):
+    records = out[0].view([("x", "f8"), ("y", "f8")])
+    list(pool.map(lambda record: setitem(record, "y", 1), records[:2]))
+    assert on_disk(out)[0, :5].tolist() == [0, 1, 0, 1, 0]
+
+
 def test_writes_reach_the_file_by_every_way(pool, out):
     def put(row):
         out[row] = row

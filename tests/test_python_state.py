@@ -8,13 +8,14 @@ from collections import namedtuple
 from functools import partial
 
 import numpy
+import psutil
 import pytest
 from joblib import Parallel, delayed, parallel_config
 from python_calls import terminating
 
 import fsdispatch
 from fsdispatch.api.bytecode import uses_in
-from fsdispatch.api.copies import MAPPED_BYTES, Functions, StoredValues
+from fsdispatch.api.copies import GARBAGE_MAPS, MAPPED_BYTES, Functions, StoredValues
 from fsdispatch.api.encoding import pickle_result
 from fsdispatch.api.pickle_reuse import unchanged_test
 from fsdispatch.api.travel import journey
@@ -238,11 +239,14 @@ def test_the_values_of_one_call_stay_cached_however_large(tmp_path, monkeypatch)
     assert reads == list("abca")
 
 
-def test_large_copies_in_cycles_do_not_pile_up(tmp_path, monkeypatch):
-    monkeypatch.setattr("fsdispatch.api.copies.GARBAGE_BYTES", 0)
-    pickled = pickle_result(script("def piled_up(): return piled_up")["piled_up"])
-    stored = StoredValues(lambda _: pickled, str(tmp_path))
-    for _ in range(5):
-        stored.load(Location("a", 0, 1))
-    functions = [each for each in gc.get_objects() if type(each) is types.FunctionType]
-    assert sum(each.__name__ == "piled_up" for each in functions) == 1
+def test_large_copies_in_cycles_do_not_pile_up(tmp_path):
+    pickled, me = pickle_result(numpy.zeros(MAPPED_BYTES, "u1")), psutil.Process()
+    stored, descriptors = StoredValues(lambda _: pickled, str(tmp_path)), me.num_fds()
+    gc.disable()
+    try:
+        for _ in range(3 * GARBAGE_MAPS):
+            cycle = [stored.load(Location("a", 0, len(pickled)))]
+            cycle.append(cycle)
+    finally:
+        gc.enable()
+    assert me.num_fds() - descriptors < 2 * GARBAGE_MAPS

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 from fsdispatch.api.pickle_reuse import IMMUTABLE, unchanged_test
 from fsdispatch.api.travel import itself, unpickle
@@ -17,7 +18,10 @@ from fsdispatch.core.spec import Location
 FUNCTIONS_KEPT = 256
 STORED_CACHE_BYTES = 1 << 28
 MAPPED_BYTES = 1 << 20  # A smaller array is as quick to copy as to map.
+MAPPED_FILES = 32  # Each takes a file descriptor, and so does each copy that is alive.
+GARBAGE_MAPS = 64
 GARBAGE_BYTES = 1 << 27
+_BYTES_BETWEEN_LOOKS = 1 << 22
 
 Function = tuple[Callable[..., Any], Callable[[], bool]]
 
@@ -61,17 +65,20 @@ class StoredValues:
         self._copiers: dict[Location, Callable[[], Any]] = {}  # The last used comes last.
         self._arrays: set[Location] = set()  # Large ones that have been used once.
         self._cached_bytes = 0
-        self._copied_bytes = 0
+        self._mapped: WeakSet[_MappedArray] = WeakSet()
+        self._garbage = _Garbage()
 
     def load(self, at: Location) -> Any:
         self.in_use.add(at)
+        self._garbage.make_room_for(at.size)
         if at not in self._copiers:
             return self._load_first(at)
         copier = self._copiers[at] = self._copiers.pop(at)
-        if at in self._arrays:
+        if at in self._arrays and len(self._mapped) < MAPPED_FILES:
             self._arrays.remove(at)
             with suppress(OSError):  # With no room for the file, the array is copied each time.
-                copier = self._copiers[at] = _MappedArray(copier(), self._scratch)
+                copier = self._copiers[at] = _MappedArray(copier(), self._scratch, self._garbage)
+                self._mapped.add(copier)
         return copier()
 
     def clear(self) -> None:
@@ -81,9 +88,9 @@ class StoredValues:
 
     def _load_first(self, at: Location) -> Any:
         pickled = self._read(at)
-        value = self._copy(pickled)
+        value = unpickle(pickled)
         is_shared = type(value) in IMMUTABLE
-        self._copiers[at] = partial(itself, value) if is_shared else partial(self._copy, pickled)
+        self._copiers[at] = partial(itself, value) if is_shared else partial(unpickle, pickled)
         self._cached_bytes += at.size
         if _is_worth_mapping(value):
             self._arrays.add(at)
@@ -96,25 +103,48 @@ class StoredValues:
             self._cached_bytes -= oldest.size
         return value
 
-    def _copy(self, pickled: bytes) -> Any:
-        # A function and its globals form a cycle, and Python collects those by count, not by size.
-        if self._copied_bytes > GARBAGE_BYTES:
-            self._copied_bytes = 0
+
+class _Garbage:
+    """Frees the copies of earlier calls before they use up memory or file descriptors.
+
+    A function and its globals often form a cycle. Python collects cycles by the number of objects,
+    however large they are.
+    """
+
+    def __init__(self) -> None:
+        self.maps: WeakSet[mmap.mmap] = WeakSet()
+        self._unchecked_bytes = 0
+        self._maps_kept = self._bytes_kept = 0
+
+    def make_room_for(self, size: int) -> None:
+        self._unchecked_bytes += size
+        if self._unchecked_bytes < _BYTES_BETWEEN_LOOKS:
+            return
+        import psutil
+
+        self._unchecked_bytes, memory = 0, psutil.Process().memory_info
+        used = memory().rss
+        self._bytes_kept = min(self._bytes_kept, used)
+        if (
+            used > self._bytes_kept + GARBAGE_BYTES
+            or len(self.maps) > self._maps_kept + GARBAGE_MAPS
+        ):
             gc.collect()
-        self._copied_bytes += len(pickled)
-        return unpickle(pickled)
+            self._maps_kept, self._bytes_kept = len(self.maps), memory().rss
 
 
 class _MappedArray:
     """Makes copy-on-write copies of an array, so that a call pays only for the pages it touches."""
 
-    def __init__(self, array: Any, folder: str) -> None:
+    def __init__(self, array: Any, folder: str, garbage: _Garbage) -> None:
+        self._garbage = garbage
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         self._header = pickle.dumps(array, 5, buffer_callback=self._write)
         self._file.flush()
 
     def __call__(self) -> Any:
         pages = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY)
+        self._garbage.maps.add(pages)
         return pickle.loads(self._header, buffers=[pages])
 
     def _write(self, buffer: pickle.PickleBuffer) -> None:

@@ -9,6 +9,7 @@ import pickle
 import threading
 from collections.abc import Callable
 from hashlib import sha256
+from operator import getitem
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -138,6 +139,8 @@ class _CallPickler(_Pickler):
     def _reduce_array(self, array: Any) -> Any:
         whole = memmaps.backing_map(array)
         if whole is None:
+            if (record := memmaps.mapped_record(array)) is not None:
+                return getitem, (record, ())
             stored = self._stored(array)
             return NotImplemented if stored is None else stored.__reduce__()
         if self.farm and (reference := memmaps.reduce_to_reference(array, whole, self.farm)):

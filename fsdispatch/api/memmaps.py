@@ -62,6 +62,15 @@ def backing_map(value: Any) -> Any:
     return None
 
 
+def mapped_record(value: Any) -> Any:
+    """One record of a structured memmap is a view too. This gives it as an array, or None."""
+    numpy = sys.modules.get("numpy")
+    if numpy is not None and isinstance(value, numpy.void):
+        array = numpy.asarray(value)
+        return None if backing_map(array) is None else array
+    return None
+
+
 def is_basic(array: Any) -> bool:
     """Its data is all that it has, which is not so for a masked array, for example."""
     numpy = sys.modules["numpy"]
