@@ -40,6 +40,7 @@ def test_commands_parse_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     [
         ("README.md", "sample 7"),
         ("docs/jobs.md", "A got 007"),
+        ("docs/inputs.md", "B got 1.25"),
         ("docs/security.md", "3"),
         ("docs/filters.md", "5"),
         ("docs/workflows.md", "flow.toml.results/total.txt"),

@@ -9,6 +9,7 @@ from fsdispatch.actions.scanner import Place
 from fsdispatch.errors import FarmError
 
 NUMBER, SLOT = -1, -2  # The positions of `{#}` and `{%}`.
+BRACES = re.compile(r"(?<!\$)\{(-?\d*=.*?=|[^{}]*)\}", re.DOTALL)
 _POSITION = re.compile(r"-?[1-9][0-9]{0,5} *")
 LIKE_A_NAME = re.compile(r" *[^\W\d](?:[\w -]|\.\w)*(?:/\.|//|/|\.)?")
 
@@ -131,6 +132,21 @@ def has_another_meaning(braces: str, place: Place, before: str) -> bool:
     if any(rule.is_in_string for rule in place.rules) and re.match(r"\d*([#%^/]|:-)", inside):
         return False
     return in_code and not _POSITION.fullmatch(inside)
+
+
+def columns_named(command: str, header: Sequence[str]) -> set[int]:
+    """The columns that the command's braces name. A number is a position, and names none."""
+    names = (name for inside in BRACES.findall(command) for name, _ in readings(inside))
+    return {
+        at for name in names if not _POSITION.fullmatch(name) for at in positions_of(name, header)
+    }
+
+
+def columns_used(command: str, header: Sequence[str]) -> set[int]:
+    """The columns that the command may be given, which with no placeholder is all of them."""
+    fields = map(Columns(header).fields, BRACES.findall(command))
+    used = {field.position for each in fields for field in each or ()}
+    return used or set(range(len(header)))
 
 
 def readings(inside: str) -> Iterator[tuple[str, str]]:

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fsdispatch.actions.placeholders import (
+    BRACES,
     MODIFIERS,
     NUMBER,
     SLOT,
@@ -28,7 +29,6 @@ from fsdispatch.actions.shell import Invocation, direct_words, line_invocation
 from fsdispatch.errors import FarmError
 
 _ONE_VALUE = Columns()
-_BRACES = re.compile(r"(?<!\$)\{(-?\d*=.*?=|[^{}]*)\}", re.DOTALL)
 _PLAIN_VALUE = re.compile(r"[\w./-]+")
 
 
@@ -112,7 +112,7 @@ class Template:
     def _locate(self, text: str) -> None:
         """Find the placeholders in the text, and where each one stands."""
         self._braces.clear()
-        marked = _BRACES.sub(self._mark, text)
+        marked = BRACES.sub(self._mark, text)
         try:
             places = _windows_places(marked) if WINDOWS else find_places(marked)
         except FarmError as error:

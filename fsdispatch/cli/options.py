@@ -153,7 +153,13 @@ job_options = _all_of(
         "--table",
         type=click.Path(readable=False),
         metavar="FILE",
-        help="One task per row of a CSV file.",
+        help="One task per row of a table; - is standard input.",
+    ),
+    click.option(
+        "--table-has",
+        multiple=True,
+        metavar="WHAT",
+        help="Settle a doubt about the table, as in no-header, totals or decimal-commas.",
     ),
     click.option(
         "--glob",

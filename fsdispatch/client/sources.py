@@ -45,6 +45,7 @@ class Order(NamedTuple):
     inputs: Sequence[str] = ()
     array: str | None = None
     table: str | None = None
+    table_has: Sequence[str] = ()
     globs: Sequence[str] = ()
     recursive: bool = False
     null: bool = False
@@ -103,7 +104,7 @@ class JobSource:
 
     def spec(self, farm: Farm, *, attached: bool, patient: bool) -> JobSpec:
         order, path = self.order, self.path
-        typed = (order.name, *order.globs, order.recursive)
+        typed = (order.name, *order.globs, *order.table_has, order.recursive)
         if path is None:
             typed += (*order.inputs, order.array, content_stamp(b"\n".join(self._opening)))
         return JobSpec(
@@ -151,12 +152,16 @@ class JobSource:
                 "--table or ::: VALUES. To use several files as inputs, put ::: before them, "
                 "and give the program with --command."
             )
+        if order.table_has and order.table is None:
+            raise FarmError("--table-has goes with a table. Name one with --table.")
         if order.array is not None:
             return "array", _grouped((value,) for value in sweeps.parse_array(order.array))
         if order.table is not None:
-            header, rows = read_table(order.table)
-            self.path, self.columns, self.width = order.table, tuple(header), len(header)
-            return "table", _grouped(rows, _as_saved)
+            has = [word for words in order.table_has for word in words.split(",")]
+            header, rows = read_table(order.table, has, order.command or "")
+            self.columns, self.width = tuple(header), len(header)
+            self.path = None if is_stream(order.table) else order.table
+            return "table" if self.path else "stdin", _grouped(rows, _as_saved)
         if order.inputs[0] in sweeps.SEPARATORS:
             self.width, combinations = sweeps.parse_sweep(order.inputs, self._values_in)
             return "sweep", _grouped(combinations)
@@ -227,7 +232,7 @@ class JobSource:
             raise FarmError("--preload goes with a folder of Python scripts. Name one.")
         if order.has_program:
             return "command" if order.command else "filter"
-        if self.kind in ("array", "table") or self.width > 1:
+        if self.kind == "array" or self.columns or self.width > 1:
             raise FarmError("Say what to do with these values, as in --command './simulate {}'.")
         return "script" if runs_scripts else "shell"
 

@@ -1,204 +1,249 @@
-"""Reads a table as spreadsheets and people save it. Cells stay text; doubt is an error."""
+"""Reads a table as spreadsheets, R, numpy and people save it. Cells stay text.
 
-import csv
-import os
+Where a line has two readings, the user chooses one with --table-has before anything runs.
+"""
+
+import pickle
 import re
-import stat
-from collections.abc import Iterable, Iterator
-from io import BufferedReader, TextIOWrapper
-from itertools import dropwhile, islice
-from typing import NamedTuple, TextIO
+from collections.abc import Collection, Iterator
+from itertools import chain
+from tempfile import SpooledTemporaryFile
+from typing import IO
 
-from fsdispatch.client.inputs.lines import MAX_LINE_BYTES
+from fsdispatch.actions.placeholders import columns_used
+from fsdispatch.client.inputs.lines import BATCH_BYTES, name_of, opened
+from fsdispatch.client.inputs.sweeps import check_count
+from fsdispatch.client.inputs.table_layout import (
+    Layout,
+    find_layout,
+    fits,
+    is_word,
+    misfit,
+    number_columns,
+    two_readings,
+)
+from fsdispatch.client.inputs.table_rows import NUMBER, SPACES, Row, Splitter, numbered_lines
 from fsdispatch.errors import FarmError
-from fsdispatch.system.files import PatientFile
 
-_SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs"}
-_SAMPLE_ROWS = 50
-_MAX_TITLE_ROWS = 5
-_SEPARATOR_LINE = re.compile(r'"?sep=([^\r\n])"?[,;\t]*\s*', re.IGNORECASE)
-_NUMERIC = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
+# The words of --table-has. Those in one group rule each other out.
+CHOICES = (
+    ("header", "no-header"),
+    ("comments", "no-comments"),
+    ("totals", "no-totals"),
+    ("units", "no-units"),
+    ("decimal-commas", "thousands-commas", "text-numbers"),
+    ("commas", "semicolons", "tabs", "spaces", "one-column"),
+    ("row-names",),
+)
 
-
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]
-
-
-class _Layout(NamedTuple):
-    separator: str
-    header: list[str]
-    header_line: int
-    spaced: bool  # typed with a space after each separator
-
-
-def read_table(path: str) -> tuple[list[str], Iterator[list[str]]]:
-    """The header and the rows. The whole file is checked before this returns."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
-    layout = _find_layout(path)
-    if not sum(1 for _ in _body(path, layout)):
-        raise FarmError(f"{path} has a header but no rows. Add a row for each task below it.")
-    return layout.header, _body(path, layout)
+_TOTALS = {"total", "totals", "grand total", "subtotal", "sub-total"}
+_TOTALS |= {"totaal", "totale", "gesamt", "summe", "итого", "合計", "合计", "总计", "합계"}
+_BEGINS_WITH_TOTAL = re.compile(rf"(?:{'|'.join(_TOTALS)})(?:[ :(]|$)", re.IGNORECASE).match
+_IS_STATISTIC = re.compile(
+    r"(?:sum|summ?a|somme|mean|average|avg|median|overall|all|count|std|stdev|sd)[.:]?", re.I
+).fullmatch
+_LAST_ROWS = 50  # Those kept at hand to tell whether the table ends in a summary.
+_WIDE_NUMBER = re.compile("[\uff0d-\uff19][\uff0c-\uff19]*")
+_COMMA_NUMBERS = {
+    "decimal-commas": re.compile(
+        r"[-+]?(?:\d+|[1-9]\d{0,2}(?:[.\s']\d{3})+)(?:,\d+)?(?:[eE][-+]?\d+)?\s?%?"
+    ),
+    "thousands-commas": re.compile(r"[-+]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?"),
+}
 
 
-def _find_layout(path: str) -> _Layout:
-    """Try each separator on the first rows, and take the only one that makes a regular table."""
-    declared = _declared_separator(path)
-    layouts: list[_Layout] = []
-    complaints: list[tuple[int, FarmError]] = []
-    for separator in declared or _SEPARATORS:
-        sample: list[_Row] = []
-        try:
-            sample.extend(islice(_rows(path, separator), _SAMPLE_ROWS))
-            if layout := _several_columns(path, separator, sample):
-                for _ in islice(_body(path, layout), _SAMPLE_ROWS):
-                    pass
-                layouts.append(layout)
-        except FarmError as complaint:
-            complaints.append((len(sample[0].cells) if sample else 0, complaint))
-    if layouts:
-        return _only_layout(path, layouts)
-    # Quoted cells upset every separator but their own, which proves nothing about one column.
-    widest, likeliest = max(complaints, key=lambda entry: entry[0], default=(0, None))
-    if likeliest and widest:
-        raise likeliest
-    return _one_column(path, declared or ("\t" if path.lower().endswith(".tsv") else ","))
+def read_table(
+    path: str, has: Collection[str] = (), command: str = ""
+) -> tuple[list[str], Iterator[list[str]]]:
+    """The header and the rows. The whole table is checked before this returns.
 
-
-def _only_layout(path: str, layouts: list[_Layout]) -> _Layout:
-    first_line = min(layout.header_line for layout in layouts)
-    layouts = [layout for layout in layouts if layout.header_line == first_line]
-    if len(layouts) == 1 or (path.lower().endswith(".tsv") and layouts[-1].separator == "\t"):
-        return layouts[-1]
-    readings = " or ".join(_SEPARATORS[layout.separator] for layout in layouts)
-    raise FarmError(
-        f"{path}, line {first_line}: the columns could be separated by {readings}. "
-        f"Say which on a new first line, such as sep={layouts[0].separator}"
-    )
-
-
-def _several_columns(path: str, separator: str, sample: list[_Row]) -> _Layout | None:
-    for at, row in enumerate(sample[: _MAX_TITLE_ROWS + 1]):
-        header = _names(row)
-        if len(header) < 2 or (at + 1 < len(sample) and _is_comment(row, sample[at + 1])):
-            continue
-        if at and not _follows_title(sample[at - 1], row, sample[at + 1 :]):
-            raise FarmError(
-                f"{path}: line {sample[0].line} could be a title or the header of one column, "
-                f"since line {row.line} has {len(header)} cells. Delete the title, "
-                f"or put quotes around cells that hold {_SEPARATORS.get(separator, separator)}."
-            )
-        if not all(header[1:]) and _continues_header(sample[at + 1 : at + 3]):
-            raise FarmError(
-                f"{path}: the header seems to take two rows, from line {row.line}. "
-                "Keep one header row, with a name for every column."
-            )
-        spaced = all(cell.startswith(" ") for cell in row.cells[1 : len(header)])
-        return _Layout(separator, header, row.line, spaced)
-    return None
-
-
-def _is_comment(row: _Row, below: _Row) -> bool:
-    """A `#` also starts some headers, but those are as wide as the rows below."""
-    return row.cells[0].startswith("#") and len(row.cells) != len(below.cells)
-
-
-def _continues_header(rows: list[_Row]) -> bool:
-    """Whether a row of words comes before a row with numbers."""
-    return [any(map(_NUMERIC.fullmatch, row.cells)) for row in rows] == [False, True]
-
-
-def _follows_title(title: _Row, header: _Row, body: list[_Row]) -> bool:
-    if not body or any(map(_NUMERIC.fullmatch, header.cells)):
-        return False
-    is_set_apart = header.line > title.line + 1 or title.cells[0].startswith("#")
-    is_padded = len(title.cells) > 2
-    return is_set_apart or is_padded or any(map(_NUMERIC.fullmatch, body[0].cells))
-
-
-def _one_column(path: str, separator: str) -> _Layout:
-    below_comments = dropwhile(lambda row: row.cells[0].startswith("# "), _rows(path, separator))
-    rows = list(islice(below_comments, 3))
-    if not rows:
-        raise FarmError(f"{path} is empty. Give it a header line, then a row for each task.")
-    header = _names(rows[0])
-    if len(rows) == 3 and rows[0].line + 1 < rows[1].line == rows[2].line - 1 and " " in header[0]:
-        raise FarmError(
-            f"{path}: line {rows[0].line} could be a title or the header. "
-            "Delete it if it is a title, or else the empty rows below it."
-        )
-    return _Layout(separator, header, rows[0].line, spaced=False)
-
-
-def _names(row: _Row) -> list[str]:
-    names = [cell.strip() for cell in row.cells]
-    while not names[-1]:
-        names.pop()
-    return names
-
-
-def _body(path: str, layout: _Layout) -> Iterator[list[str]]:
-    width = len(layout.header)
-    for line, cells in _rows(path, layout.separator, spaced=layout.spaced):
-        if line <= layout.header_line:
-            continue
-        if len(cells) < width or "".join(cells[width:]).strip():
-            raise FarmError(
-                f"{path}, line {line} has {len(cells)} cell{'s' * (len(cells) > 1)}, but the "
-                f"header on line {layout.header_line} names {width}. Give each row one cell for "
-                "each column, and put quotes around cells that hold "
-                f"{_SEPARATORS.get(layout.separator, layout.separator)}."
-            )
-        yield cells[:width]
-
-
-def _rows(path: str, separator: str, *, spaced: bool = False) -> Iterator[_Row]:
-    """The rows that are not empty, each with the line it starts on."""
-    with _open(path) as file:
-        lines = _checked_lines(file, path)
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
-        line = 1
-        try:
-            for cells in reader:
-                if "".join(cells).strip():
-                    yield _Row(line, cells)
-                line = reader.line_num + 1
-        except csv.Error as error:
-            raise FarmError(
-                f"{path}, line {line}: a quoted cell does not end where it should ({error}). "
-                'Close its quote, and write a quote inside a cell as "".'
-            ) from None
-
-
-def _checked_lines(file: TextIO, path: str) -> Iterable[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 2), ""), start=1):
-        if "\0" in line:
-            raise FarmError(
-                f"{path}, line {number} holds a NUL byte, as UTF-16 text and workbooks do. "
-                'Save it as "CSV UTF-8".'
-            )
-        if len(line) > MAX_LINE_BYTES and len(line.rstrip("\r\n")) > MAX_LINE_BYTES:
-            raise FarmError(
-                f"{path}, line {number} is longer than the limit of {MAX_LINE_BYTES >> 20} MiB. "
-                "Put large values in files, and name those in the table."
-            )
-        yield "\n" if number == 1 and _SEPARATOR_LINE.fullmatch(line) else line
-
-
-def _declared_separator(path: str) -> str:
-    with _open(path) as file:
-        declaration = _SEPARATOR_LINE.fullmatch(file.readline(MAX_LINE_BYTES))
-    return declaration[1] if declaration else ""
-
-
-def _open(path: str) -> TextIO:
+    The columns that `command` names help to find the header.
+    """
+    _check_choices(has)
+    name = name_of(path)
+    checked = SpooledTemporaryFile(32 * BATCH_BYTES)  # noqa: SIM115  (The rows' reader closes it.)
     try:
-        if not stat.S_ISREG(os.stat(path).st_mode):
-            raise FarmError(f"{path} is not a regular file. Save the table to a file and name it.")
-        return TextIOWrapper(
-            BufferedReader(PatientFile(path)), "utf-8-sig", "surrogateescape", newline=""
+        with opened(path) as stream:
+            layout, lines = find_layout(name, numbered_lines(stream, name), has, command)
+            body, count = _Body(name, layout, has, command), 0
+            for rows in filter(None, body.batches(Splitter(name, layout.separator).rows(lines))):
+                check_count(count := count + len(rows), name)
+                pickle.dump(body.joined(rows), checked)
+        if not count:
+            raise FarmError(f"{name} has a header but no rows. Add a row for each task below it.")
+    except BaseException:
+        checked.close()
+        raise
+    return layout.header, chain.from_iterable(map(body.rows_of, _stored_batches(checked)))
+
+
+def _check_choices(has: Collection[str]) -> None:
+    known = [word for group in CHOICES for word in group]
+    if unknown := [word for word in has if word not in known]:
+        raise FarmError(f"--table-has {unknown[0]} is not known. Use one of {', '.join(known)}.")
+    for group in CHOICES:
+        if len(both := [word for word in group if word in has]) > 1:
+            raise FarmError(f"--table-has cannot be both {both[0]} and {both[1]}. Give one.")
+
+
+def _stored_batches(file: IO[bytes]) -> Iterator[str]:
+    with file:
+        end = file.tell()
+        file.seek(0)
+        while file.tell() < end:
+            yield pickle.load(file)
+
+
+class _Body:
+    """Decides which rows below the header are tasks."""
+
+    def __init__(self, name: str, layout: Layout, has: Collection[str], command: str) -> None:
+        self._name = name
+        self._layout = layout
+        self._has = has
+        self._used = columns_used(command, layout.header)
+        self._comma_columns: set[int] = set()
+        self._commas = next((word for word in _COMMA_NUMBERS if word in has), "")
+        self._has_totals = False
+
+    def batches(self, rows: Iterator[Row]) -> Iterator[list[Row]]:
+        layout = self._layout
+        width = len(layout.header)
+        repeated_header = layout.header if layout.header_line and width > 1 else None  # From `cat`.
+        above = layout.sample[0].line if self._has_units() else layout.header_line
+        batch: list[Row] = []
+        size = 0
+        for row in rows:
+            cells = row.cells
+            if row.line <= above or cells == repeated_header:
+                continue
+            if (len(cells) != width or "#" in cells[0]) and not self._is_task(row):
+                continue
+            if cells[0].lower().rstrip(" :") in _TOTALS and self._is_left_out_as_totals(row):
+                continue
+            batch.append(row)
+            size += len(row.text)
+            if size > BATCH_BYTES and len(batch) > _LAST_ROWS:
+                yield batch[:-_LAST_ROWS]
+                batch, size = batch[-_LAST_ROWS:], 0
+        while (
+            batch and _is_summary(batch[-1], batch[:-1]) and self._is_left_out_as_totals(batch[-1])
+        ):
+            batch.pop()
+        if "totals" in self._has and not self._has_totals:
+            del batch[-1:]
+        yield batch
+
+    def joined(self, rows: list[Row]) -> str:
+        """All their cells as one text, after a check of the numbers among them."""
+        text = "\0".join(chain.from_iterable([row.cells for row in rows]))
+        is_suspect = "," in text or (not text.isascii() and _WIDE_NUMBER.search(text))
+        if is_suspect and "text-numbers" not in self._has:
+            for row in rows:
+                for at, cell in enumerate(row.cells):
+                    if "," in cell:
+                        self._note_comma(row.line, at, cell)
+                    elif at in self._used and _WIDE_NUMBER.fullmatch(cell):
+                        raise FarmError(
+                            f"{self._name}, line {row.line}: {cell} has full-width digits, which "
+                            "few programs read as a number. Type it with plain digits, or add "
+                            "--table-has text-numbers to pass it unchanged."
+                        )
+        return text
+
+    def rows_of(self, joined: str) -> list[list[str]]:
+        """The rows again, with their numbers as programs read them."""
+        flat, width = joined.split("\0"), len(self._layout.header)
+        rows = [flat[at : at + width] for at in range(0, len(flat), width)]
+        for at in self._comma_columns:
+            for cells in rows:
+                if _COMMA_NUMBERS[self._commas].fullmatch(cell := cells[at]):
+                    if self._commas == "decimal-commas":
+                        cells[at] = re.sub(r"[.\s']", "", cell).replace(",", ".")
+                    else:
+                        cells[at] = cell.replace(",", "")
+        return rows
+
+    def _is_left_out(self, row: Row, word: str, doubt: str) -> bool:
+        if word not in self._has and f"no-{word}" not in self._has:
+            raise two_readings(
+                f"{self._name}, line {row.line}",
+                f"{row.text.strip()[:40]!r} could be {doubt} or a task",
+                {word: "to leave it out", f"no-{word}": "to run it"},
+            )
+        return word in self._has
+
+    def _is_left_out_as_totals(self, row: Row) -> bool:
+        self._has_totals = True
+        return self._is_left_out(row, "totals", "a row of totals")
+
+    def _has_units(self) -> bool:
+        """Whether the first row is left out for having words where the others have numbers."""
+        if not (self._layout.header_line and self._layout.sample):
+            return False
+        first, *rest = self._layout.sample
+        above_numbers = [first.cells[at] for at in number_columns(rest) if at < len(first.cells)]
+        has_no_name = bool(above_numbers) and first.cells[0] in ("", "-")
+        if (has_no_name or any(map(is_word, above_numbers))) and not any(
+            map(NUMBER.fullmatch, first.cells)
+        ):
+            return self._is_left_out(first, "units", "a row of units")
+        return "units" in self._has
+
+    def _is_task(self, row: Row) -> bool:
+        """For a row with a `#` or an odd number of cells, which it fits to the header."""
+        layout, width = self._layout, len(self._layout.header)
+        if row.is_comment:
+            if not self._is_like_a_row(row) or self._is_left_out(row, "comments", "a comment"):
+                return False
+        elif not fits(layout, row):
+            raise misfit(self._name, layout, row)
+        elif width > 1 and row.is_like_a_note and self._is_left_out(row, "comments", "a comment"):
+            return False
+        row.cells[:] = (row.cells + [""] * width)[:width]
+        return True
+
+    def _is_like_a_row(self, comment: Row) -> bool:
+        layout, first = self._layout, comment.cells[0]
+        if not fits(layout, comment):
+            return False
+        if not re.match(r"#+(\s|$)", first):
+            return len(comment.cells) >= min(2, len(layout.header))
+        if layout.separator == SPACES:
+            return False
+        cells = [first.lstrip("# "), *comment.filled[1:]]
+        if len(layout.header) == 1:
+            return bool(NUMBER.fullmatch(cells[0]))
+        return len(cells) == len(layout.header) and not any(
+            is_word(cells[at]) for at in number_columns(layout.sample)
         )
-    except OSError as error:
-        raise FarmError(
-            f"Cannot read the table {path}: {error.strerror}. Check its path and permissions."
-        ) from None
+
+    def _note_comma(self, line: int, at: int, cell: str) -> None:
+        readings = [word for word, pattern in _COMMA_NUMBERS.items() if pattern.fullmatch(cell)]
+        if self._commas in readings:
+            self._comma_columns.add(at)
+        elif readings and at in self._used:
+            effects = {
+                "decimal-commas": "to pass 0,5 as 0.5",
+                "thousands-commas": "to pass 1,500 as 1500",
+            }
+            raise two_readings(
+                f"{self._name}, line {line}",
+                f"{cell} could be a number, which few programs would read as it is written",
+                {word: effects[word] for word in readings}
+                | {"text-numbers": "to pass it unchanged"},
+            )
+
+
+def _is_summary(last: Row, above: list[Row]) -> bool:
+    """Whether the last row sums up the others. A label that they use too is a mere value."""
+    words = [(at, cell) for at, cell in enumerate(last.cells) if is_word(cell)]
+    if not above or any(row.cells[at] == cell for row in above for at, cell in words[:1]):
+        return False
+    if any(_BEGINS_WITH_TOTAL(cell) for _, cell in words[:1]):
+        return True
+    if not any(map(NUMBER.fullmatch, last.cells)):
+        return False
+    if words:
+        return len(words) == 1 and bool(_IS_STATISTIC(words[0][1]))
+    return not last.cells[0] and all(row.cells[0] for row in above)
