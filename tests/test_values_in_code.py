@@ -26,6 +26,8 @@ HOSTILE = ["a'b", 'a"b', "a;b", "$(b)", "`b`", "a\nb", "a\\", "a&b", "a)b"]
         ("s=abc; echo ${s:{}:1}", "1", "b", ["x"]),
         ("echo ${UNSET:-{}}", "d/a.txt", "d/a.txt", ["a b", "a}"]),
         ("s=abc; echo ${s/b/{}}", "x", "axc", ["x/y"]),
+        ("echo {1..{}} {{}..4}", "3", "1 2 3 3 4", ["1.5", "1,2"]),
+        ('PYTHON=python3; "$PYTHON" -c "print({})"', "1", "1", ["1+1"]),
         ("eval echo {}", "d/a-1.txt", "d/a-1.txt", ["a b", "*", "~", ""]),
         ("if true; then eval 'echo $(({} + 1))'; fi", "1", "2", ["x"]),
         ("trap 'echo {}' EXIT", "a", "a", ["a b"]),

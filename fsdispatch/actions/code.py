@@ -43,6 +43,14 @@ def arithmetic_rule(before: str) -> Rule:
     return _rule("shell arithmetic", pattern, allowed, remedy)
 
 
+BRACE_RANGE = _rule(
+    "a brace range",
+    r"-?[0-9]+|[a-zA-Z]",
+    "a whole number or a letter",
+    "Use $(seq ...) for others.",
+)
+
+
 def parameter_rule(before: str) -> Rule:
     """For a value in `${...}`. `before` is the text between the opening brace and the value."""
     if re.match(r"[#!]?\w+(\[[^]]*$|(\[.*\])?:(?![-=+?]))", before):  # An index or an offset.

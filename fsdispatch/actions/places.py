@@ -12,7 +12,7 @@ from fsdispatch.actions.scripts import is_script
 from fsdispatch.actions.shell import KEYWORDS, word_set
 from fsdispatch.errors import FarmError
 
-_OWN_SHELL = word_set("$SHELL ${SHELL} $BASH")
+_PROGRAM_VARIABLE = re.compile(r'"?\$\{?(SHELL|BASH|PYTHON|PERL|AWK|SED)\d?\b(?!\}?/)')
 _DROP_VARIABLES = word_set("sudo doas docker podman kubectl ssh -i --cleanenv")
 _RUN_THEIR_ARGUMENTS = _DROP_VARIABLES | word_set(
     """env exec nice ionice nohup time timeout stdbuf taskset xargs find srun mpirun mpiexec
@@ -129,8 +129,8 @@ class _Inspection:
 
 
 def _program(word: Word) -> str:
-    if "${SHELL" in word.source or word.text in _OWN_SHELL:
-        return "sh"
+    if variable := _PROGRAM_VARIABLE.match(word.source):
+        return "sh" if variable[1] == "SHELL" else variable[1].lower()
     return os.path.basename(word.text).removesuffix(".exe")
 
 

@@ -15,6 +15,7 @@ FIRST_MARK, MAX_MARKS = 0xD800, 1024
 MARK = re.compile("[\ud800-\udbff]")
 
 _OPERATOR = re.compile(r";;&?|;&|&&|\|[|&]?|[;&()\n]")
+_BRACE_RANGE = re.compile("{[-\\w\ud800-\udbff]+(?:\\.\\.[-\\w\ud800-\udbff]+){1,2}}")
 _REDIRECTION = re.compile(r"<<<|<<-?|&>>?|[<>][>&|]?")
 
 
@@ -188,9 +189,12 @@ class Scanner:
         escaped = self._take("\\")
         character = (not escaped and self._substitution(quoted=quoted)) or self._next(opener)
         if rule and MARK.match(character):
-            place = self._places[character] = Place(is_pasted=True)
-            place.rules, place.takes_one_word = [rule], True
+            self._paste(character, rule)
         return character
+
+    def _paste(self, mark: str, rule: Rule) -> None:
+        place = self._places[mark] = Place(is_pasted=True)
+        place.rules, place.takes_one_word = [rule], True
 
     def _word(self) -> Word:
         start, text = self._at, ""
@@ -203,6 +207,10 @@ class Scanner:
                 text += self._escaping_quotes("$'", escapable="\\'")
             elif self._take('"'):
                 text += self._escaping_quotes('"', escapable='\\"$`')
+            elif brace_range := _BRACE_RANGE.match(self._script, self._at):
+                text, self._at = text + brace_range[0], brace_range.end()
+                for mark in MARK.findall(brace_range[0]):  # It is expanded before any variable.
+                    self._paste(mark, code.BRACE_RANGE)
             else:
                 text += self._substitution(quoted=False) or self._character("word")
         return Word(self._script[start : self._at], text)
