@@ -5,6 +5,7 @@ import gc
 import random
 import types
 from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy
@@ -45,6 +46,8 @@ STATEFUL = {
     "class attribute": "class M: n = 0\ndef f(_): M.n += 1; return M.n",
     "inherited": "class B: n = 0\nclass M(B): pass\ndef f(_): M.n += 1; return M.n",
     "builtin method": "L = []; add = L.append\ndef f(_): add(1); return len(L)",
+    "enum": "import enum\nclass E(enum.Enum): A = 1\n"
+    "def f(_): E.A.n = getattr(E.A, 'n', 0) + 1; return E.A.n",
     "iterator": "I = iter(range(1, 99))\ndef f(_): return next(I)",
     "Random": "import random\nR = random.Random(1)\ndef f(_): return int(R.randrange(100) == 17)",
     "default_rng": "import numpy\nR = numpy.random.default_rng(1)\n"
@@ -175,6 +178,15 @@ def test_a_generator_that_many_calls_would_copy_is_warned_of_once(caplog):
         assert len(set(by_submit(pool, f["draw"], range(3)))) == 1
     (message,) = caplog.messages
     assert "'draw'" in message and "the same numbers" in message
+
+
+def test_another_thread_cannot_add_to_whichever_call_is_running(pool):
+    def in_a_thread(*call):
+        with ThreadPoolExecutor() as threads:
+            return threads.submit(*call).result()
+
+    for call in ((fsdispatch.spawn, int), (pool.space().out, 1)):
+        assert "own thread" in str(pool.submit(in_a_thread, *call).exception())
 
 
 def test_module_state_lasts_in_a_worker_but_not_into_the_next_job(site):

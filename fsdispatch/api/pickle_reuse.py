@@ -133,7 +133,9 @@ class _Graph:
             return value.func, value.args, value.keywords, vars(value)
         if isinstance(value, type):
             return self._add_class(value)
-        if isinstance(value, Enum | PurePath):
+        if isinstance(value, Enum):
+            return kind, vars(value)
+        if isinstance(value, PurePath):
             return [kind]
         if isinstance(value, tuple) and not hasattr(value, "__dict__"):  # A named tuple.
             return [kind, *value]

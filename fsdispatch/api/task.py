@@ -1,6 +1,7 @@
 """What a running task can do: make tasks and promises, post news, and look at the farm."""
 
 import sys
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -68,9 +69,14 @@ class Call:
         self.effect.puts.append((space, fields))
 
 
-def running_call(what: str) -> Call:
+def running_call(what: str, *, in_any_thread: bool = False) -> Call:
     if worker is None:
         raise RuntimeError(f"{what} works only inside a call that an Executor runs.")
+    # Another thread can outlast its call, and what it did would then count for the next one.
+    if not in_any_thread and threading.current_thread() is not threading.main_thread():
+        raise RuntimeError(
+            f"{what} works only in a call's own thread. Hand the values to that one."
+        )
     return worker.call
 
 
@@ -119,7 +125,7 @@ def space(name: str = "default") -> "Space":
 
 
 def current_task() -> TaskInfo:
-    call = running_call("fsdispatch.current_task")
+    call = running_call("fsdispatch.current_task", in_any_thread=True)
     chunk, task = call.worker.chunk, call.effect.task
     slave = slave_id(chunk.setup.slave)
     return TaskInfo(f"{chunk.setup.job}.{task + 1}", chunk.earlier.get(task, 0) + 1, slave)

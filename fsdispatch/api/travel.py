@@ -9,6 +9,7 @@ import pickle
 import sys
 import threading
 from collections.abc import Callable
+from enum import Enum
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -93,6 +94,10 @@ def _fill_class(fill: Callable[[type, Any], type], kind: type, state: Any) -> ty
     first = _first_names.setdefault(kind, frozenset(vars(kind)))
     for added in vars(kind).keys() - first - state[0].keys():
         delattr(kind, added)
+    if issubclass(kind, Enum) and not is_own:  # Its members travel without attributes.
+        for member in kind.__members__.values():
+            for added in [name for name in vars(member) if not (name[0] == name[-1] == "_")]:
+                delattr(member, added)
     return fill(kind, state)
 
 

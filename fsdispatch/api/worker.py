@@ -109,7 +109,7 @@ class Worker:
             session = self._patiently(lambda: SharedSession(self.farm))
             session.start()
             session.watch_ledger()
-            self._link = SpaceLink(session, lambda: self.call)
+            self._link = SpaceLink(session, lambda: task_api.running_call("A tuple space"))
         return self._link
 
     def rest(self) -> None:
