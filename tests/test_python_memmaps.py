@@ -7,7 +7,6 @@ from operator import setitem
 
 import numpy
 import pytest
-from harness import IN_LAB
 from joblib import Parallel, delayed, parallel_config
 from python_calls import Gate, terminating
 
@@ -122,7 +121,7 @@ def test_another_machine_may_read_but_not_write(pool, out, monkeypatch):
 
 @pytest.mark.share
 @pytest.mark.ci_share(only="nfs4")
-@pytest.mark.skipif(not IN_LAB, reason="It needs two clients of a real share.")
+@pytest.mark.lab
 def test_on_a_share_another_machine_reads_the_latest_and_writes_nothing(site):
     site.start("slave", "-j", "1", "--tag", "far", machine=2)
     text = """
