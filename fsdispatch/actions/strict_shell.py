@@ -30,7 +30,8 @@ _CONDITIONS = word_set("if elif while until")
 _OPENERS = word_set("if while until { for select case")
 _CLOSERS = word_set("fi done } esac")
 _BEFORE_A_COMMAND = word_set("if while until { time")
-_MANAGES_ITS_JOBS = re.compile(r"\$\{?!|\bkill\b")  # A shell around a job would get its signals.
+# A shell around a background job would get the signals that the script means for the job.
+_MANAGES_ITS_JOBS = re.compile(r"\$\{?!|\bkill\b")
 _ASSIGNMENT = re.compile(r"\w+\+?=")
 
 
