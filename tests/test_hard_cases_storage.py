@@ -314,3 +314,15 @@ def test_every_command_ends_with_one_message_when_the_farm_is_deleted(site):
     for command in commands:
         assert "was deleted or moved while in use" in command.finish(2).err.splitlines()[-1]
         assert "trying" not in command.err.lower()
+
+
+@pytest.mark.lab
+@pytest.mark.parametrize("inputs", ["data --glob a.txt", "data/list.txt"])
+def test_inputs_in_a_folder_that_has_become_read_only_get_results_in_the_farm(site, inputs):
+    site.write("data/a.txt", "old")
+    site.write("data/list.txt", "data/a.txt\n")
+    site.run("run", *inputs.split(), "--command", "cat")
+    site.write("data/a.txt", "newer")
+    run = run_with_mounts(site, READ_ONLY_DATA, f"fsdispatch run {inputs} --command cat").finish()
+    assert (run.out, site.run("results").out) == ("newer", "newer")
+    assert "read-only folder" in run.err

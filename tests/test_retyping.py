@@ -159,3 +159,13 @@ def test_the_job_that_was_typed_last_owns_the_files_beside_an_input(site):
     assert site.run("results", "1").out == "A\nA\n"
     site.run(*first)
     assert outputs() == {"a.txt.out": "A\n", "b.txt.out": "A\n"}
+
+
+def test_files_of_the_user_that_are_named_like_results_are_inputs(site):
+    site.write("d/gone.txt", "")
+    site.run("run", "d", "--command", "cat")
+    (site.path / "d/gone.txt").unlink()
+    for name in ("trial.result.json", "trial.out"):
+        site.write(f"d/{name}", "{}")
+    listed = site.run("run", "d", "--command", "cat", "--dry-run").out
+    assert listed == "cat d/trial.out\ncat d/trial.result.json\n"

@@ -13,7 +13,7 @@ from fsdispatch.actions.scanner import Block, Scanner, Token
 from fsdispatch.actions.scripts import on_path
 from fsdispatch.actions.shell import Invocation, word_set
 
-# A substitution or background job that fails writes its exit code to the file that this variable names.
+# It names the file that gets the exit code of a substitution or background job that fails.
 FAILURE_FILE_VARIABLE = "FSDISPATCH_FAILURE_FILE"
 
 # It is one line, so that bash's messages give the user's own line numbers.

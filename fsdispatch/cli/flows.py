@@ -27,7 +27,7 @@ from fsdispatch.views.text import DataStream, inert, plural, print_line, say
 
 _IN_THE_FILE = "Its inputs and commands are in the file."
 _REFUSED = {
-    **dict.fromkeys(["array", "table", "globs", "recursive", "null"], _IN_THE_FILE),
+    **dict.fromkeys(["array", "table", "table_has", "globs", "recursive", "null"], _IN_THE_FILE),
     **dict.fromkeys(["command", "filter", "interpreter", "preload"], _IN_THE_FILE),
     "shuffle": "Its steps run as their inputs appear.",
     "at_most_once": "An attempt that is lost leaves no output, so its step must run again.",

@@ -35,8 +35,7 @@ class Guest(Attendance):
 
     def run_job(self, source: JobSource) -> int:
         spec = source.spec(self.session.farm, attached=True, patient=False)
-        if spec.results != "beside":
-            self._cursor = Cursor(self.session.feed.name)
+        self._cursor = Cursor(self.session.feed.name)
         self.start()
         self.start_submission(source, spec)
         return self.see_jobs_through()
@@ -99,8 +98,10 @@ class Guest(Attendance):
         while self._cursor:
             with session.changed:
                 job = session.job
-                runs = self._cursor.advance(job, skip_unfinished=skip_unfinished) if job else []
-            if not (job and runs):
+                if not job or job.spec.results == "beside":
+                    return
+                runs = self._cursor.advance(job, skip_unfinished=skip_unfinished)
+            if not runs:
                 break
             for run in runs:
                 for stream, data in run_output(session.store, job, *run):

@@ -15,7 +15,7 @@ _SWEEP_SEPARATOR = re.compile(r"::::?\+?")
 _PROGRAM_OPTIONS = ("--command", "--filter")
 
 
-class _Amount(click.ParamType[float]):
+class _Amount(click.ParamType):  # type: ignore[type-arg]  # It is generic only from click 8.4 on.
     """A number with an optional unit."""
 
     def __init__(

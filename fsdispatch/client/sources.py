@@ -34,7 +34,7 @@ from fsdispatch.core.messages import FIELD_SEPARATOR, Batch
 from fsdispatch.core.spec import Action, JobSpec, Source, Terms
 from fsdispatch.errors import FarmError
 from fsdispatch.share.farm import Farm
-from fsdispatch.system.files import is_smb, list_afresh
+from fsdispatch.system.files import can_create_files_in, is_smb, list_afresh
 
 SAMPLE_SIZE = 16
 
@@ -79,6 +79,7 @@ class JobSource:
         self.count = 0  # Inputs batched so far.
         self._env = parse_environment(order.env)
         self._file_stamps: dict[bytes, str] = {}
+        self._subfolders: set[str] = set()  # Those that hold inputs.
         self._named_files = NamedFiles()
         self.kind, self._groups = self._open()
         self.action = self._choose_action()
@@ -213,6 +214,7 @@ class JobSource:
                 yield from read_commands(stream, name_of(path))
 
     def _note_found(self, found: list[FoundFile]) -> Iterator[list[bytes]]:
+        self._subfolders.update(file.name.rpartition("/")[0] for file in found)
         self._file_stamps.update((os.fsencode(file.name), file.stamp) for file in found)
         return _grouped((file.name,) for file in found)
 
@@ -250,9 +252,16 @@ class JobSource:
         return batch
 
     def _results_place(self) -> Literal["beside", "packed", "farm"]:
+        """Inputs in a folder that cannot be written to get their results in the farm."""
+        path = str(self.path)
         if self.kind == "folder" and self.action != "filter":
-            return "beside"
-        return "packed" if self.kind in ("list", "table") else "farm"
+            folders = (os.path.join(path, name) for name in self._subfolders or [""])
+            return "beside" if all(map(can_create_files_in, folders)) else "farm"
+        if self.path and self.kind in ("list", "table"):
+            results = f"{os.path.realpath(path)}.results"
+            folder = results if os.path.lexists(results) else os.path.dirname(results)
+            return "packed" if can_create_files_in(folder) else "farm"
+        return "farm"
 
     def _sample(self) -> tuple[int, ...]:
         if self.path is None:

@@ -1,5 +1,6 @@
 """File calls that not every system has."""
 
+import errno
 import io
 import os
 import sys
@@ -85,6 +86,18 @@ def sync_folder(path: str) -> None:
             os.fsync(fd)
         finally:
             os.close(fd)
+
+
+def can_create_files_in(folder: str) -> bool:
+    """Only trying tells, because a file server need not go by the modes that it shows."""
+    path = os.path.join(folder, f".fsdispatch-{os.urandom(6).hex()}")
+    try:
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL))
+    except OSError as error:
+        return error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR)
+    with suppress(OSError):
+        os.unlink(path)
+    return True
 
 
 def set_mode(path: str, mode: int) -> None:

@@ -39,6 +39,8 @@ def summary(session: Session, job: Job, seconds: float, farm_options: list[str])
         yield f"    fsdispatch show {job.label(task)}{farm}"
     if counts.failed > FAILURES_NAMED:
         yield f"  To list all {counts.failed:,}: fsdispatch results {job.number} --failed{farm}"
+    if job.spec.path and job.spec.results == "farm" and job.spec.action not in ("filter", "call"):
+        yield f"The inputs are in a read-only folder. See: fsdispatch results {job.number}{farm}"
     if job.paused == "interrupted" and job.tasks.unfinished:
         yield "Interrupted. Type the same command again to go on."
     elif job.tasks.unfinished:

@@ -16,6 +16,7 @@ from fsdispatch.actions.scripts import SCRIPT_EXTENSIONS, is_script
 from fsdispatch.actions.shell import word_set
 from fsdispatch.actions.stamps import content_stamp, pieces_of, stat_stamp
 from fsdispatch.errors import FarmError
+from fsdispatch.share.beside import SUMMARY_SUFFIXES, parse_summary
 from fsdispatch.system.files import read_up_to
 from fsdispatch.system.writers import is_open_for_writing
 
@@ -26,7 +27,7 @@ WRITER_PATIENCE_SECONDS = 60.0
 
 _MAX_SCRIPT_BYTES = 1 << 30
 _HEAD_BYTES = 5  # a BOM and "#!"
-_RESULT_RECORD = ".result.json"
+_RESULT_ENDING = re.compile(r"\.(out|err|stdout|stderr|(fsdispatch\.)?result\.json)$")
 _LEFTOVER_ENDINGS = ("~", ".swp", ".swo", ".bak", ".orig", ".tmp", ".part", ".crdownload")
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini")
 _DATA_EXTENSIONS = word_set(
@@ -184,10 +185,22 @@ class FolderScan:
         return False
 
     def _is_result(self, name: str, base: str, neighbours: dict[str, os.DirEntry[str]]) -> bool:
-        if name.endswith((".out", ".err", ".stdout", ".stderr")):
-            task, task_base = name.rpartition(".")[0], base.rpartition(".")[0]
-            return task in self._candidates or task_base + _RESULT_RECORD in neighbours
-        return name.endswith(_RESULT_RECORD)
+        """A file of the user's may have such a name too, and is then an input like any other."""
+        if not (ending := _RESULT_ENDING.search(base)):
+            return False
+        task = name.removesuffix(ending[0])
+        if task in self._candidates:
+            return True
+        summaries = (f"{task}.{suffix}" for suffix in SUMMARY_SUFFIXES)
+        present = [each for each in summaries if each.rpartition("/")[2] in neighbours]
+        if self._scripts_only or self._reason_to_skip(name, neighbours[base]):
+            return bool(present)
+        return any(map(self._is_summary, present))
+
+    def _is_summary(self, name: str) -> bool:
+        with suppress(OSError), open(self._path(name), "rb") as file:
+            return parse_summary(file.read(1 << 16)) is not None
+        return False
 
     def _reason_to_skip(self, name: str, entry: os.DirEntry[str]) -> str | None:
         base = entry.name.lower()
