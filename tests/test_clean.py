@@ -124,6 +124,21 @@ def test_stored_arguments_go_with_their_job_and_no_sooner(tmp_path):
     assert os.listdir(root / "jobs") == []
 
 
+def test_tuples_that_were_taken_leave_the_ledger_while_others_stay(tmp_path):
+    root = tmp_path / "flags"
+    for turn in range(2):
+        with Executor(root, slots=1) as pool:
+            space = pool.space()
+            pool.submit(space.out, turn).result()
+            space.out("x" * 200_000)
+            space.take(str)
+            assert space.browse() == [(n,) for n in range(turn + 1)]
+        clean_all(root) if turn else Cleaning(open_farm(str(root))).run([])
+        assert sum(path.stat().st_size for path in root.glob("ledger/*")) < 50_000
+    with Executor(root) as pool:
+        assert pool.space().browse() == [(0,), (1,)]
+
+
 class Killed(BaseException):
     pass
 

@@ -1,6 +1,7 @@
 """A shorter ledger that says the same about every job, feed and slave that still matters.
 
 Records are copied, never summarised, so `show` and `log` keep the whole history of what is kept.
+Only the tuple spaces lose theirs, because it holds every tuple that was ever taken.
 """
 
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from fsdispatch.core import records
-from fsdispatch.core.messages import AttemptId, Seek
+from fsdispatch.core.messages import AttemptId, Put, Seek
 from fsdispatch.core.records import Record
 from fsdispatch.core.state import State
 
@@ -18,7 +19,7 @@ class _Wanted(NamedTuple):
     jobs: set[int]
     feeds: set[str]
     slaves: set[str]
-    spaces: bool
+    spaces: bool  # Their whole history, since a transaction is open or a client waits.
 
 
 def compact(
@@ -30,6 +31,8 @@ def compact(
     """
     wanted = _wanted(history, state, stored_feeds, stored_slaves)
     carried = list(_carry(history, state, wanted))
+    if not wanted.spaces:
+        carried = [*map(_without_puts, carried), *_present_tuples(state, history)]
     replayed = State()
     for record in carried:
         replayed.apply(record)
@@ -37,7 +40,8 @@ def compact(
 
 
 def _wanted(history: list[Record], state: State, feeds: set[str], slaves: set[str]) -> _Wanted:
-    spaces = any(_space_contents(state).values()) or bool(state.spaces.transactions)
+    is_awaited = any(space.seekers for space in state.spaces.named.values())
+    spaces = is_awaited or bool(state.spaces.transactions)
     wanted = _Wanted(set(state.jobs), set(feeds), slaves | state.live.keys(), spaces)
     for record in history:
         match record:
@@ -89,6 +93,24 @@ def _carry(history: list[Record], state: State, wanted: _Wanted) -> Iterator[Rec
                     yield structs.replace(record, job=0, tasks=[], lanes=0, refill_at=0)
             case _ if is_needed:
                 yield record
+
+
+def _without_puts(record: Record) -> Record:
+    if isinstance(record, records.Completed) and any(each.puts for each in record.effects):
+        return structs.replace(
+            record, effects=[structs.replace(e, puts=[]) for e in record.effects]
+        )
+    return record
+
+
+def _present_tuples(state: State, history: list[Record]) -> Iterator[Record]:
+    """They are written as the requests of a feed that has no name and no file."""
+    spaces = state.spaces.named.items()
+    puts = [Put(name, [fields]) for name, space in spaces for fields in space.tuples.values()]
+    for serial, put in enumerate(puts, 1):
+        yield records.SpaceUsed(time=history[-1].time, serial=serial, request=put)
+    if puts:
+        yield records.FeedClosed(time=history[-1].time, feed="", serial=len(puts))
 
 
 def _first_term_of_interest(history: list[Record], wanted: _Wanted) -> int:
