@@ -1,5 +1,7 @@
+import os
 import shutil
 
+import psutil
 import pytest
 from harness import PROJECT, is_alive, wait_until
 
@@ -20,6 +22,8 @@ for line in sys.stdin:
         sys.exit("no luck")
     if word in ("hang", "slow"):
         time.sleep(999 if word == "hang" else 1.2)
+    while word == "gate" and not os.path.exists(os.environ["SCRATCH"] + "/gate"):
+        time.sleep(0.02)
     if word == "warn":
         print("careful", file=sys.stderr)
     if word == "post":
@@ -31,6 +35,30 @@ for line in sys.stdin:
         time.sleep(0.15)
     if word in ("extra", "late"):
         print("surplus")
+"""
+CAUSES = {"extra": "more than one line", "late": "more than one line", "silent": "no answer"}
+# Reads ahead while it works on a line, and can never be seen at rest.
+EAGER = """
+import asyncio, sys
+async def main():
+    reader = asyncio.StreamReader()
+    protocol = asyncio.StreamReaderProtocol(reader)
+    await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, sys.stdin)
+    while word := (await reader.readline()).decode().strip():
+        if word in ("extra", "die"):
+            print("error")
+        await asyncio.sleep(999 if word == "hang" else 0.02)
+        if word == "die":
+            sys.exit("no luck")
+        print(word.upper())
+asyncio.run(main())
+"""
+IMPATIENT = """
+import os
+if "_TASK_KEEPER" in os.environ:
+    from fsdispatch.slot import filter_answers, filter_program
+    filter_program.REST_SECONDS = 0.05
+    filter_answers.PATIENCE_SECONDS = filter_answers.EXIT_SECONDS = 0.7
 """
 
 
@@ -119,19 +147,73 @@ def test_columns_are_joined_by_tabs_and_answers_may_be_huge(site):
 def test_extra_and_missing_lines_do_not_cancel_out(site, program):
     lines = [*WORDS * 9, "extra", "silent", "a", "late", "silent", *WORDS]
     got = run_filter(site, program, lines, status=1)
-    causes = {"extra": "more than one line", "late": "more than one line", "silent": "no answer"}
-    for line, outcome in zip(lines, got, strict=True):
-        assert causes[line] in outcome if line in causes else outcome == f"{line.upper()}\n"
+    assert_only_the_guilty_fail(lines, got, CAUSES)
     assert noted(site, "got") == lines
 
 
-def test_a_surplus_fails_held_answers_when_rest_cannot_be_seen(site):
-    lines = [*WORDS * 20, "extra", *WORDS]
-    got = run_filter(site, "python moody.py threaded", lines, status=1)
-    assert got[0] == "A\n"
-    assert "the filter printed" in got[120]
+@pytest.fixture
+def impatient(site, monkeypatch):
+    """Shortens the waits, none of which decides whether an answer is right."""
+    folder = site.write("impatient/sitecustomize.py", IMPATIENT).parent
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+
+
+def assert_only_the_guilty_fail(lines, got, causes):
     for line, outcome in zip(lines, got, strict=True):
-        assert outcome == f"{line.upper()}\n" or "the filter printed" in outcome
+        assert causes[line] in outcome if line in causes else outcome == f"{line.upper()}\n"
+
+
+def test_a_filter_with_a_timer_cannot_hide_an_extra_line_behind_a_missing_one(site, impatient):
+    lines = [*WORDS, "warn", "post", "extra", "silent", "a", "late", "silent", "die", *WORDS]
+    got = run_filter(site, "python moody.py threaded", lines, status=1)
+    assert_only_the_guilty_fail(lines, got, {**CAUSES, "die": "exit 1: no luck"})
+    assert [each["input"] for each in site.results() if each["stderr"]] == ["warn", "die"]
+    assert site.run("show", "1.8").out.count("halfway") == 1
+
+
+@pytest.mark.parametrize(
+    ("guilty", "cause"),
+    [
+        ("extra", "more than one line"),
+        ("die", "died after printing 'error'"),
+        ("hang", "timed out"),
+    ],
+)
+def test_only_the_guilty_line_of_an_asynchronous_filter_fails(site, impatient, guilty, cause):
+    site.write("eager.py", EAGER)
+    lines = [*WORDS, guilty, *WORDS]
+    timeout = ["--timeout", "1.5"] * (guilty == "hang")
+    got = run_filter(site, "python eager.py", lines, *timeout, status=1)
+    assert_only_the_guilty_fail(lines, got, {guilty: cause})
+
+
+@pytest.mark.parametrize("ending", ["raise EOFError", "time.sleep(999)"])
+def test_a_filter_may_always_crash_or_hang_at_the_end_of_its_input(site, impatient, ending):
+    site.write("ending.py", MOODY + ending)
+    assert run_filter(site, "python ending.py threaded", WORDS) == shouted(WORDS)
+
+
+def test_a_footer_that_spoils_every_count_does_not_cost_a_start_for_each_line(site, impatient):
+    lines = WORDS * 10
+    got = run_filter(site, "python moody.py threaded; echo bye", lines, status=1)
+    assert all("It must print one line" in outcome for outcome in got)
+    assert len(noted(site, "starts")) < len(lines) / 2
+
+
+def test_held_answers_run_again_if_their_slot_dies(site, impatient):
+    site.write("moody.py", MOODY)
+    lines = [*WORDS, "gate", *WORDS]
+    running = site.start("run", "-j1", "--filter", "exec python moody.py threaded", ":::", *lines)
+    wait_until(lambda: (site.path / "got").exists() and "gate" in noted(site, "got"))
+    psutil.Process(int(noted(site, "starts")[-1])).parent().kill()
+    site.open_gate()
+    wait_until(lambda: running.poll() is not None)
+    got = [each["reason"] or each["stdout"] for each in site.results()]
+    assert got[:6] == got[7:] == shouted(WORDS)
+
+
+def test_a_filter_cannot_reorder_its_answers(site):
+    assert run_filter(site, "sort -r | tr a-z A-Z", WORDS) == shouted(WORDS)
 
 
 def test_a_banner_is_no_answer(site):

@@ -288,6 +288,7 @@ class Report(Message):
     posted: list[Posted] = []
     finished: list[Finished] = []
     returned: list[Returned] = []
+    hungry: list[int] = []  # Jobs whose filters have answered all their lines, and want more.
 
 
 # ---- In a pack

@@ -7,7 +7,7 @@ is at hand when one ends. When the job whose turn it is does not fit, the slave 
 would stand in its way, so lanes run dry until it does.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 from math import ceil
 from typing import NamedTuple
@@ -39,6 +39,7 @@ class Opening(NamedTuple):
     slave: Slave
     ready: bool  # If not, it gets orders only.
     seconds_left: float | None = None
+    hungry: Collection[int] = ()  # Jobs whose filters have answered all their lines, unproven.
 
 
 class _Grant(NamedTuple):
@@ -157,6 +158,9 @@ class Scheduler:
         lanes += room
         backlog = self._backlog(job, stint, lanes)
         count = max(0, lanes - held)
+        if job.number in opening.hungry and not job.spec.terms.at_most_once:
+            # What it holds is done, so it gets as much again. That spares its filters a new start.
+            backlog, count = max(backlog, 2 * held), max(count, 1)
         if backlog and held <= lanes + backlog // 2:
             portion = job.tasks.counts[WAITING]
             cpus = slave.profile.capacity.cpus

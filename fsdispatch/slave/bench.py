@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter, deque
+from collections.abc import Collection
 from math import ceil
 from typing import TypeVar
 
@@ -49,23 +50,29 @@ class Assignment:
 
 
 class Post:
-    """What one slot is doing."""
+    """What one slot is doing.
 
-    def __init__(
-        self, assignment: Assignment, tasks: list[int], gpus: tuple[str, ...], now: float
-    ) -> None:
+    A filter's slot may hold results that are not yet proven. It then keeps its resources, and takes
+    further chunks of that job only, until those results have been collected.
+    """
+
+    def __init__(self, assignment: Assignment, gpus: tuple[str, ...]) -> None:
         self.assignment = assignment
-        self.tasks = tasks
         self.gpus = gpus
-        self.running = tasks[0]
-        self.since = now
+        self.tasks: list[int] = []
+        self.running = 0
+        self.since = 0.0
         self.progress = ""
+        self.held: dict[Assignment, list[int]] = {}
+        self.is_waiting = False  # It holds results, and has no chunk.
+        self.is_collecting = False
 
 
 class Bench:
     def __init__(self, crew: Crew, capacity: Resources, gpus: tuple[str, ...]) -> None:
         self.assignments: dict[int, Assignment] = {}
         self.returned: list[Returned] = []
+        self.may_hold = True  # Otherwise a filter's results are collected after every chunk.
         self._crew = crew
         self._free = capacity
         self._free_gpus = list(gpus)
@@ -85,7 +92,13 @@ class Bench:
 
     @property
     def has_idle_core(self) -> bool:
-        return self._free.cpus > 0
+        return self._free.cpus > 0 or any(post.is_waiting for post in self._posts.values())
+
+    @property
+    def hungry(self) -> list[int]:
+        """The jobs whose filters would have to be started again if no more lines came."""
+        waiting = (post for post in self._posts.values() if post.is_waiting)
+        return sorted({post.assignment.work.job for post in waiting})
 
     @property
     def wants_work(self) -> bool:
@@ -121,14 +134,20 @@ class Bench:
         for assignment in self.assignments.values():
             if self._fails_left.get(assignment.work.job, 1) <= 0:
                 self.withdraw(assignment)  # If the job goes on after all, the master sends more.
-            if not assignment.queue or not self._idle:
+            if not assignment.queue:
                 continue
             job, demand = assignment.work.job, assignment.work.spec.terms.demand
             lanes = self._latest[job].lanes
-            used = sum(post.assignment.work.job == job for post in self._posts.values())
+            posts = {s: post for s, post in self._posts.items() if post.assignment.work.job == job}
+            used = len(posts)
             while assignment.queue and used < lanes and self._free.fits(demand):
-                self._start(assignment, lanes, now)
+                slot = self._occupy(assignment)
+                self._start(slot, assignment, self._take_chunk(assignment, lanes), now)
                 used += 1
+            for slot, post in posts.items():
+                is_same = post.assignment.work.edition == assignment.work.edition
+                if post.is_waiting and is_same and assignment.queue:
+                    self._start(slot, assignment, self._take_chunk(assignment, lanes), now)
 
     def absorb(
         self, slot: int, update: Update | None, now: float
@@ -139,21 +158,31 @@ class Bench:
             return None
         assignment, items = post.assignment, post.assignment.items
         update = update or self._last_words(post)
+        if update.waits is False and not update.idle:
+            if post.is_waiting:
+                self._end_chunk(slot, now, may_wait=False)
+            return None
         results = update.results
+        if update.held:
+            post.held.setdefault(assignment, []).extend(update.held)
+            self._note_pace(assignment, update.held.values())
         if results.tasks:
             for task in results.tasks:
                 items.pop(task, None)
-            self._note_pace(assignment, results)
+            self._note_pace(assignment, results.seconds)
             self._count_failures(assignment.work, results)
         for task, reason in update.refused:
             self._give_back(assignment, [task], unable=reason)
-        assignment.queue.extendleft(task for task in reversed(update.unstarted) if task in items)
+        if not post.is_collecting:
+            assignment.queue.extendleft(t for t in reversed(update.unstarted) if t in items)
+        elif update.unstarted:
+            post.held.setdefault(assignment, [])[:0] = update.unstarted
         if assignment.withdrawn:
             self.withdraw(assignment)
         if update.idle:
-            self._release(slot)
+            self._end_chunk(slot, now, may_wait=bool(update.waits))
         elif update.running is not None:
-            accounted = {*results.tasks, *update.unstarted}
+            accounted = {*results.tasks, *update.unstarted, *update.held}
             post.tasks = [task for task in post.tasks if task not in accounted]
             if update.progress or post.running != update.running:
                 post.progress = update.progress
@@ -184,10 +213,11 @@ class Bench:
     def abandon(self, now: float, *, wall_time: bool) -> None:
         """Hand back everything. The crew has been dismissed."""
         for slot, post in list(self._posts.items()):
-            if wall_time:
+            if wall_time and not (post.is_waiting or post.is_collecting):
                 seconds = now - post.since
                 self._give_back(post.assignment, [post.running], started=True, outlasted=seconds)
-            self._give_back(post.assignment, post.tasks, started=True)
+            for assignment, tasks in ((post.assignment, post.tasks), *post.held.items()):
+                self._give_back(assignment, tasks, started=True)
             self._release(slot)
         for assignment in self.assignments.values():
             self.withdraw(assignment)
@@ -198,14 +228,16 @@ class Bench:
             if not assignment.items and assignment not in busy:
                 del self.assignments[number]
 
-    def _start(self, assignment: Assignment, lanes: int, now: float) -> None:
-        work, queue = assignment.work, assignment.queue
-        mean = self._mean_seconds.get(work.job)
+    def _take_chunk(self, assignment: Assignment, lanes: int) -> list[int]:
+        queue, mean = assignment.queue, self._mean_seconds.get(assignment.work.job)
         size = 1
         if mean is not None and not assignment.cautious:
             fair = ceil(len(queue) / lanes)
             size = max(1, min(int(CHUNK_SECONDS / (mean + 1e-6)), fair, MAX_CHUNK_TASKS))
-        tasks = [queue.popleft() for _ in range(size)]
+        return [queue.popleft() for _ in range(size)]
+
+    def _occupy(self, assignment: Assignment) -> int:
+        work = assignment.work
         # The slot that last ran this job has its program warm, on the GPUs that it had then.
         warm = (s for s in reversed(self._idle) if self._last_chunk.get(s, ("",))[0] == work.token)
         slot = next(warm, self._idle[-1])
@@ -218,8 +250,14 @@ class Bench:
             self._free_gpus[demand.gpus :],
         )
         self._free = self._free.less(demand, 1)
-        self._posts[slot] = Post(assignment, tasks, gpus, now)
+        self._posts[slot] = Post(assignment, gpus)
         self._last_chunk[slot] = work.token, gpus
+        return slot
+
+    def _start(self, slot: int, assignment: Assignment, tasks: list[int], now: float) -> None:
+        post, work = self._posts[slot], assignment.work
+        post.assignment, post.tasks, post.is_waiting = assignment, tasks, False
+        post.running, post.since, post.progress = tasks[0], now, ""
         chunk = Chunk(
             setup=assignment.setup,
             ticket=assignment.number,
@@ -227,10 +265,30 @@ class Bench:
             items=[assignment.items[task] for task in tasks],
             earlier=_part(work.earlier, tasks),
             values=_part(work.values, tasks),
-            gpus=gpus,
+            gpus=post.gpus,
             load=work.load,
+            holds=post.is_collecting or bool(post.held),
+            collects=post.is_collecting,
         )
         self._crew.send(slot, chunk)
+
+    def _end_chunk(self, slot: int, now: float, *, may_wait: bool) -> None:
+        """Let a slot that holds results wait for more lines, or else collect those results."""
+        post = self._posts[slot]
+        if may_wait and post.held and self.may_hold and not post.is_collecting:
+            post.tasks, post.is_waiting = [], True
+            return
+        while post.held:
+            assignment, held = next(iter(post.held.items()))
+            tasks = [task for task in held[:MAX_CHUNK_TASKS] if task in assignment.items]
+            del held[:MAX_CHUNK_TASKS]
+            if not held:
+                del post.held[assignment]
+            if tasks:
+                post.is_collecting = True
+                self._start(slot, assignment, tasks, now)
+                return
+        self._release(slot)
 
     def _release(self, slot: int) -> None:
         post = self._posts.pop(slot)
@@ -238,10 +296,10 @@ class Bench:
         self._free_gpus += post.gpus
         self._idle.append(slot)
 
-    def _note_pace(self, assignment: Assignment, results: Results) -> None:
-        work, count = assignment.work, len(results.tasks)
+    def _note_pace(self, assignment: Assignment, seconds: Collection[float]) -> None:
+        work = assignment.work
         earlier = self._mean_seconds.get(work.job)
-        mean = sum(results.seconds) / count
+        mean = sum(seconds) / len(seconds)
         self._mean_seconds[work.job] = mean if earlier is None else (mean + earlier) / 2
 
     def _count_failures(self, work: Work, results: Results) -> None:
@@ -255,7 +313,11 @@ class Bench:
 
     def _last_words(self, post: Post) -> Update:
         """A slot has died. Blame its task if it had only one, or else try them one at a time."""
-        assignment = post.assignment
+        for assignment, held in post.held.items():
+            assignment.queue.extendleft(t for t in reversed(held) if t in assignment.items)
+            if assignment.withdrawn:
+                self.withdraw(assignment)
+        assignment, post.held, post.is_collecting = post.assignment, {}, False
         tasks = [task for task in post.tasks if task in assignment.items]
         if len(tasks) != 1:
             assignment.cautious = True

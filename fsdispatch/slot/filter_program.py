@@ -1,21 +1,26 @@
-"""One run of a filter: gives it a line, and finds out when it has said all it will about it."""
+"""One run of a filter: its pipes, and the things that a slot waits for it to do."""
 
 import os
+import tempfile
 import time
-from enum import Enum, IntEnum, auto
+from collections.abc import Callable, Iterator
+from enum import IntEnum
+from math import inf
+from typing import IO
 
 from fsdispatch.slot.runner import Runner
-from fsdispatch.slot.turn import SPILL_BYTES, Turn
+from fsdispatch.slot.turn import REASON_CHARACTERS, SPILL_BYTES, Turn, last_line
 from fsdispatch.system import processes
 from fsdispatch.system.appetite import Look, appetite_of
 from fsdispatch.system.line_streams import HAS_TERMINALS, LineInput, make_terminal, make_waiter
 from fsdispatch.system.processes import Child
 
-BACKGROUND_SECONDS = 2.0  # A thread that stays active this long is taken to be so for good.
-UNSEEN_START_SECONDS = 10.0  # For a program to be seen reading, before it gets a line anyway.
-LAST_WORD_SECONDS = 0.02  # For a surplus to show, when the program's rest cannot be seen.
-FLOOD_BYTES = 1 << 20
-_EAGER_SECONDS = 0.0005  # The shortest real pause is longer than this.
+# How long to wait for rest, if input would wake the program and if not. To give up costs time
+# only, since the count of its answers is then proven at the end of its input.
+REST_SECONDS, DEAF_REST_SECONDS = 1.0, 10.0
+LARGE_BYTES = 1 << 20
+_MEASURE_SECONDS, _IDLE_CPU_SECONDS = 1.0, 0.03  # Timers alone use less CPU in that time.
+_EAGER_SECONDS = 0.0005  # The shortest pause of poll(2) is longer than this.
 
 
 class Plumbing(IntEnum):
@@ -31,45 +36,56 @@ class Plumbing(IntEnum):
         return Plumbing(self + 1) if HAS_TERMINALS else Plumbing.ONE_LINE
 
 
-class Outcome(Enum):
-    STARVED = auto()  # It can do nothing more until it gets input.
-    QUIET = auto()  # It seems to have finished, but might yet print.
-    ENDED = auto()
-    FLOODED = auto()
-
-
 class Printed:
     """What a filter has printed for one line."""
 
+    __slots__ = ("_overflow", "_start", "newlines", "size", "surplus")
+
     def __init__(self) -> None:
-        self.data = bytearray()  # Less the start of a long answer, which has been passed on.
         self.size = 0
         self.newlines = 0
         self.surplus = 0  # Bytes after the first line.
+        self._start = b""
+        self._overflow: IO[bytes] | None = None
 
     def add(self, data: bytes) -> None:
         self.surplus += len(data if self.newlines else data.partition(b"\n")[2])
         self.newlines += data.count(b"\n")
         self.size += len(data)
-        self.data += data
+        if len(self._start) < LARGE_BYTES:
+            self._start += data
+        else:
+            self._overflow = self._overflow or tempfile.TemporaryFile()  # noqa: SIM115
+            self._overflow.write(data)
+
+    def pieces(self) -> Iterator[bytes]:
+        """The line with its end. This can be read only once."""
+        yield self._start
+        if self._overflow:
+            with self._overflow as file:
+                file.seek(0)
+                yield from iter(lambda: file.read(SPILL_BYTES), b"")
+        if not self.newlines:
+            yield b"\n"
 
     @property
     def excerpt(self) -> str:
-        return repr(self.data[:80].decode(errors="replace").removesuffix("\n"))
+        return repr(self._start[:80].decode(errors="replace").removesuffix("\n"))
 
 
 class FilterProgram:
+    """Each wait also ends if the program does, or if it floods us. Each may raise Interrupted."""
+
     def __init__(self, runner: Runner, argv: list[str], env: dict[str, str], how: Plumbing) -> None:
         self.plumbing = how
-        self.answers = 0
-        self.answered_at = 0.0
-        self.is_on_task = True  # Otherwise nothing that it writes is kept.
-        self.was_seen_reading = False
-        self.is_trusted = True  # It was seen to starve after the last line.
+        self.printed = Printed()  # Where its standard output goes for now.
+        self.banner = Printed()  # What it printed before it read anything.
+        self.errors = b""  # The end of its standard error.
+        self.has_answered = False  # An answer of this run has been accepted.
+        self.is_at_rest = False  # It can do nothing more until it gets input.
         self.lost_a_stage = False  # As `a | head -1` does, which would swallow the next line.
         self._residents = runner.workplace.residents
-        self._stages: frozenset[str] = frozenset()
-        self._background: frozenset[str] = frozenset()
+        self._stages: frozenset[str] | None = None
         self._unsent = memoryview(b"")
         on_terminal = how in (Plumbing.TERMINAL_OUT, Plumbing.TERMINAL_BOTH)
         if on_terminal:
@@ -88,41 +104,80 @@ class FilterProgram:
         self.appetite = appetite_of(self.child.pid, self.stdin.reader, self._residents)
         self.await_output = make_waiter([self.out, self._err])
 
-    def give(self, line: bytes) -> None:
-        self._unsent = memoryview(line)
+    @property
+    def ending(self) -> tuple[int | None, str]:
+        """Its exit code, or None while it runs, and its last line of stderr."""
+        return self.child.exit_code, last_line(self.errors)
 
-    def await_start(self, turn: Turn, printed: Printed) -> Outcome:
-        return self._attend(turn, printed, None)
+    def give(self, data: bytes) -> None:
+        self._unsent, self.is_at_rest = memoryview(data), False
 
-    def await_answer(self, turn: Turn, printed: Printed, patience: float) -> Outcome:
-        """`patience` is how long it may seem idle without an answer."""
-        return self._attend(turn, printed, patience)
+    def await_reading(self, turn: Turn) -> None:
+        """Until it has taken all that it was given."""
+        self._attend(turn, lambda _: self._has_read_all)
 
-    def await_end(self, turn: Turn, printed: Printed) -> Outcome:
-        """End its input."""
-        while self.child.poll() is None:
+    def await_rest(self, turn: Turn) -> None:
+        """Until it is seen at rest, or it is clear that this cannot be seen."""
+        deaf_at = began = time.monotonic()
+        longest = min(DEAF_REST_SECONDS, (turn.setup.spec.terms.timeout_seconds or inf) / 4)
+
+        def is_over(_: float) -> bool:
+            nonlocal deaf_at
+            look, now = self._look(), time.monotonic()
+            if look is None or self.is_at_rest:
+                return True
+            deaf_at = deaf_at if look.listening else now
+            return now - deaf_at > REST_SECONDS or now - began > longest
+
+        self._attend(turn, is_over)
+
+    def await_answer(self, turn: Turn, patience: float, *, may_rest: bool) -> None:
+        """Until it has printed a line, is at rest, or has seemed idle for `patience` seconds."""
+        worked = measured = time.monotonic()
+        cpu_seconds = 0.0
+
+        def is_over(silent_seconds: float) -> bool:
+            nonlocal worked, measured, cpu_seconds
+            if self.printed.newlines or silent_seconds < _EAGER_SECONDS:
+                return bool(self.printed.newlines)
+            if may_rest:
+                self._look()
+            now = time.monotonic()
+            if not self._has_read_all:
+                worked = now
+            elif now - measured >= _MEASURE_SECONDS:
+                from fsdispatch.system.process_usage import tree_cpu_seconds
+
+                before, cpu_seconds = cpu_seconds, tree_cpu_seconds(self.child.pid)
+                measured = now
+                worked = now if abs(cpu_seconds - before) > _IDLE_CPU_SECONDS else worked
+            return self.is_at_rest or min(silent_seconds, now - worked) > patience
+
+        self._attend(turn, is_over)
+
+    def await_end(self, turn: Turn, patience: float) -> None:
+        """End its input. Wait until it exits, or has been silent for `patience` seconds."""
+
+        def is_over(silent_seconds: float) -> bool:
             if not self._unsent and not self.stdin.has_ended:
                 self.stdin.end()
-            self._exchange(turn, printed, 0.01)
-            if printed.surplus > FLOOD_BYTES:
-                return Outcome.FLOODED
-        self.collect(turn, printed)
-        return Outcome.ENDED
+            return silent_seconds > patience
 
-    def collect(self, turn: Turn, printed: Printed) -> bool:
+        self.is_at_rest = False
+        self._attend(turn, is_over)
+
+    def collect(self, turn: Turn) -> bool:
         """Take what it has written. True if there was standard output."""
-        size = printed.size
+        size = self.printed.size
         for _ in range(64):  # More than any pipe holds, in case it still writes.
             if not self.await_output(0):
                 break
-            printed.add(processes.read_now(self.out) or b"")
-            if (errors := processes.read_now(self._err)) and self.is_on_task:
-                turn.output("err", errors)
-        if len(printed.data) > SPILL_BYTES and not printed.newlines:
-            if self.is_on_task:
-                turn.output("out", bytes(printed.data))
-            printed.data.clear()
-        return printed.size > size
+            self.printed.add(processes.read_now(self.out) or b"")
+            if errors := processes.read_now(self._err):
+                self.errors = (self.errors + errors)[-4 * REASON_CHARACTERS :]
+                if not turn.is_muted:
+                    turn.output("err", errors)
+        return self.printed.size > size
 
     def kill(self) -> None:
         self._residents.discard(self.child.pid)
@@ -130,80 +185,46 @@ class FilterProgram:
         self.appetite.close()
         self._close_streams()
 
+    @property
+    def _has_read_all(self) -> bool:
+        return not (self._unsent or self.stdin.has_unread)
+
     def _close_streams(self) -> None:
         self.stdin.close()
         for fd in self._fds:
             os.close(fd)
 
-    def _exchange(self, turn: Turn, printed: Printed, seconds: float) -> bool:
+    def _look(self) -> Look | None:
+        has_read_all = self._has_read_all
+        look = self.appetite.look()
+        if look and look.listening and not look.may_act and has_read_all:
+            self.is_at_rest = True
+            self._stages = look.piped if self._stages is None else self._stages
+            self.lost_a_stage = not all(map(os.path.exists, self._stages - look.piped))
+        return look
+
+    def _attend(self, turn: Turn, is_over: Callable[[float], bool]) -> None:
+        """Pass input and output along. `is_over` is told how long it is since either moved."""
+        moved, pause = time.monotonic(), 0.0
+        while True:
+            if self._exchange(turn, pause):
+                moved = time.monotonic()
+            silent_seconds = time.monotonic() - moved
+            is_flooding = self.printed.surplus > LARGE_BYTES
+            if is_flooding or self.child.poll() is not None or is_over(silent_seconds):
+                self.child.poll()
+                self.collect(turn)  # Only now is it known to be all.
+                return
+            # Nothing signals that a program has read or come to rest, so ask ever less often.
+            pause = silent_seconds / 8
+            if silent_seconds < _EAGER_SECONDS:
+                pause = 0.0
+                time.sleep(_EAGER_SECONDS / 50)  # To yield would lose a busy machine's whole turn.
+
+    def _exchange(self, turn: Turn, seconds: float) -> bool:
         """True if any input or standard output moved."""
         sent = processes.write_now(self.stdin.writer, bytes(self._unsent)) if self._unsent else 0
         self._unsent = self._unsent[sent:]
         fds = [self.out, self._err, *filter(None, [self.child.exit_fd])]
         ready = turn.wait(fds, seconds, self.stdin.writer if self._unsent else None)
-        return (any(fd in ready for fd in fds) and self.collect(turn, printed)) or bool(sent)
-
-    def _attend(self, turn: Turn, printed: Printed, patience: float | None) -> Outcome:
-        moved = worked = time.monotonic()
-        pause = 0.0
-        while True:
-            has_moved = self._exchange(turn, printed, pause)
-            now = time.monotonic()
-            if has_moved:
-                moved = worked = now
-            if printed.surplus > FLOOD_BYTES:
-                return Outcome.FLOODED
-            if self.child.poll() is not None:
-                self.collect(turn, printed)
-                return Outcome.ENDED
-            if self._unsent or self.stdin.has_unread:
-                worked = now
-            else:
-                look = self.appetite.look()
-                if look and look.running:
-                    worked = now
-                outcome = self._judge(look, turn, printed, patience, now - moved, now - worked)
-                if outcome:
-                    self.collect(turn, printed)  # Only after the look is it known to be all.
-                    if self.child.poll() is not None:
-                        continue
-                    self.answered_at = moved
-                    return outcome
-            # Nothing signals that a program has come to rest, so look again, ever less often.
-            pause = (now - moved) / 8
-            if now - moved < _EAGER_SECONDS and (printed.size or has_moved):
-                pause = 0.0
-                processes.give_way()
-
-    def _judge(
-        self,
-        look: Look | None,
-        turn: Turn,
-        printed: Printed,
-        patience: float | None,
-        silent_seconds: float,
-        idle_seconds: float,
-    ) -> Outcome | None:
-        if look and look.listening:
-            self.was_seen_reading = True
-            self._background -= look.piped
-            if not look.active:
-                if patience is None:
-                    self._stages = look.piped
-                self.lost_a_stage = not all(map(os.path.exists, self._stages - look.piped))
-                return Outcome.STARVED
-            if silent_seconds >= BACKGROUND_SECONDS and (printed.newlines or patience is None):
-                self._background |= look.active
-        elif look and self.was_seen_reading:
-            return None
-        if patience is None:
-            if look and not look.listening:
-                return Outcome.QUIET if silent_seconds >= UNSEEN_START_SECONDS else None
-            needed = BACKGROUND_SECONDS if look else LAST_WORD_SECONDS
-        elif not printed.newlines:
-            return Outcome.QUIET if idle_seconds >= patience else None
-        elif look and look.listening and not look.active <= self._background:
-            return None
-        else:
-            needed = LAST_WORD_SECONDS if turn.position + 1 == turn.limit else 0.0
-        return Outcome.QUIET if silent_seconds >= needed else None
+        return (any(fd in ready for fd in fds) and self.collect(turn)) or bool(sent)

@@ -36,6 +36,8 @@ class Chunk(Struct, kw_only=True):
     values: dict[int, dict[str, Value]] = {}
     gpus: tuple[str, ...] = ()
     load: Load = Load()
+    holds: bool = False  # The slave still wants some result that this slot holds.
+    collects: bool = False  # These tasks were reported as held, and their results are now wanted.
 
 
 class Stop(Struct):
@@ -52,9 +54,13 @@ class Update(Struct):
     children: list[bytes] = []  # Inputs, at the positions that `effects` name.
     refused: list[tuple[int, str]] = []  # Tasks that cannot start here, and why.
     unstarted: list[int] = []
+    held: dict[int, float] = {}  # Tasks whose results are not yet proven, with their seconds.
     output: list[tuple[int, str, bytes]] = []  # Task, "out" or "err", and bytes to spill.
     emitted: list[tuple[int, Emission]] = []
     running: int | None = None
     running_seconds: float = 0.0
     progress: str = ""
     idle: bool = False  # The chunk is over. A task that no update accounted for was killed.
+    # Whether the slot would take more lines before its held results are collected. If it says so
+    # as its chunk ends, and no chunk comes soon, it says otherwise in an update of its own.
+    waits: bool | None = None

@@ -64,6 +64,10 @@ class Runner:
     def close(self) -> None:
         """End any long-lived program."""
 
+    def seconds_to_wait(self) -> float:
+        """How long to wait for another chunk before the slave should collect held results."""
+        return 0.0
+
     def enter(self, folder: str) -> None:
         try:
             os.chdir(folder)

@@ -6,7 +6,7 @@ from fsdispatch.errors import FarmError
 from fsdispatch.slot.channel import Channel
 from fsdispatch.slot.commands import CommandRunner
 from fsdispatch.slot.posts import PostBox
-from fsdispatch.slot.protocol import Chunk, Setup
+from fsdispatch.slot.protocol import Chunk, Setup, Update
 from fsdispatch.slot.runner import Runner, Workplace
 from fsdispatch.slot.scripts import ScriptRunner
 from fsdispatch.slot.starting import CannotStart
@@ -40,20 +40,25 @@ class Slot:
 
     def serve(self) -> None:
         """Until it has been idle for long. Raises EOFError or BrokenPipeError if the slave goes."""
+        wait = 0.0
         while True:
             patience = WARM_IDLE_SECONDS if self._workplace.residents else IDLE_SECONDS
-            messages = self._channel.await_messages(patience)
+            messages = self._channel.await_messages(wait or patience)
             if not messages:
-                return
+                if not wait:
+                    return
+                self._channel.send(Update(waits=False))
+                wait = 0.0
             for index, message in enumerate(messages):
                 if isinstance(message, Chunk):
-                    self._take_turn(message, stopped=index + 1 < len(messages))
+                    wait = self._take_turn(message, stopped=index + 1 < len(messages))
 
     def close(self) -> None:
         while self._runners:
             self._runners.popitem()[1].close()
 
-    def _take_turn(self, chunk: Chunk, *, stopped: bool) -> None:
+    def _take_turn(self, chunk: Chunk, *, stopped: bool) -> float:
+        """Returns how long to wait for another chunk, if the slot holds results."""
         self._workplace.slot = chunk.slot
         turn = Turn(self._channel, self._posts, chunk)
         if stopped:
@@ -73,7 +78,11 @@ class Slot:
                 limit = limit_behind(error, starting_process=True)
                 turn.refuse(f"this machine failed to start it: {limit or error}")
         os.chdir(self._workplace.scratch)  # So that the share can be unmounted.
+        latest = next(reversed(self._runners.values()), None)
+        wait = latest.seconds_to_wait() if latest else 0.0
+        turn.update.waits = bool(wait)
         turn.send(idle=True)
+        return wait
 
     def _runner(self, chunk: Chunk) -> Runner:
         setup, spec = chunk.setup, chunk.setup.spec

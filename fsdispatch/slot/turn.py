@@ -7,9 +7,11 @@ that turned out to be long.
 
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
 
-from fsdispatch.core.messages import Detail, Emission, Results
+from fsdispatch.core.messages import Detail, Emission
 from fsdispatch.slot.channel import Channel
 from fsdispatch.slot.posts import PostBox
 from fsdispatch.slot.protocol import Chunk, Stop, Update
@@ -35,6 +37,13 @@ class Interrupted(Exception):
         self.timed_out = timed_out
 
 
+class Stderr(NamedTuple):
+    """The standard error of a task whose result is held."""
+
+    unsent: bytes
+    is_spilled: bool
+
+
 class Turn:
     def __init__(self, channel: Channel, posts: PostBox, chunk: Chunk) -> None:
         self.setup = chunk.setup
@@ -46,7 +55,7 @@ class Turn:
         # A runner whose program works ahead by itself sets this. It must stop that program from
         # starting more, and bring `position` up to date.
         self.catch_up: Callable[[], None] | None = None
-        self.holds_results = False  # Until the chunk ends, since they may yet prove wrong.
+        self.is_muted = False
         self._channel = channel
         self._posts = posts
         self._next_tick = self.started + (FIRST_TICK_SECONDS if self.limit > 1 else TICK_SECONDS)
@@ -140,6 +149,31 @@ class Turn:
             if not self.catch_up:
                 self.give_back(self.position)
 
+    def hold(self, seconds: float) -> Stderr:
+        """Go on to the next task, and leave this one to be resumed and finished in a later turn."""
+        self._collect_posts()
+        self._posts.empty()
+        self.update.held[self.task] = seconds
+        stderr = Stderr(bytes(self._output["err"]), "err" in self._spilled)
+        self._advance(time.monotonic())
+        return stderr
+
+    def resume(self, stderr: Stderr) -> None:
+        self._output["err"] += stderr.unsent
+        if stderr.is_spilled:
+            self._spilled["err"] = ""
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """For while a program works on other tasks than the running one. Its posts are dropped."""
+        self._collect_posts()
+        was_muted, self.is_muted = self.is_muted, True
+        try:
+            yield
+        finally:
+            self._collect_posts()
+            self.is_muted = was_muted
+
     def refuse(self, reason: str) -> None:
         """The task cannot start on this machine, though it might on another."""
         self.update.refused.append((self.task, reason))
@@ -147,7 +181,7 @@ class Turn:
 
     def abandon(self, interruption: Interrupted) -> None:
         if interruption.timed_out:
-            self.finish(TIMED_OUT, f"timed out after {self.setup.spec.terms.timeout_seconds:g} s")
+            self.finish(TIMED_OUT, self.timeout_reason)
         else:
             self._posts.collect()
             self._posts.empty()
@@ -155,8 +189,11 @@ class Turn:
 
     @property
     def last_error_line(self) -> str:
-        lines = self._stderr_tail.decode(errors="replace").strip().splitlines()
-        return lines[-1].strip() if lines else ""
+        return last_line(self._stderr_tail)
+
+    @property
+    def timeout_reason(self) -> str:
+        return f"timed out after {self.setup.spec.terms.timeout_seconds:g} s"
 
     def trim(self) -> None:
         """Give back every task after the running one."""
@@ -168,8 +205,6 @@ class Turn:
     def send(self, *, idle: bool = False) -> None:
         update, self.update = self.update, Update()
         update.idle = idle
-        if self.holds_results and not idle:
-            self.update.results, update.results = update.results, Results()
         if self.has_more:
             update.running, update.running_seconds = self.task, time.monotonic() - self.started
             self._announced = self.position
@@ -206,14 +241,21 @@ class Turn:
 
     def _collect_posts(self) -> None:
         progress, results = self._posts.collect()
+        if self.is_muted:
+            return
         self.update.progress = progress or self.update.progress
         self.update.emitted += [(self.task, Emission(*result)) for result in results]
 
 
-def describe_exit(exit_code: int, last_line: str) -> str:
+def last_line(text: bytes) -> str:
+    lines = text.decode(errors="replace").strip().splitlines()
+    return lines[-1].strip() if lines else ""
+
+
+def describe_exit(exit_code: int, last_words: str) -> str:
     what = f"exit {exit_code}"
     if exit_code < 0:
         known = -exit_code in set(signal.Signals)
         name = signal.Signals(-exit_code).name if known else str(-exit_code)
         what = f"killed by {name}{_LIMIT_SIGNALS.get(name, '')}"
-    return f"{what}: {last_line}" if last_line else what
+    return f"{what}: {last_words}" if last_words else what

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 
 class Look(NamedTuple):
-    listening: bool
-    running: bool
-    active: frozenset[str]  # Threads that may yet act without more input.
-    piped: frozenset[str]
+    listening: bool  # Input would wake some thread.
+    may_act: bool  # Some thread runs, or may wake without more input.
+    piped: frozenset[str]  # The threads that read from an earlier stage of a pipeline.
 
 
 class Appetite:

@@ -10,9 +10,7 @@ from collections.abc import Callable, Sequence
 
 from fsdispatch.system.processes import make_pipe, wait_for, write_now
 
-if sys.platform == "win32":
-    from fsdispatch.system.windows import bytes_waiting
-else:
+if sys.platform != "win32":
     import termios
     import tty
 
@@ -48,13 +46,6 @@ class LineInput:
         if sys.platform == "win32":  # A look would block for as long as the program waits to read.
             return False
         return bool(wait_for([self.reader], 0))
-
-    def was_left_unread(self) -> bool:
-        """Once the program has ended."""
-        if sys.platform == "win32":
-            self.end()  # What it left running may still be waiting to read.
-            return bool(bytes_waiting(self.reader))
-        return self.has_unread
 
     def end(self) -> None:
         if self._terminal:

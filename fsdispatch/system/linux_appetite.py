@@ -38,8 +38,7 @@ class Doing(Flag):
 
     LISTENING = auto()  # Input would wake it.
     PIPED = auto()  # It reads from an earlier stage.
-    PENDING = auto()  # A timer or the outside world may wake it.
-    RUNNING = auto()
+    PENDING = auto()  # It runs, or a timer or the outside world may wake it.
 
 
 class LinuxAppetite(Appetite):
@@ -66,25 +65,20 @@ class LinuxAppetite(Appetite):
             # They are seen one by one, so the picture is true only if none ran meanwhile.
             for thread, times in zip(threads, before, strict=True):
                 if _read(f"{thread}/schedstat") != times:
-                    doings[thread] |= Doing.RUNNING
-            doings |= dict.fromkeys(set(self._list_threads()) - set(threads), Doing.RUNNING)
+                    doings[thread] |= Doing.PENDING
+            doings |= dict.fromkeys(set(self._list_threads()) - set(threads), Doing.PENDING)
         except PermissionError:
             return None
         except (FileNotFoundError, ProcessLookupError):
             self._listed_at = b""
-            return Look(False, True, frozenset(), frozenset())
+            return Look(False, True, frozenset())
 
         def those(flags: Doing) -> frozenset[str]:
             return frozenset(thread for thread, doing in doings.items() if doing & flags)
 
         if list(doings.values()) == [Doing.LISTENING]:
             self.is_simple = _read(f"{threads[0]}/syscall").startswith(_READING_STDIN)
-        return Look(
-            bool(those(Doing.LISTENING)),
-            bool(those(Doing.RUNNING)),
-            those(Doing.PENDING | Doing.RUNNING),
-            those(Doing.PIPED),
-        )
+        return Look(bool(those(Doing.LISTENING)), bool(those(Doing.PENDING)), those(Doing.PIPED))
 
     def is_simply_starved(self) -> bool:
         try:
@@ -118,7 +112,7 @@ class LinuxAppetite(Appetite):
     def _doing(self, thread: str) -> Doing:
         number, *arguments = _read(f"{thread}/syscall").split()
         if number == b"running":
-            return Doing.RUNNING
+            return Doing.PENDING
         call = _CALLS.get(number, "")
         if call in ("read", "readv", "splice"):
             source = os.readlink(f"{thread}/fd/{int(arguments[0], 16)}")

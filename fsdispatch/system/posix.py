@@ -78,10 +78,6 @@ def fork() -> int:
     return os.fork()
 
 
-def give_way() -> None:
-    os.sched_yield()
-
-
 def allow_open_files(count: int) -> None:
     """macOS starts a process with a limit of 256, and Linux with 1024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -28,6 +28,14 @@ def usage_of(pids: Iterable[int]) -> dict[int, Usage]:
     return found
 
 
+def tree_cpu_seconds(pid: int) -> float:
+    """Of a process and all its descendants."""
+    pids = [pid]
+    with suppress(psutil.Error):
+        pids += (each.pid for each in psutil.Process(pid).children(recursive=True))
+    return sum(usage.cpu_seconds for usage in usage_of(pids).values())
+
+
 def command_lines(pids: Iterable[int]) -> list[str]:
     lines = []
     for pid in pids:

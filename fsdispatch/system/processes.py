@@ -15,7 +15,6 @@ allow_open_files = _system.allow_open_files
 become_keeper = _system.become_keeper
 become_parent_of_orphans = _system.become_parent_of_orphans
 fork = _system.fork
-give_way = _system.give_way
 has_strays = _system.has_strays
 kill_session = _system.kill_session
 kill_strays = _system.kill_strays

@@ -98,10 +98,6 @@ def fork() -> int:
     raise OSError(errno.ENOSYS, "Windows cannot fork")
 
 
-def give_way() -> None:
-    time.sleep(0)
-
-
 def allow_open_files(count: int) -> None:
     """The C library allows 8192 as it is."""
 

@@ -32,6 +32,8 @@ import os, sys
 for line in sys.stdin:
     if line == "die\\n":
         sys.exit("no luck")
+    if line == "extra\\n":
+        print("surplus")
     print(os.getpid(), line.strip().upper())
 """
 
@@ -181,12 +183,29 @@ def test_filters(site, slave):
     assert "exit 1: no luck" in results.pop(4)["reason"]
     pids, answers = zip(*(each["stdout"].split(" ") for each in results), strict=True)
     assert list(answers) == [f"{word.upper()}\r\n" for word in words if word != "die"]
-    assert len(set(pids)) <= 3
+    assert len(set(pids)) <= 4
+
+    results = submit(site, "--filter", "python shout.py", ":::", "a", "extra", "b", "c", status=1)
+    assert "more than one line" in results.pop(1)["reason"]
+    assert [each["stdout"].split()[1] for each in results] == ["A", "B", "C"]
 
     once = 'python -c "print(input() * 2)"'
     assert [each["stdout"] for each in submit(site, "--filter", once, ":::", *"abcd")] == [
         f"{letter * 2}\r\n" for letter in "abcd"
     ]
+
+
+def test_what_a_task_leaves_running_is_waited_for_or_named(site, slave):
+    leave = """
+import subprocess, sys
+subprocess.Popen([sys.executable, "-c", f"import time; time.sleep({sys.argv[1]}); print('late')"])
+"""
+    site.write("leave.py", leave)
+    # Wine gives the caller's own CPU time for every process, so there none ever looks idle.
+    words = ["--timeout", "15", "--command", "python leave.py {}", ":::", "3", "999"]
+    brief, idle = submit(site, *words, status=1)
+    assert (brief["stdout"], brief["stderr"]) == ("late\r\n", "")
+    assert "killed what the task left running" in idle["stderr"] and "999" in idle["stderr"]
 
 
 def test_calls_from_a_linux_executor(site, slave):

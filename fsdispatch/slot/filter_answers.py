@@ -1,0 +1,359 @@
+"""Gets one answer for each line out of a filter, and proves whose answer is whose.
+
+The filter gets one line at a time, so it cannot reorder them. Its answers are accepted only once it
+can print no more, and their count is right. There are two ways to know that it can print no more:
+
+- It has exited. So its input is ended from time to time, and it is started again.
+- Linux shows that all its threads wait for input. That is the same proof without a new start, and
+  it comes after every line.
+
+Where the count is wrong, the lines since the last proof run again in smaller groups. A line fails
+only when it is the one line since a proof.
+
+A count cannot show an extra line that a later missing one makes up for. So a filter that is not
+seen at rest gets each line's end only after it has read the rest of that line. One that reads,
+answers and reads again has by then printed all that it will about the line before.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from math import inf
+from typing import NamedTuple
+
+from fsdispatch.slot.filter_program import FilterProgram, Plumbing, Printed
+from fsdispatch.slot.runner import allow_for_shutdown
+from fsdispatch.slot.starting import CannotStart
+from fsdispatch.slot.turn import TIMED_OUT, Interrupted, Turn, describe_exit
+from fsdispatch.system.line_streams import fits_terminal
+
+PATIENCE_SECONDS = 10.0  # For an answer from a program that seems idle, but may not be.
+EXIT_SECONDS = 2.0  # The least wait for an exit after the last answer.
+FLUSH_SECONDS = 1.0  # An answer this soon after the end of input had been waiting in a buffer.
+_HOPELESS_AFTER = 3  # Lines that all get an extra one, before a footer or banner is suspected.
+_NOT_STARTED = (126, 127)  # From a shell, stdbuf or env.
+_RULE = "It must print one line for each input, and all else to standard error"
+
+
+class Line:
+    """An input, and what has become of it."""
+
+    __slots__ = ("answer", "exit_code", "is_decided", "reason", "seconds", "text", "was_unanswered")
+
+    def __init__(self, text: bytes) -> None:
+        self.text = text  # Without its end.
+        self.answer = Printed()
+        self.seconds = 0.0
+        self.was_unanswered = False  # In an earlier run, so there is no use in waiting for it.
+        self.is_decided = False
+        self.reason = ""  # Why it failed.
+        self.exit_code: int | None = 0
+
+    def fail(self, reason: str, exit_code: int | None = None) -> None:
+        self.is_decided, self.reason, self.exit_code = True, reason, exit_code
+
+
+class _EmptyRun(NamedTuple):
+    """What the filter does with no input."""
+
+    printed: Printed
+    ending: tuple[int | None, str]
+
+
+class Answers:
+    """The methods that take a turn raise Interrupted only if its task is cancelled."""
+
+    def __init__(self, start: Callable[[Turn, Plumbing], FilterProgram]) -> None:
+        self.program: FilterProgram | None = None
+        self.unproven: list[Line] = []  # What the program has been given since the last proof.
+        self.end_seconds = 0.0  # How long it last took to exit.
+        self._start = start
+        self._doubted: list[list[Line]] = []  # Groups to run again, the next one last.
+        self._plumbing = Plumbing.PIPES
+        self._patience = PATIENCE_SECONDS
+        self._longest_seconds = 0.0  # That any line has taken, with the start before it.
+        self._shows_rest = True
+        self._empty_run: _EmptyRun | None = None
+        self._has_failed_for_banner = False
+        self._has_accepted = False
+        self._lone_surpluses = 0
+        self._fails_always = ""  # The reason, once it is plain that every line would fail.
+
+    def ask(self, turn: Turn, line: Line) -> None:
+        """Afterwards the line is decided, or else it is the last of `unproven`."""
+        while not self._give(turn, line):
+            self._run_doubted(turn)
+            turn.started = time.monotonic()
+        self._run_doubted(turn)
+
+    def take_over(self, turn: Turn, line: Line) -> None:
+        """Like `ask`, for a line that the program was given while it was at rest."""
+        assert self.program
+        self.program.printed, self.program.errors = line.answer, b""
+        self.unproven.append(line)
+        try:
+            self._await_answer(turn, self.program, line)
+        except Interrupted as interruption:
+            self._time_out(turn, interruption)
+        self._run_doubted(turn)
+
+    def prove(self, turn: Turn) -> None:
+        """Decide every line."""
+        with turn.muted():
+            self._end_group(turn)
+        self._run_doubted(turn)
+
+    def forget(self) -> None:
+        self._kill()
+        self.unproven, self._doubted = [], []
+
+    def _kill(self) -> None:
+        program, self.program = self.program, None
+        if program:
+            program.kill()
+
+    def _run_doubted(self, turn: Turn) -> None:
+        while self._doubted:
+            with turn.muted():
+                group = self._doubted.pop()
+                for position, line in enumerate(group):
+                    turn.started = time.monotonic()
+                    depth = len(self._doubted)
+                    rest = position + self._give(turn, line)
+                    if rest == position or len(self._doubted) > depth:
+                        self._doubted[depth:depth] = filter(None, [group[rest:]])
+                        break
+                self._end_group(turn)
+            turn.started = time.monotonic()
+
+    def _end_group(self, turn: Turn) -> None:
+        if self.program and self.unproven:
+            turn.started = time.monotonic()
+            try:
+                self._end_input(turn, self.program)
+            except Interrupted as interruption:
+                self._time_out(turn, interruption)
+
+    def _give(self, turn: Turn, line: Line) -> bool:
+        """False if the program ended or went wrong over earlier lines, and never got this one."""
+        if self._fails_always:
+            line.fail(self._fails_always)
+            return True
+        line.answer = Printed()
+        try:
+            if not self._prepare(turn, line):
+                return False
+            assert self.program
+            self._await_answer(turn, self.program, line)
+        except Interrupted as interruption:
+            self._time_out(turn, interruption)
+        return line.is_decided or self._holds(line)
+
+    def _holds(self, line: Line) -> bool:
+        return any(group[-1] is line for group in (self.unproven, *self._doubted) if group)
+
+    def _prepare(self, turn: Turn, line: Line) -> bool:
+        """Give the line, unless the program turns out not to be ready for it."""
+        plumbing, program = self._plumbing, self.program
+        if plumbing is Plumbing.TERMINAL_BOTH and not fits_terminal(line.text + b"\n"):
+            plumbing = Plumbing.ONE_LINE
+        if program is None:
+            self._begin(turn, line, plumbing)
+            return True
+        program.collect(turn)
+        is_ready = program.child.poll() is None and program.plumbing is plumbing
+        if not self.unproven:  # It was at rest.
+            if not is_ready or program.printed.size:
+                self._kill()
+                return False
+            program.give(line.text + b"\n")
+        else:
+            if not is_ready or program.printed.surplus:
+                self._end_input(turn, program)
+                return False
+            program.printed = line.answer
+            program.give(line.text)
+            program.await_reading(turn)
+            if line.answer.newlines or program.child.exit_code is not None:
+                program.printed = self.unproven[-1].answer
+                if line.answer.size:
+                    program.printed.add(next(line.answer.pieces()))
+                self._judge(turn, program)
+                return False
+            program.give(b"\n")
+        program.printed, program.errors = line.answer, b""
+        self.unproven.append(line)
+        return True
+
+    def _begin(self, turn: Turn, line: Line, plumbing: Plumbing) -> None:
+        program = self.program = self._start(turn, plumbing)
+        self.unproven.append(line)
+        unsent = line.text + b"\n"
+        if plumbing is not Plumbing.ONE_LINE:
+            if self._shows_rest:
+                program.await_rest(turn)
+            if not program.is_at_rest:
+                program.give(line.text)
+                program.await_reading(turn)
+                unsent = b"\n"
+            # Less than a line may be the start of an answer, as from `cat`.
+            if program.printed.newlines or program.is_at_rest:
+                program.banner, program.printed = program.printed, Printed()
+        line.answer = program.printed
+        program.give(unsent)
+
+    def _await_answer(self, turn: Turn, program: FilterProgram, line: Line) -> None:
+        if program.plumbing is not Plumbing.ONE_LINE and not line.was_unanswered:
+            program.await_answer(turn, self._patience, may_rest=self._shows_rest)
+        line.seconds = time.monotonic() - turn.started
+        if not line.answer.newlines:
+            return self._end_input(turn, program)
+        if self._shows_rest:
+            with _unless_timed_out():
+                program.await_rest(turn)
+            self._shows_rest = program.is_at_rest or program.child.exit_code is not None
+        if program.child.exit_code is not None or (line.answer.surplus and not program.is_at_rest):
+            return self._judge(turn, program)
+        if program.is_at_rest:
+            self.unproven = []
+            self._accept(program, [line])
+            program.printed = Printed()
+            if program.lost_a_stage:
+                self._kill()
+        return None
+
+    def _end_input(self, turn: Turn, program: FilterProgram) -> None:
+        line, was_at_rest, began = self.unproven[-1], program.is_at_rest, time.monotonic()
+        if line.answer.surplus or program.child.poll() is not None:
+            program.collect(turn)
+            return self._judge(turn, program)
+        if line.answer.newlines:
+            self._await_exit(turn, program)
+            self.end_seconds = time.monotonic() - began
+            return self._judge(turn, program)
+        program.await_end(turn, inf)
+        line.seconds = time.monotonic() - turn.started
+        if line.answer.size and not (line.answer.surplus or line.was_unanswered):
+            is_late = time.monotonic() - began > FLUSH_SECONDS
+            if not was_at_rest and (is_late or self.unproven[1:]):  # It was only slow.
+                self._patience = max(self._patience, 4 * line.seconds)
+            elif program.plumbing is not Plumbing.ONE_LINE and not program.has_answered:
+                self._plumbing = program.plumbing.surer
+        return self._judge(turn, program, answered_at_end=True)
+
+    def _await_exit(self, turn: Turn, program: FilterProgram) -> None:
+        """Some filters never exit, so one is waited for without end only if it is known to."""
+        if self._empty_run and self._empty_run.ending[0] is not None:
+            program.await_end(turn, inf)
+        else:
+            longest = max(line.seconds for line in self.unproven)
+            with _unless_timed_out():
+                program.await_end(turn, max(EXIT_SECONDS, 2 * longest))
+
+    def _judge(self, turn: Turn, program: FilterProgram, *, answered_at_end: bool = False) -> None:
+        """The program will print no more that counts. Accept, fail or doubt the unproven lines."""
+        lines, ending, was_ended = self.unproven, program.ending, program.stdin.has_ended
+        line, exit_code = lines[-1], ending[0]
+        answer, how = line.answer, describe_exit(exit_code or 0, ending[1])
+        self._kill()
+        self._longest_seconds = max(self._longest_seconds, *(each.seconds for each in lines))
+        if exit_code in _NOT_STARTED and not (program.has_answered or answer.size or lines[1:]):
+            raise CannotStart(f"cannot start the filter: {ending[1]}")
+        allow_for_shutdown(turn, exit_code or 0)
+        self.unproven = []
+        if answer.surplus:
+            reason = _surplus_reason(answer)
+            self._lone_surpluses += len(lines) == 1
+            if self._lone_surpluses == _HOPELESS_AFTER and not self._has_accepted:
+                self._fails_always = self._unasked_output(turn, program)
+        elif not answer.size:
+            if exit_code == 0:  # Each of the others had a line before this one was given.
+                self._accept(program, lines[:-1])
+                if lines[1:]:
+                    line.was_unanswered = True
+                    return self._doubted.append([line])
+            reason = f"the filter printed no answer{f' ({how})' * bool(exit_code)}. {_RULE}"
+            if not was_ended:
+                reason = f"the filter ended without an answer ({how})"
+        elif exit_code != 0 and not (was_ended and self._is_usual(turn, ending)):
+            reason = f"the filter died after printing {answer.excerpt} ({how})"
+            if exit_code is None:  # It is now known to exit, so it will be given longer.
+                return self._doubted.append(lines)
+        elif not (answered_at_end and (reason := self._unasked_output(turn, program))):
+            return self._accept(program, lines)
+        return self._blame(turn, lines, reason, exit_code or None, is_last_suspect=not was_ended)
+
+    def _accept(self, program: FilterProgram, lines: list[Line]) -> None:
+        for line in lines:
+            line.is_decided = program.has_answered = self._has_accepted = True
+            if line.answer.surplus:
+                line.fail(_surplus_reason(line.answer))
+            elif program.banner.size and not self._has_failed_for_banner:
+                self._has_failed_for_banner = True
+                line.fail(
+                    f"the filter printed {program.banner.excerpt} before it got the line. {_RULE}"
+                )
+
+    def _blame(
+        self,
+        turn: Turn,
+        lines: list[Line],
+        reason: str,
+        exit_code: int | None,
+        *,
+        is_last_suspect: bool,
+    ) -> None:
+        if len(lines) == 1:
+            return lines[0].fail(reason, exit_code)
+        # If the first guess was wrong, halving keeps the number of starts small.
+        cut = -1 if is_last_suspect and not turn.is_muted else len(lines) // 2
+        return self._doubted.extend((lines[cut:], lines[:cut]))
+
+    def _time_out(self, turn: Turn, interruption: Interrupted) -> None:
+        if self.program:
+            self.program.collect(turn)
+        if not interruption.timed_out:
+            raise interruption
+        self._kill()
+        lines, self.unproven = self.unproven, []
+        lines[-1].seconds = time.monotonic() - turn.started
+        self._blame(turn, lines, turn.timeout_reason, TIMED_OUT, is_last_suspect=True)
+        turn.started = time.monotonic()
+
+    def _is_usual(self, turn: Turn, ending: tuple[int | None, str]) -> bool:
+        """Whether the filter always ends so, as one does that lets EOFError go uncaught."""
+        usual = self._run_empty(turn).ending
+        return ending == usual or ending[0] is usual[0] is None
+
+    def _unasked_output(self, turn: Turn, program: FilterProgram) -> str:
+        """A heading or a total is no answer. Returns the reason for failure, if there is one."""
+        printed = self._run_empty(turn).printed
+        if printed.size and (printed.newlines > program.banner.newlines or not program.banner.size):
+            return f"the filter prints {printed.excerpt} even with no input. {_RULE}"
+        return ""
+
+    def _run_empty(self, turn: Turn) -> _EmptyRun:
+        if self._empty_run is None:
+            with turn.muted():
+                turn.started = time.monotonic()
+                program = self.program = self._start(turn, Plumbing.ONE_LINE)
+                with _unless_timed_out():
+                    program.await_end(turn, self._patience + 2 * self._longest_seconds)
+                self._empty_run = _EmptyRun(program.printed, program.ending)
+                self._kill()
+                turn.started = time.monotonic()
+        return self._empty_run
+
+
+@contextmanager
+def _unless_timed_out() -> Iterator[None]:
+    """For a wait that may be in vain, and that --timeout merely cuts short."""
+    try:
+        yield
+    except Interrupted as interruption:
+        if not interruption.timed_out:
+            raise
+
+
+def _surplus_reason(answer: Printed) -> str:
+    return f"the filter printed more than one line: {answer.excerpt}. {_RULE}"
