@@ -212,6 +212,19 @@ def test_held_answers_run_again_if_their_slot_dies(site, impatient):
     assert got[:6] == got[7:] == shouted(WORDS)
 
 
+def test_an_answer_to_part_of_a_line_is_never_accepted(site, impatient):
+    code = """
+import os, threading, time
+threading.Thread(target=time.sleep, args=[999], daemon=True).start()
+while piece := os.read(0, 99):
+    print(piece.strip().decode().upper())
+"""
+    site.write("pieces.py", code)
+    got = run_filter(site, "python pieces.py", WORDS[:3], status=1)
+    for word, outcome in zip(WORDS, got, strict=False):
+        assert outcome == f"{word.upper()}\n" or "It must print one line" in outcome
+
+
 def test_a_filter_cannot_reorder_its_answers(site):
     assert run_filter(site, "sort -r | tr a-z A-Z", WORDS) == shouted(WORDS)
 

@@ -199,6 +199,7 @@ class Answers:
             # Less than a line may be the start of an answer, as from `cat`.
             if program.printed.newlines or program.is_at_rest:
                 program.banner, program.printed = program.printed, Printed()
+                self._shows_rest = self._shows_rest and program.is_at_rest  # See `_judge`.
         line.answer = program.printed
         program.give(unsent)
 
@@ -261,6 +262,11 @@ class Answers:
             raise CannotStart(f"cannot start the filter: {ending[1]}")
         allow_for_shutdown(turn, exit_code or 0)
         self.unproven = []
+        banner = program.banner
+        if banner.size and not (self._shows_rest or self._run_empty(turn).printed.size):
+            # It came after the start of the first line, and so may be an answer to that.
+            lines[0].fail(_banner_reason(banner))
+            return self._doubted.extend(filter(None, [lines[1:]]))
         if answer.surplus:
             reason = _surplus_reason(answer)
             self._lone_surpluses += len(lines) == 1
@@ -290,9 +296,7 @@ class Answers:
                 line.fail(_surplus_reason(line.answer))
             elif program.banner.size and not self._has_failed_for_banner:
                 self._has_failed_for_banner = True
-                line.fail(
-                    f"the filter printed {program.banner.excerpt} before it got the line. {_RULE}"
-                )
+                line.fail(_banner_reason(program.banner))
 
     def _blame(
         self,
@@ -353,6 +357,10 @@ def _unless_timed_out() -> Iterator[None]:
     except Interrupted as interruption:
         if not interruption.timed_out:
             raise
+
+
+def _banner_reason(banner: Printed) -> str:
+    return f"the filter printed {banner.excerpt} before it got the line. {_RULE}"
 
 
 def _surplus_reason(answer: Printed) -> str:

@@ -5,7 +5,6 @@ import os
 import shutil
 from collections.abc import Mapping
 
-from fsdispatch.slot.background import outwait_strays as outwait_strays
 from fsdispatch.system.limits import limit_behind
 from fsdispatch.system.processes import Child
 
