@@ -254,3 +254,10 @@ def test_a_slow_filter_is_left_alone_and_keeps_stderr_and_posts_with_their_lines
 
 def test_a_missing_program_is_named(site):
     assert "no-such-filter was not found" in run_filter(site, "no-such-filter", ["a"], status=1)[0]
+
+
+def test_a_slow_start_is_paid_once_by_each_slot_though_rest_cannot_be_seen(site, impatient):
+    lines = WORDS * 30
+    got = run_filter(site, "sleep 2; exec python moody.py threaded", lines, "-j2")
+    assert got == shouted(lines)
+    assert len(noted(site, "starts")) == 2

@@ -52,6 +52,7 @@ class Liaison:
         self._report_offset = self.slave.report_line if self.slave else 0
         self._garbled_beats = 0
         self._claimed: int | None = None  # None until the report has been read.
+        self._hungry: list[int] = []
         self._ready_turn: int | None = None
         self._offer: Flag | None = None  # What the flag should say until it is claimed.
         self._flag_is_wrong = False
@@ -83,7 +84,7 @@ class Liaison:
         if slave is None or beat is None or not self._alive or self._claimed != slave.last_ticket:
             return None
         ready = self._ready_turn == slave.last_ticket and not (beat.resting or self.dismissing)
-        return Opening(slave, ready and not self.is_overdue, beat.seconds_left)
+        return Opening(slave, ready and not self.is_overdue, beat.seconds_left, self._hungry)
 
     @property
     def is_overdue(self) -> bool:
@@ -263,6 +264,7 @@ class Liaison:
         for entry in look.reports:
             self._report_offset, self._last_activity = entry.end, now
             self._claimed = max(self._claimed, entry.content.claimed)
+            self._hungry = entry.content.hungry
             for record in judge(slave, entry.content, entry.offset):
                 self._context.journal.add(record)
             self._context.replan = True

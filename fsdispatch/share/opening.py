@@ -16,17 +16,12 @@ from fsdispatch.share.disk import FULL, Disk
 from fsdispatch.share.farm import FOLDERS, FORMAT, MANIFEST, Farm, Manifest
 from fsdispatch.share.mount import Mount
 from fsdispatch.system import files
+from fsdispatch.system.limits import limit_behind
 
 FARM_VARIABLE = "FSDISPATCH_FLAGS"
 KEY_VARIABLE = "FSDISPATCH_KEY_FILE"
 DEFAULT_ROOTS = ("flags", "/mnt/shared/flags")
 MIN_KEY_BYTES = 16
-_LIMITS = {
-    errno.EMFILE: "Raise the limit with `ulimit -n`, or use fewer slots with -j.",
-    errno.ENFILE: "This machine has reached its limit. Use fewer slots with -j.",
-    errno.EFBIG: "Raise the limit with `ulimit -f`.",
-    errno.ENOMEM: "Raise the limit with `ulimit -v`, or use fewer slots with -j.",
-}
 
 
 def is_farm(root: str) -> bool:
@@ -104,8 +99,8 @@ def explained(error: OSError, root: str) -> FarmError:
         remedy = "Mount the share for writing, or name a writable farm with --flags."
     elif error.errno in (errno.EACCES, errno.EPERM):
         remedy = "Check the permissions, or name a farm that you may write to with --flags."
-    elif error.errno in _LIMITS:
-        return FarmError(f"{error.strerror}. {_LIMITS[error.errno]}")
+    elif limit := limit_behind(error):
+        return FarmError(f"Cannot use {error.filename or root}: {limit}.")
     else:
         remedy = "Check that the share is mounted and the path is right."
     return FarmError(f"Cannot use {error.filename or root}: {error.strerror}. {remedy}")

@@ -34,6 +34,7 @@ BEATS_PER_CHECK = 10
 LOCAL_REPORT_SECONDS = 0.1
 SHARE_REPORT_SECONDS = 0.5
 WALL_TIME_MARGIN_SECONDS = 5.0
+NO_HOLD_SECONDS = 30.0  # This close to the wall time, a filter's answers are proven at once.
 INPUT_LOST = "the farm's copy of its input is damaged or altered. Submit the job again"
 
 Ending = Literal["quit", "idle", "stopped", "wall time", "rejoin", "superseded"]
@@ -77,6 +78,7 @@ class SlaveLoop:
         self._ticket_names: dict[int, str] = {}
         self._unopened: list[Assignment] = []
         self._reported: tuple[int, Presence] = (0, "serving")
+        self._hungry: list[int] = []  # As last reported.
         self._said_ready = False
         self._garbled_looks = 0
         self._aborted = False
@@ -194,6 +196,8 @@ class SlaveLoop:
         settings = self._settings
         if settings.deadline is not None and now > settings.deadline - WALL_TIME_MARGIN_SECONDS:
             self.abort("wall time")
+        is_late = settings.deadline is not None and now > settings.deadline - NO_HOLD_SECONDS
+        self._bench.may_hold = not (is_late or self.ending)
         limit = settings.idle_timeout_seconds
         if self._holds_work:
             self._last_work = now
@@ -302,9 +306,12 @@ class SlaveLoop:
         is_due = with_results or presence == "left"
         posted, finished = self._vault.store(self._host.now()) if is_due else ([], [])
         returned, self._bench.returned = self._bench.returned, []
-        if posted or finished or returned or self._reported != (self._claimed, presence):
-            self._report.add_line(Report(self._claimed, presence, posted, finished, returned))
-            self._reported = self._claimed, presence
+        hungry = self._bench.hungry if self._wants_work else []
+        is_news = self._reported != (self._claimed, presence) or hungry != self._hungry
+        if posted or finished or returned or is_news:
+            report = Report(self._claimed, presence, posted, finished, returned, hungry)
+            self._report.add_line(report)
+            self._reported, self._hungry = (self._claimed, presence), hungry
             self._last_activity = self._host.now()
         self._report.flush(durable=False)  # The ledger is what makes a result last.
 

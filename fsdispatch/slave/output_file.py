@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from fsdispatch.share.disk import FULL, Writer, reserved_bytes
 from fsdispatch.share.farm import Farm
+from fsdispatch.system.limits import limit_behind
 
 LARGE_BYTES = 1 << 20  # Less than this is never blamed for a full disk, and may use its reserve.
 PATIENCE_SECONDS = 2.0  # For a stream that has taken half of the lost room.
@@ -43,8 +44,8 @@ class OutputFile:
             elif self._farm.will_pass(error):
                 raise
             else:
-                path = error.filename or self._path
-                self._give_up(f"its output could not be stored in {path}: {error.strerror}")
+                path, why = error.filename or self._path, limit_behind(error) or error.strerror
+                self._give_up(f"its output could not be stored in {path}: {why}")
         self.unsynced.clear()
 
     def close(self) -> None:

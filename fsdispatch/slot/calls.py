@@ -66,9 +66,6 @@ class CallRunner(Runner):
     _read = FIRST_ENTRY
 
     def run(self, turn: Turn) -> None:
-        if turn.setup.token != self.setup.token:  # No job may see what another left in a module.
-            self.close()
-            self.env["FSDISPATCH_JOB"] = str(turn.setup.job)
         self.setup = turn.setup
         if self.setup.spec.python != PYTHON:
             raise CannotStart(

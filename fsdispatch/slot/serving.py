@@ -87,15 +87,8 @@ class Slot:
     def _runner(self, chunk: Chunk) -> Runner:
         setup, spec = chunk.setup, chunk.setup.spec
         key: object = (setup.token, setup.slave, setup.edition, chunk.gpus)
-        if spec.action == "call":  # Workers stay warm from job to job while the code is the same.
-            env = tuple(spec.env.items())
-            key = (
-                spec.code and spec.code.digest,
-                setup.cwd,
-                env,
-                spec.terms.demand.cpus,
-                chunk.gpus,
-            )
+        if spec.action == "call":  # A client that attaches to the job keeps its workers.
+            key = (setup.token, spec.code and spec.code.digest, chunk.gpus)
         runner = self._runners.pop(key, None)
         if runner is None:
             # A program that holds a GPU must not linger once that GPU may be another's.
