@@ -8,11 +8,11 @@ from itertools import count
 
 from fsdispatch.core.messages import Results
 from fsdispatch.share.disk import Disk
-from fsdispatch.share.farm import Farm
+from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.flags import FlagFile
-from fsdispatch.share.opening import open_farm
+from fsdispatch.share.locate import open_farm
 from fsdispatch.share.slaves import Incarnation, begin_incarnation, open_heartbeat, open_report
-from fsdispatch.slave.enlisting import Enlistment
+from fsdispatch.slave.join import JoinedSlave
 from fsdispatch.slave.loop import SlaveLoop, SlaveSettings
 from fsdispatch.slot.protocol import Chunk, Update
 from fsdispatch.system import files
@@ -48,24 +48,26 @@ def serve(size: int) -> None:
     files.sync_data = lambda fd: None  # These stand for many machines, each with its own wait.
     files.sync_folder = lambda path: None
     found = open_farm(None)
-    farm = Farm(found.root, found.manifest, Disk(local=True))
+    farm = FarmFolder(found.root, found.manifest, Disk(local=True))
     host = Host()
     host.process = host.process._replace(host="elsewhere")
     order, queue = count(), []
     for number in range(size):
-        who, crew = Incarnation(f"{number:04}", 1), TimedCrew()
+        who, slot_pool = Incarnation(f"{number:04}", 1), TimedCrew()
         begin_incarnation(farm, who)
         files_of_slave = open_report(farm, who), open_heartbeat(farm, who), FlagFile(farm, who.id)
-        enlistment = Enlistment(who, *files_of_slave)
+        joined = JoinedSlave(who, *files_of_slave)
         queue.append(
-            (0.0, next(order), SlaveLoop(farm, host, SlaveSettings(), enlistment, crew), crew)
+            (0.0, next(order), SlaveLoop(farm, host, SlaveSettings(), joined, slot_pool), slot_pool)
         )
     parent = os.getppid()
     while os.getppid() == parent:
-        due, _, loop, crew = heapq.heappop(queue)
+        due, _, loop, slot_pool = heapq.heappop(queue)
         time.sleep(max(0.0, due - time.monotonic()))
-        pause = max(loop.step(crew.updates()), 0.02)
-        heapq.heappush(queue, (min(time.monotonic() + pause, crew.due), next(order), loop, crew))
+        pause = max(loop.step(slot_pool.updates()), 0.02)
+        heapq.heappush(
+            queue, (min(time.monotonic() + pause, slot_pool.due), next(order), loop, slot_pool)
+        )
 
 
 if __name__ == "__main__":

@@ -85,14 +85,14 @@ def commands(name: str, slots: int) -> Iterator[Commands]:
 
 @contextmanager
 def _hyperqueue(slots: int) -> Iterator[Commands]:
-    from hyperqueue import Job
+    from hyperqueue import JobState
     from hyperqueue.cluster import LocalCluster, WorkerConfig
 
     with LocalCluster(worker_config=WorkerConfig(cores=slots)) as cluster:
         client = cluster.client()
 
         def run(argvs: list[list[str]]) -> None:
-            job, marker = Job(), Path("hq-done").absolute()
+            job, marker = JobState(), Path("hq-done").absolute()
             tasks = [job.program(argv, stdout=None, stderr=None) for argv in argvs]
             # Its own wait polls once a second. This task runs only if all the others succeed.
             job.program(["touch", str(marker)], deps=tasks, stdout=None, stderr=None)

@@ -15,9 +15,9 @@ import psutil
 from benchmarks import tools
 from benchmarks.tools import background, command, ledger, row, wait_until, write_lines
 from fsdispatch.master.election import MasterSettings
-from fsdispatch.service.master import MasterService
+from fsdispatch.master.thread import MasterThread
 from fsdispatch.share.disk import Disk, Writer
-from fsdispatch.share.opening import open_or_create
+from fsdispatch.share.locate import open_or_create
 
 ROUND_TRIP_SECONDS = 0.001
 STAND_IN_SECONDS = 0.5
@@ -61,7 +61,7 @@ class DelayedDisk(Disk):
 def _delayed_master() -> Iterator[None]:
     farm = open_or_create(None)
     farm.disk = DelayedDisk()
-    master = MasterService(farm, MasterSettings())
+    master = MasterThread(farm, MasterSettings())
     master.start()
     try:
         yield

@@ -8,12 +8,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from fsdispatch.api.errors import BrokenPromise, TaskError, TransactionError
-    from fsdispatch.api.executor import Executor
-    from fsdispatch.api.promise import OpenPromise, Promise, Sender
-    from fsdispatch.api.space import Space
-    from fsdispatch.api.task import current_task, emit, load, progress, promise, space, spawn
+    from fsdispatch.calls.errors import BrokenPromise, TaskError, TransactionError
+    from fsdispatch.calls.promise import OpenPromise, Promise, Sender
+    from fsdispatch.calls.space import Space
+    from fsdispatch.calls.task import current_task, emit, load, progress, promise, space, spawn
     from fsdispatch.errors import FarmError
+    from fsdispatch.executor.executor import Executor
 
 __all__ = [
     "BrokenPromise",
@@ -36,11 +36,11 @@ __all__ = [
 
 _MODULES = {
     "errors": ["FarmError"],
-    "api.errors": ["BrokenPromise", "TaskError", "TransactionError"],
-    "api.executor": ["Executor"],
-    "api.promise": ["OpenPromise", "Promise", "Sender"],
-    "api.space": ["Space"],
-    "api.task": ["current_task", "emit", "load", "progress", "promise", "space", "spawn"],
+    "calls.errors": ["BrokenPromise", "TaskError", "TransactionError"],
+    "executor.executor": ["Executor"],
+    "calls.promise": ["OpenPromise", "Promise", "Sender"],
+    "calls.space": ["Space"],
+    "calls.task": ["current_task", "emit", "load", "progress", "promise", "space", "spawn"],
 }
 
 if not TYPE_CHECKING:  # A type checker would take any name at all for an attribute.

@@ -7,10 +7,10 @@ import msgspec
 
 from fsdispatch.core import records
 from fsdispatch.core.messages import Batch, Detail, Failure, Link, Profile, Results
-from fsdispatch.core.spec import JobSpec, Place, Resources
+from fsdispatch.core.spec import JobSpec, PortablePath, Resources
+from fsdispatch.share.append_file import AppendFile
 from fsdispatch.share.ledger import LedgerWriter, segment_name
-from fsdispatch.share.logs import Log
-from fsdispatch.share.opening import open_or_create
+from fsdispatch.share.locate import open_or_create
 from fsdispatch.share.packs import JobFiles
 from fsdispatch.system.host import Host
 
@@ -25,7 +25,7 @@ class History:
         self.farm = open_or_create(str(flags), None, group=False)
         self.time = 1_800_000_000.0
         self._ledger = None
-        self._inputs = Log(self.farm, "jobs/inputs", self.farm.open("jobs/inputs", "new"))
+        self._inputs = AppendFile(self.farm, "jobs/inputs", self.farm.open("jobs/inputs", "new"))
         self._packs = {}
         self._tickets = {}
         self.new_master()
@@ -57,7 +57,7 @@ class History:
         number = len(self._packs) + 1
         feed, serials = f"feed{number}", iter(range(1, 1 << 30))
         action = "call" if needs else "command"
-        spec = JobSpec(name=name, source="list", action=action, cwd=Place("/"))
+        spec = JobSpec(name=name, source="list", action=action, cwd=PortablePath("/"))
         self._packs[number] = JobFiles(self.farm, feed, spec).create_log("all")
 
         def answer(kind, **fields):

@@ -49,7 +49,7 @@ def _run() -> int:
             return PIPE_CLOSED
         raise
     except (FarmError, OSError) as error:
-        from fsdispatch.share.opening import explained
+        from fsdispatch.share.locate import explained
         from fsdispatch.views.text import say
 
         say(f"fsdispatch: {explained(error, 'the farm') if isinstance(error, OSError) else error}")

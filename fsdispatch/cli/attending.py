@@ -7,20 +7,20 @@ from typing import Any
 from fsdispatch.cli import SOME_FAILED
 from fsdispatch.cli.outlets import Outlets
 from fsdispatch.cli.slaving import settings_from
-from fsdispatch.cli.supervision import Supervisor, is_terminal, route_messages
+from fsdispatch.cli.supervision import Signals, is_terminal, route_messages
 from fsdispatch.client.own_farm import EnclosingTask, enclosing_task
-from fsdispatch.client.sources import JobSource
-from fsdispatch.core.job import Job
+from fsdispatch.client.session import Session
+from fsdispatch.client.submission import Submission
+from fsdispatch.core.job import JobState
 from fsdispatch.core.records import Record
 from fsdispatch.core.spec import JobSpec
 from fsdispatch.core.tasks import FAILED
+from fsdispatch.inputs.job_source import JobSource
 from fsdispatch.master.election import MasterSettings
-from fsdispatch.service.master import MasterService
-from fsdispatch.service.session import Session
-from fsdispatch.service.slave import SlaveService
-from fsdispatch.service.submitting import Submission
-from fsdispatch.service.threads import Service
-from fsdispatch.share.opening import FARM_VARIABLE, KEY_VARIABLE
+from fsdispatch.master.thread import MasterThread
+from fsdispatch.share.locate import FARM_VARIABLE, KEY_VARIABLE
+from fsdispatch.slave.thread import SlaveThread
+from fsdispatch.system.threads import BackgroundThread
 from fsdispatch.views import job_lines
 from fsdispatch.views.reporter import Reporter
 
@@ -34,28 +34,28 @@ class Attendance:
     ) -> None:
         self.session = session
         self.given = given
-        self.supervisor = Supervisor()
+        self.signals = Signals()
         self.submission: Submission | None = None
-        self.master: MasterService | None = None
-        self.slave: SlaveService | None = None
+        self.master: MasterThread | None = None
+        self.slave: SlaveThread | None = None
         self.numbers: dict[int, None] = {}  # The jobs attended.
         self._outlets = outlets or Outlets(session, given)
         self._has_opened = False
         self._enclosing = enclosing_task(session.farm)
         self.reporter = self._choose_reporter()
         route_messages(self.reporter.say)
-        self.supervisor.on_forced_exit = self.reporter.restore_terminal
+        self.signals.on_forced_exit = self.reporter.restore_terminal
         session.on_record = self.note
 
-    def jobs(self) -> list[Job]:
+    def jobs(self) -> list[JobState]:
         state, own = self.session.state, self.session.job
         if own:
             self.numbers[own.number] = None
         return [state.jobs[number] for number in self.numbers if number in state.jobs]
 
-    def start_master(self, settings: MasterSettings) -> MasterService:
+    def start_master(self, settings: MasterSettings) -> MasterThread:
         self._outlets.begin()
-        self.master = MasterService(self.session.farm, settings)
+        self.master = MasterThread(self.session.farm, settings)
         self.master.start()
         return self.master
 
@@ -72,7 +72,12 @@ class Attendance:
         self._outlets.note(record)
 
     def check(self) -> None:
-        services: list[Service | None] = [self.session, self.submission, self.master, self.slave]
+        services: list[BackgroundThread | None] = [
+            self.session,
+            self.submission,
+            self.master,
+            self.slave,
+        ]
         for service in filter(None, services):
             service.check()
         self.session.check_refusal()
@@ -86,7 +91,7 @@ class Attendance:
         if jobs and self.slave is None:
             given = {"slots": task.cpus, "tags": task.slave.tags, "nice": 0}
             settings = settings_from(given)._replace(only_for=session.feed.name)
-            self.slave = SlaveService(session.farm, settings)
+            self.slave = SlaveThread(session.farm, settings)
             self.slave.start()
 
     def tick(self) -> None:
@@ -99,7 +104,7 @@ class Attendance:
             self._work_in_own_task(self._enclosing)
         self._outlets.tick()
         self.say_opening()
-        if self.submission and not self.supervisor.interrupted:
+        if self.submission and not self.signals.interrupted:
             self.submission.pick_up_files()
         waited = time.monotonic() - self.reporter.began
         if self._has_opened or not self.submission or waited > OPENING_SECONDS:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from fsdispatch.cli import BAD_USAGE
-from fsdispatch.share import launches, opening, slaves
-from fsdispatch.share.farm import Farm
+from fsdispatch.share import locate, slave_logs, slaves
+from fsdispatch.share.farm import FarmFolder
 from fsdispatch.system.background import start_in_background, started_by
 from fsdispatch.system.host import Host
 from fsdispatch.views.text import say
@@ -20,14 +20,14 @@ def start_slave(given: dict[str, Any]) -> int:
     argv = [sys.executable, "-P", "-m", "fsdispatch", "slave"]
     argv += [word for word in sys.argv[sys.argv.index("slave") + 1 :] if word != "--"]
     argv.append("--foreground")
-    root = opening.locate(given["flags"])
+    root = locate.locate(given["flags"])
     # Whoever starts it from afar has seen the farm, so a missing one is a missing mount.
-    if not (given["origin"] or (root and opening.is_farm(root))):
+    if not (given["origin"] or (root and locate.is_farm(root))):
         return _start_early(argv, root)
-    farm, host = opening.open_farm(root, given["key_file"]), Host()
-    opening.check_trust(farm, pointed_at=opening.is_named(given["flags"]))
+    farm, host = locate.open_farm(root, given["key_file"]), Host()
+    locate.check_trust(farm, pointed_at=locate.is_named(given["flags"]))
     earlier = set(slaves.newest_incarnations(farm).values())
-    path, log = launches.create_log(farm, host.process.host, host.new_token())
+    path, log = slave_logs.create_log(farm, host.process.host, host.new_token())
     with log:
         child = start_in_background(argv, log)
     deadline = host.now() + JOIN_SECONDS
@@ -46,17 +46,17 @@ def start_slave(given: dict[str, Any]) -> int:
 
 
 def _start_early(argv: list[str], root: str | None) -> int:
-    opening.check_could_become_farm(root or "")
+    locate.check_could_become_farm(root or "")
     with tempfile.NamedTemporaryFile(prefix="fsdispatch-", suffix=".log", delete=False) as log:
         child = start_in_background(argv, log)
-    where = root or " or ".join(opening.DEFAULT_ROOTS)
+    where = root or " or ".join(locate.DEFAULT_ROOTS)
     say(f"There is no farm at {where} yet. Is the share mounted?")
     say(f"The slave waits in the background, as process {child.pid}. Its log is {log.name}.")
     return 0
 
 
 def _find(
-    farm: Farm, host: Host, child: subprocess.Popen[bytes], earlier: set[slaves.Incarnation]
+    farm: FarmFolder, host: Host, child: subprocess.Popen[bytes], earlier: set[slaves.Incarnation]
 ) -> tuple[slaves.Incarnation, int] | None:
     for who in set(slaves.newest_incarnations(farm).values()) - earlier:
         beat = slaves.read_first_beat(farm, who.key)

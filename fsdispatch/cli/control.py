@@ -5,27 +5,27 @@ from typing import Any, Literal
 
 from fsdispatch.cli import SOME_FAILED
 from fsdispatch.cli.supervision import route_messages
-from fsdispatch.client import naming, presence
-from fsdispatch.client.follower import Follower
+from fsdispatch.client import lookup, presence
+from fsdispatch.client.request import deliver
+from fsdispatch.client.session import Session
 from fsdispatch.core import ranges
-from fsdispatch.core.job import Job
+from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Control, Listed, Request, StopMaster
 from fsdispatch.core.ranges import Ranges
 from fsdispatch.core.state import State
 from fsdispatch.core.tasks import CANCELLED, FAILED, UNFINISHED
 from fsdispatch.errors import FarmError
-from fsdispatch.service.delivery import deliver
-from fsdispatch.service.session import Session
-from fsdispatch.share import masters, opening, slaves
-from fsdispatch.share.farm import Farm
+from fsdispatch.share import locate, masters, slaves
+from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.packs import Store
+from fsdispatch.share.replica import Replica
 from fsdispatch.system.host import Host
 from fsdispatch.views.text import plural, say
 
 
 def retry(given: dict[str, Any]) -> int:
-    farm = opening.open_farm(given["flags"], given["key_file"])
-    state, controls, count = Follower(farm).catch_up(), [], 0
+    farm = locate.open_farm(given["flags"], given["key_file"])
+    state, controls, count = Replica(farm).catch_up(), [], 0
     for job, tasks in _targets(farm, state, given["names"]).items():
         # A job that was cancelled as a whole is retried as a whole.
         states = job.retriable_states if tasks else (FAILED, CANCELLED)[: 1 + job.cancelled]
@@ -49,7 +49,7 @@ def retry(given: dict[str, Any]) -> int:
 
 
 def _retry_here(
-    farm: Farm, controls: list[Control], given: dict[str, Any], *, with_slave: bool
+    farm: FarmFolder, controls: list[Control], given: dict[str, Any], *, with_slave: bool
 ) -> int:
     from fsdispatch.cli.guesting import Guest
 
@@ -62,17 +62,17 @@ def _retry_here(
             # Attaching reopens a Python job for more calls, and this client has none.
             session.send(Control("attach", each.job), Listed())
         guest.start(with_slave=with_slave)
-        while not (guest.supervisor.interrupted or session.await_answer(session.feed.serial, 0.1)):
+        while not (guest.signals.interrupted or session.await_answer(session.feed.serial, 0.1)):
             guest.check()
         guest.numbers.update((each.job or 0, None) for each in controls)
         return guest.see_jobs_through()
 
-    return guest.supervisor.run(work)
+    return guest.signals.run(work)
 
 
 def cancel(flags: str | None, key_file: str | None, names: Sequence[str]) -> int:
-    farm = opening.open_farm(flags, key_file)
-    targets = _targets(farm, Follower(farm).catch_up(), names)
+    farm = locate.open_farm(flags, key_file)
+    targets = _targets(farm, Replica(farm).catch_up(), names)
     count = sum(ranges.count(j.tasks.find(*UNFINISHED, within=t)) for j, t in targets.items())
     _send(farm, [Control("cancel", job.number, tasks) for job, tasks in targets.items()])
     say(f"Cancelled {plural(count, 'task')}." if count else "Nothing was left to cancel.")
@@ -82,9 +82,9 @@ def cancel(flags: str | None, key_file: str | None, names: Sequence[str]) -> int
 def pause_or_resume(
     verb: Literal["pause", "resume"], flags: str | None, key_file: str | None, names: Sequence[str]
 ) -> int:
-    farm = opening.open_farm(flags, key_file)
-    state = Follower(farm).catch_up()
-    jobs = [naming.find_job(state, name) for name in names] or [
+    farm = locate.open_farm(flags, key_file)
+    state = Replica(farm).catch_up()
+    jobs = [lookup.find_job(state, name) for name in names] or [
         job for job in state.active.values() if bool(job.paused) == (verb == "resume")
     ]
     if not jobs:
@@ -101,11 +101,11 @@ def pause_or_resume(
 
 
 def quit_slaves(flags: str | None, key_file: str | None, ids: Sequence[str]) -> int:
-    farm, host = opening.open_farm(flags, key_file), Host()
+    farm, host = locate.open_farm(flags, key_file), Host()
     newest = slaves.newest_incarnations(farm)
     if unknown := [name for name in ids if name.lower() not in newest]:
         raise FarmError(f"This farm has no slave {unknown[0]}. `fsdispatch status` lists them.")
-    beats = presence.slave_beats(farm, Follower(farm).catch_up())
+    beats = presence.slave_beats(farm, Replica(farm).catch_up())
     targets = [newest[name.lower()] for name in ids] or [
         who
         for who in newest.values()
@@ -123,12 +123,12 @@ def quit_slaves(flags: str | None, key_file: str | None, ids: Sequence[str]) -> 
     return SOME_FAILED if silent else 0
 
 
-def _targets(farm: Farm, state: State, names: Sequence[str]) -> dict[Job, Ranges | None]:
+def _targets(farm: FarmFolder, state: State, names: Sequence[str]) -> dict[JobState, Ranges | None]:
     """The named tasks of each job, or None for the whole job."""
     store = Store(farm)
-    found = [naming.find_target(state, store, name) for name in names]
-    chosen: dict[Job, set[int | None]] = {}
-    for job, task in found or [(naming.find_job(state, None), None)]:
+    found = [lookup.find_target(state, store, name) for name in names]
+    chosen: dict[JobState, set[int | None]] = {}
+    for job, task in found or [(lookup.find_job(state, None), None)]:
         chosen.setdefault(job, set()).add(task)
     return {
         job: None if None in tasks else ranges.of(sorted(t for t in tasks if t is not None))
@@ -136,12 +136,12 @@ def _targets(farm: Farm, state: State, names: Sequence[str]) -> dict[Job, Ranges
     }
 
 
-def _session(farm: Farm) -> Session:
+def _session(farm: FarmFolder) -> Session:
     route_messages(say)
     return Session(farm)
 
 
-def _send(farm: Farm, requests: Sequence[Request]) -> int:
+def _send(farm: FarmFolder, requests: Sequence[Request]) -> int:
     with _session(farm) as session:
         serial = session.send(*requests)
         session.say_goodbye()

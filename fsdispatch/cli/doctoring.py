@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Iterator
 
 from fsdispatch.cli import SOME_FAILED
-from fsdispatch.client.checkup import Finding, examine
-from fsdispatch.service.threads import Service
-from fsdispatch.views.text import inert, plural, say
+from fsdispatch.client.doctor import Finding, examine
+from fsdispatch.system.threads import BackgroundThread
+from fsdispatch.views.text import escape_controls, plural, say
 
 HANG_SECONDS = 60
 
 
-class _Examination(Service):
+class _Examination(BackgroundThread):
     """On a thread, because a call on a hung share never returns."""
 
     def __init__(self, flags: str | None, key_file: str | None) -> None:
@@ -43,9 +43,9 @@ def doctor(flags: str | None, key_file: str | None) -> int:
     verdicts: Counter[str] = Counter()
     for verdict, subject, text, remedy in _Examination(flags, key_file).findings():
         verdicts[verdict] += 1
-        print(f"{verdict:<8} {subject:<12} {inert(text)}", flush=True)
+        print(f"{verdict:<8} {subject:<12} {escape_controls(text)}", flush=True)
         if remedy:
-            print(f"{'':<21} {inert(remedy)}", flush=True)
+            print(f"{'':<21} {escape_controls(remedy)}", flush=True)
     counts = [plural(verdicts[kind], kind) for kind in ("problem", "warning") if verdicts[kind]]
     say(f"Found {' and '.join(counts)}." if counts else "All is well.")
     return SOME_FAILED if verdicts["problem"] else 0

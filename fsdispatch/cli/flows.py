@@ -7,23 +7,23 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from fsdispatch.api.flows.copies import Copies
-from fsdispatch.api.flows.plan import GIVEN, Plan, Source
-from fsdispatch.api.flows.planning import read_plan
-from fsdispatch.api.flows.submitting import FlowSubmission
 from fsdispatch.cli.attending import Attendance
 from fsdispatch.cli.guesting import Guest
 from fsdispatch.cli.mastering import serve
 from fsdispatch.cli.orders import JobVerb, farm_for_job
 from fsdispatch.cli.supervision import route_messages
-from fsdispatch.client.sources import Order
-from fsdispatch.core.job import Job
+from fsdispatch.client.request import clerk_standing_by
+from fsdispatch.client.session import Session
+from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Control
 from fsdispatch.errors import FarmError
-from fsdispatch.service.delivery import clerk_standing_by
-from fsdispatch.service.session import Session
-from fsdispatch.share.farm import Farm
-from fsdispatch.views.text import DataStream, inert, plural, print_line, say
+from fsdispatch.inputs.job_source import JobRequest
+from fsdispatch.share.farm import FarmFolder
+from fsdispatch.views.text import DataStream, escape_controls, plural, print_line, say
+from fsdispatch.workflows.copies import Copies
+from fsdispatch.workflows.plan import GIVEN, Plan, Source
+from fsdispatch.workflows.planning import read_plan
+from fsdispatch.workflows.submitting import FlowSubmission
 
 _IN_THE_FILE = "Its inputs and commands are in the file."
 _REFUSED = {
@@ -39,22 +39,22 @@ class _Stopped(Exception):
     """Ctrl-C came before the job began."""
 
 
-def perform(verb: JobVerb, given: dict[str, Any], order: Order) -> int:
+def perform(verb: JobVerb, given: dict[str, Any], request: JobRequest) -> int:
     for name, why in _REFUSED.items():
         if given.get(name) or given.get(name) == "":
             option = "glob" if name == "globs" else name.replace("_", "-")
             raise FarmError(f"--{option} does not go with a workflow, so leave it out. {why}")
-    plan = read_plan(order.inputs[0])
+    plan = read_plan(request.inputs[0])
     if given["dry_run"]:
         return _preview(plan)
     if verb == "master":
-        return serve(given, partial(_enter, plan, order))
+        return serve(given, partial(_enter, plan, request))
     if verb == "submit":
-        print_line(_submit(farm_for_job(given), plan, order).number)
+        print_line(_submit(farm_for_job(given), plan, request).number)
         return 0
     guest = Guest(farm_for_job(given), given)
-    flow = FlowSubmission(guest.session, plan, order, attached=True)
-    return guest.supervisor.run(lambda: _run(guest, flow))
+    flow = FlowSubmission(guest.session, plan, request, attached=True)
+    return guest.signals.run(lambda: _run(guest, flow))
 
 
 def _run(guest: Guest, flow: FlowSubmission) -> int:
@@ -72,26 +72,26 @@ def _run(guest: Guest, flow: FlowSubmission) -> int:
     return status
 
 
-def _enter(plan: Plan, order: Order, master: Attendance) -> None:
+def _enter(plan: Plan, request: JobRequest, master: Attendance) -> None:
     with suppress(_Stopped):
-        _begin(master, FlowSubmission(master.session, plan, order, attached=False))
+        _begin(master, FlowSubmission(master.session, plan, request, attached=False))
 
 
-def _submit(farm: Farm, plan: Plan, order: Order) -> Job:
+def _submit(farm: FarmFolder, plan: Plan, request: JobRequest) -> JobState:
     route_messages(say)
 
     def wait(condition: Callable[[], object]) -> None:
         while not session.wait_until(condition, 0.1):
             clerk.check()
 
-    def refuse(earlier: Job) -> None:
+    def refuse(earlier: JobState) -> None:
         raise FarmError(
-            f"Job {earlier.number} is running another version of {inert(plan.path)}. "
+            f"Job {earlier.number} is running another version of {escape_controls(plan.path)}. "
             f"Let it end, or stop it with `fsdispatch cancel {earlier.number}`."
         )
 
     with Session(farm) as session, clerk_standing_by(farm) as clerk:
-        flow = FlowSubmission(session, plan, order, attached=False)
+        flow = FlowSubmission(session, plan, request, attached=False)
         try:
             job = flow.begin(wait, refuse)
         finally:
@@ -100,16 +100,16 @@ def _submit(farm: Farm, plan: Plan, order: Order) -> Job:
     return job
 
 
-def _begin(attendance: Attendance, flow: FlowSubmission) -> Job:
+def _begin(attendance: Attendance, flow: FlowSubmission) -> JobState:
     session = attendance.session
 
     def wait(condition: Callable[[], object]) -> None:
         while not session.wait_until(condition, 0.1):
             attendance.check()
-            if attendance.supervisor.interrupted:
+            if attendance.signals.interrupted:
                 raise _Stopped
 
-    def let_finish(earlier: Job) -> None:
+    def let_finish(earlier: JobState) -> None:
         attendance.reporter.say(
             f"Job {earlier.number} has another version of this workflow. Waiting for its running "
             f"tasks, whose results may still be good; `fsdispatch cancel {earlier.number}` "
@@ -124,20 +124,20 @@ def _begin(attendance: Attendance, flow: FlowSubmission) -> Job:
     return job
 
 
-def _opening_line(flow: FlowSubmission, job: Job) -> str:
+def _opening_line(flow: FlowSubmission, job: JobState) -> str:
     steps = plural(len(flow.plan.steps), "step")
     how = ", taken up where it stands" if flow.is_adopted else ""
-    return f"Job {job.number} ({inert(job.spec.name)}): a workflow of {steps}{how}."
+    return f"Job {job.number} ({escape_controls(job.spec.name)}): a workflow of {steps}{how}."
 
 
-def _conclude(flow: FlowSubmission, job: Job) -> None:
+def _conclude(flow: FlowSubmission, job: JobState) -> None:
     flow.tidy(job)
     if kept := flow.count_kept(job):
         say(f"Kept the results of {plural(kept, 'task')} from earlier runs.")
     copies, out = Copies(flow.results, job.token), DataStream()
     folder = os.path.join(os.path.dirname(flow.plan.path), flow.results.name)
     if aside := copies.moved_aside():
-        where = inert(os.path.join(folder, aside))
+        where = escape_controls(os.path.join(folder, aside))
         say(f"Outputs that were edited, or not made by this workflow, have moved to {where}.")
     for name in flow.plan.outputs:
         if copies.exists(name):

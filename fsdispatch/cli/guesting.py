@@ -5,20 +5,20 @@ from typing import Any
 from fsdispatch.cli.attending import Attendance
 from fsdispatch.cli.slaving import settings_from
 from fsdispatch.client.results import Cursor, run_output
-from fsdispatch.client.sources import JobSource
+from fsdispatch.client.session import Session
 from fsdispatch.core.messages import Control
+from fsdispatch.inputs.job_source import JobSource
 from fsdispatch.master.election import DEFAULT_LEASE_SECONDS, MasterSettings
-from fsdispatch.service.session import Session
-from fsdispatch.service.slave import SlaveService
-from fsdispatch.share import opening
-from fsdispatch.share.farm import Farm
+from fsdispatch.share import locate
+from fsdispatch.share.farm import FarmFolder
+from fsdispatch.slave.thread import SlaveThread
 
 
 class Guest(Attendance):
     """Ctrl-C interrupts its jobs themselves, wherever they run."""
 
-    def __init__(self, farm: Farm, given: dict[str, Any]) -> None:
-        opening.check_trust(farm, pointed_at=opening.is_named(given["flags"]))
+    def __init__(self, farm: FarmFolder, given: dict[str, Any]) -> None:
+        locate.check_trust(farm, pointed_at=locate.is_named(given["flags"]))
         super().__init__(Session(farm), given)
         self._cursor: Cursor | None = None  # If outputs are to be printed.
 
@@ -28,42 +28,42 @@ class Guest(Attendance):
         # Here those two options are what a task asks for, not what the machine offers.
         settings = settings_from(given | {"memory": None, "gpus": None})
         if with_slave and settings.capacity.cpus:
-            self.slave = SlaveService(session.farm, settings._replace(only_for=session.feed.name))
+            self.slave = SlaveThread(session.farm, settings._replace(only_for=session.feed.name))
             self.slave.start()
         lease = given.get("lease", DEFAULT_LEASE_SECONDS)
         self.start_master(MasterSettings("guest", lease, standby=True))
 
     def run_job(self, source: JobSource) -> int:
-        spec = source.spec(self.session.farm, attached=True, patient=False)
+        spec = source.spec(self.session.farm, attached=True, waits_for_slaves=False)
         self._cursor = Cursor(self.session.feed.name)
         self.start()
         self.start_submission(source, spec)
         return self.see_jobs_through()
 
     def see_jobs_through(self) -> int:
-        supervisor, session = self.supervisor, self.session
-        supervisor.on_signal = self._interrupt
+        signals, session = self.signals, self.session
+        signals.on_signal = self._interrupt
         try:
-            while not (supervisor.interrupted or self.own_jobs_have_ended()):
+            while not (signals.interrupted or self.own_jobs_have_ended()):
                 self._tick_and_print()
-            if supervisor.interrupted:
+            if signals.interrupted:
                 self._let_running_tasks_end()
             self.say_opening()
-            self._print_outputs(skip_unfinished=not supervisor.interrupted)
+            self._print_outputs(skip_unfinished=not signals.interrupted)
         except BaseException:
-            supervisor.aborted = True
+            signals.aborted = True
             self._interrupt()
             session.wait_until(lambda: not any(job.lanes for job in self.jobs()), 1)
             raise
         finally:
             with session.changed:
-                finished = session.state.all_have_ended and not supervisor.interrupted
+                finished = session.state.all_have_ended and not signals.interrupted
             self.stop(finished=finished)
         return self.conclude()
 
     def _let_running_tasks_end(self) -> None:
         self._interrupt()
-        if not self.supervisor.aborted:
+        if not self.signals.aborted:
             self.reporter.say("Finishing the running tasks. Ctrl-C again to stop them now.")
         self._tick_and_print()
         while not self._has_come_to_rest():
@@ -81,7 +81,7 @@ class Guest(Attendance):
             )
 
     def _interrupt(self) -> None:
-        aborted = self.supervisor.aborted
+        aborted = self.signals.aborted
         if self.submission:
             self.submission.stopping.set()
         for number in [None] if self.submission else list(self.numbers):

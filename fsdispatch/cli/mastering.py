@@ -6,12 +6,12 @@ from typing import Any
 from fsdispatch.cli.attending import Attendance
 from fsdispatch.cli.orders import farm_for_job
 from fsdispatch.cli.outlets import Outlets
-from fsdispatch.client.sources import JobSource
+from fsdispatch.client.session import Session
 from fsdispatch.core.messages import Control
 from fsdispatch.core.records import JobOpened, Record, TermBegan, TermEnded
+from fsdispatch.inputs.job_source import JobSource
 from fsdispatch.master.election import MasterSettings
-from fsdispatch.service.master import MasterService
-from fsdispatch.service.session import Session
+from fsdispatch.master.thread import MasterThread
 from fsdispatch.views.text import say
 
 Submitter = Callable[[Attendance], None]
@@ -19,7 +19,7 @@ Submitter = Callable[[Attendance], None]
 
 def master(given: dict[str, Any], source: JobSource) -> int:
     def submit(attendance: Attendance) -> None:
-        spec = source.spec(attendance.session.farm, attached=True, patient=True)
+        spec = source.spec(attendance.session.farm, attached=True, waits_for_slaves=True)
         attendance.start_submission(source, spec)
 
     return serve(given, submit)
@@ -28,7 +28,7 @@ def master(given: dict[str, Any], source: JobSource) -> int:
 def serve(given: dict[str, Any], submit: Submitter | None) -> int:
     """`submit` is called once this is the master. With none, it takes up the jobs that it finds."""
     mastery = _Mastery(Session(farm_for_job(given)), given, submit)
-    return mastery.supervisor.run(mastery.serve)
+    return mastery.signals.run(mastery.serve)
 
 
 class _Mastery(Attendance):
@@ -71,11 +71,11 @@ class _Mastery(Attendance):
         active = self.session.state.active
         self.numbers.update((number, None) for number, job in active.items() if job.lanes)
 
-    def _is_stopped(self, master: MasterService) -> bool:
+    def _is_stopped(self, master: MasterThread) -> bool:
         loop = master.loop
-        return self.supervisor.interrupted or bool(loop and loop.intake.stop_requested)
+        return self.signals.interrupted or bool(loop and loop.request_reader.stop_requested)
 
-    def _is_finished(self, master: MasterService) -> bool:
+    def _is_finished(self, master: MasterThread) -> bool:
         session = self.session
         if self._other_master_finished and not master.loop:
             return True

@@ -9,24 +9,24 @@ from queue import SimpleQueue
 
 import psutil
 
+from fsdispatch.client.session import Session
 from fsdispatch.core.records import Record
-from fsdispatch.service.session import Session
-from fsdispatch.service.threads import Service
-from fsdispatch.views.events import Event, Lookout, messages
-from fsdispatch.views.text import duration, inert
+from fsdispatch.system.threads import BackgroundThread
+from fsdispatch.views.events import Event, EventDetector, messages
+from fsdispatch.views.text import duration, escape_controls
 
 log = logging.getLogger("fsdispatch")
 TIMEOUT_SECONDS = 60.0
 QUIET_SECONDS = 3.0  # A longer wait at the end is explained.
 
 
-class Notifier(Service):
+class Notifier(BackgroundThread):
     def __init__(self, session: Session, command: str, *, all_jobs: bool) -> None:
         super().__init__("notifier")
         self._session = session
         self._command = command
         self._events: SimpleQueue[Event | None] = SimpleQueue()
-        self._lookout = Lookout(self._events.put, None if all_jobs else session.feed.name)
+        self._lookout = EventDetector(self._events.put, None if all_jobs else session.feed.name)
 
     def begin(self) -> None:
         """What the ledger holds by now is old news."""
@@ -82,7 +82,7 @@ def send(command: str, message: object, timeout: float) -> str:
             return ""
         said.seek(max(0, said.seek(0, 2) - 300))
         last_words = said.read().decode(errors="replace").strip().rpartition("\n")[2]
-        return f"exit code {status}" + (f": {inert(last_words)}" if last_words else "")
+        return f"exit code {status}" + (f": {escape_controls(last_words)}" if last_words else "")
 
 
 def _kill_tree(process: subprocess.Popen[bytes]) -> None:

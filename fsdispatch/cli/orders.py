@@ -3,21 +3,21 @@
 import math
 from typing import Any, Literal
 
-from fsdispatch.client.sources import Order
-from fsdispatch.core.spec import Resources, Terms
+from fsdispatch.core.spec import JobOptions, Resources
 from fsdispatch.errors import FarmError
-from fsdispatch.share import opening
-from fsdispatch.share.farm import Farm
+from fsdispatch.inputs.job_source import JobRequest
+from fsdispatch.share import locate
+from fsdispatch.share.farm import FarmFolder
 
 JobVerb = Literal["run", "master", "submit"]
 
 
-def order_from(given: dict[str, Any]) -> Order:
+def request_from(given: dict[str, Any]) -> JobRequest:
     if given["at_most_once"] and (given["retries"] or given["speculate"]):
         raise FarmError(
             "--at-most-once rules out --retries and --speculate. Drop one or the other."
         )
-    terms = Terms(
+    options = JobOptions(
         demand=Resources(given["cpus"], math.ceil(given["memory"] or 0), given["gpus"]),
         needs=tuple(tag.lower() for tag in given["needs"]),
         priority=given["priority"],
@@ -29,8 +29,10 @@ def order_from(given: dict[str, Any]) -> Order:
         at_most_once=given["at_most_once"],
         shuffle=given["shuffle"],
     )
-    return Order(terms=terms, **{name: given[name] for name in Order._fields if name in given})
+    return JobRequest(
+        options=options, **{name: given[name] for name in JobRequest._fields if name in given}
+    )
 
 
-def farm_for_job(given: dict[str, Any]) -> Farm:
-    return opening.open_or_create(given["flags"], given["key_file"], group=given["group"])
+def farm_for_job(given: dict[str, Any]) -> FarmFolder:
+    return locate.open_or_create(given["flags"], given["key_file"], group=given["group"])

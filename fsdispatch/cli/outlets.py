@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fsdispatch.client.sources import JobSource
+from fsdispatch.client.session import Session
 from fsdispatch.core.records import Record
 from fsdispatch.errors import FarmError
-from fsdispatch.service.session import Session
+from fsdispatch.inputs.job_source import JobSource
 
 if TYPE_CHECKING:
     from fsdispatch.cli.notifying import Notifier
@@ -29,10 +29,10 @@ def check_options(given: dict[str, Any]) -> None:
 
 
 def check_report_is_no_input(given: dict[str, Any], source: JobSource) -> None:
-    takes_every_file = source.scan and source.action != "script" and not source.order.globs
+    takes_every_file = source.scan and source.action != "script" and not source.request.globs
     if given.get("report") and takes_every_file:
         tasks, folder = Path(str(source.path)).resolve(), Path(given["report"]).parent.resolve()
-        if folder == tasks or (source.order.recursive and folder.is_relative_to(tasks)):
+        if folder == tasks or (source.request.recursive and folder.is_relative_to(tasks)):
             raise FarmError(
                 f"The report would become a task of {source.path}. Put it in another folder."
             )

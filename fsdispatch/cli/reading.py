@@ -1,18 +1,18 @@
 """`status`, `results`, `show` and `log`, which write nothing to the farm."""
 
 from fsdispatch.cli import SOME_FAILED
-from fsdispatch.client import naming
-from fsdispatch.client.follower import Follower
+from fsdispatch.client import lookup
 from fsdispatch.client.own_farm import enclosing_task
 from fsdispatch.core.lookup import job_named
 from fsdispatch.core.records import Record
 from fsdispatch.core.tasks import DONE, FAILED
 from fsdispatch.errors import FarmError
 from fsdispatch.share.codec import encode_text
-from fsdispatch.share.opening import open_farm
+from fsdispatch.share.locate import open_farm
 from fsdispatch.share.packs import Store
+from fsdispatch.share.replica import Replica
 from fsdispatch.views import overview
-from fsdispatch.views.text import DataStream, inert, print_line, say, timestamp
+from fsdispatch.views.text import DataStream, escape_controls, print_line, say, timestamp
 
 
 def status(flags: str | None, key_file: str | None, as_json: bool) -> int:
@@ -32,11 +32,11 @@ def results(
     from fsdispatch.client.results import rows
     from fsdispatch.views.results import ResultsView
 
-    follower, store = _read(flags, key_file)
-    found = naming.find_job(follower.state, job)
+    replica, store = _read(flags, key_file)
+    found = lookup.find_job(replica.state, job)
     form = "failures" if failed and form == "text" else form
     out = DataStream()
-    view = ResultsView(follower.state, store, found)
+    view = ResultsView(replica.state, store, found)
     for data in view.render(form, rows(store, found, FAILED if failed else None)):
         out.write(data)
     out.flush()
@@ -48,53 +48,55 @@ def results(
 def show(flags: str | None, key_file: str | None, task: str, follow: bool) -> int:
     from fsdispatch.views.task import describe_task, follow_task
 
-    follower, store = _read(flags, key_file)
-    state = follower.state
+    replica, store = _read(flags, key_file)
+    state = replica.state
     try:
-        job, index = naming.find_task(state, store, task)
+        job, index = lookup.find_task(state, store, task)
     except FarmError:
         whole = job_named(state, task)
         if whole is None:
             raise
         row = overview.job_row(state, whole, has_master=state.has_master)
         print_line(
-            inert(f"Job {row.id} ({row.name}) is {row.state}: {row.tasks}. {row.note}".strip())
+            escape_controls(
+                f"Job {row.id} ({row.name}) is {row.state}: {row.tasks}. {row.note}".strip()
+            )
         )
         return 0
     if follow:
-        if job.tasks[index] < DONE and enclosing_task(follower.farm):
+        if job.tasks[index] < DONE and enclosing_task(replica.farm):
             raise FarmError(
                 "A task cannot follow another of its farm, which may need its slot. "
                 "Use --after to run one job after another."
             )
-        return 0 if follow_task(follower, store, job.number, index) else SOME_FAILED
+        return 0 if follow_task(replica, store, job.number, index) else SOME_FAILED
     for line in describe_task(state, store, job, index):
         print_line(line)
     return 0
 
 
 def log(flags: str | None, key_file: str | None, form: str) -> int:
-    from fsdispatch.views.history import Narrator
+    from fsdispatch.views.log import LogPrinter
 
     farm = open_farm(flags, key_file)
-    follower, out = Follower(farm), DataStream()
-    narrator = Narrator(follower.state, Store(farm))
+    replica, out = Replica(farm), DataStream()
+    narrator = LogPrinter(replica.state, Store(farm))
 
     def tell(record: Record) -> None:
         if form == "jsonl":
             out.write(encode_text(record) + b"\n")
             return
         for line in narrator.tell(record):
-            print_line(f"{timestamp(record.time)}  {inert(line, 1000)}")
+            print_line(f"{timestamp(record.time)}  {escape_controls(line, 1000)}")
 
-    follower.catch_up(tell)
-    for damage in follower.damage:
+    replica.catch_up(tell)
+    for damage in replica.damage:
         say(damage)
     return 0
 
 
-def _read(flags: str | None, key_file: str | None) -> tuple[Follower, Store]:
+def _read(flags: str | None, key_file: str | None) -> tuple[Replica, Store]:
     farm = open_farm(flags, key_file)
-    follower = Follower(farm)
-    follower.catch_up()
-    return follower, Store(farm)
+    replica = Replica(farm)
+    replica.catch_up()
+    return replica, Store(farm)

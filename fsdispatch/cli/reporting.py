@@ -7,9 +7,9 @@ import time
 from contextlib import suppress
 
 from fsdispatch.errors import FarmError
-from fsdispatch.service.threads import Service
-from fsdispatch.share.farm import Farm
-from fsdispatch.share.opening import open_farm
+from fsdispatch.share.farm import FarmFolder
+from fsdispatch.share.locate import open_farm
+from fsdispatch.system.threads import BackgroundThread
 from fsdispatch.views.report.page import FORMS, PAGE_START, Report
 from fsdispatch.views.text import say
 
@@ -25,7 +25,7 @@ def report(flags: str | None, key_file: str | None, output: str) -> int:
     if output == DEFAULT_NAME and not _is_free_or_a_report(output):
         raise FarmError(f"{output} is not a report of fsdispatch. Name another file with -o.")
     made = Report(open_farm(flags, key_file))
-    made.chronicle.catch_up()
+    made.history.catch_up()
     content = made.render(form)
     try:
         write_whole(output, content)
@@ -69,10 +69,10 @@ def write_whole(path: str, content: str) -> None:
             os.unlink(draft)
 
 
-class ReportKeeper(Service):
+class ReportKeeper(BackgroundThread):
     """It follows the ledger by itself, so it holds no lock while it draws or a write hangs."""
 
-    def __init__(self, farm: Farm, path: str) -> None:
+    def __init__(self, farm: FarmFolder, path: str) -> None:
         super().__init__("report")
         self._path = path
         self._form = form_of(path)
@@ -98,7 +98,7 @@ class ReportKeeper(Service):
 
     def _refresh(self, *, anyway: bool, reloads: bool) -> None:
         try:
-            if self._report.chronicle.catch_up() or anyway or self._trouble:
+            if self._report.history.catch_up() or anyway or self._trouble:
                 write_whole(self._path, self._report.render(self._form, reloads=reloads))
             self._trouble = ""
         except OSError as error:

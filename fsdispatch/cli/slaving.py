@@ -5,13 +5,13 @@ import os
 import time
 from typing import Any
 
-from fsdispatch.cli.supervision import Supervisor, route_messages
+from fsdispatch.cli.supervision import Signals, route_messages
 from fsdispatch.core.spec import Resources
 from fsdispatch.errors import FarmError
-from fsdispatch.service.slave import SlaveService
-from fsdispatch.share import opening
-from fsdispatch.share.farm import SLAVE_ID, Farm
+from fsdispatch.share import locate
+from fsdispatch.share.farm import SLAVE_ID, FarmFolder
 from fsdispatch.slave.loop import SlaveSettings
+from fsdispatch.slave.thread import SlaveThread
 from fsdispatch.system import machine
 from fsdispatch.system.limits import check_room_for_slots
 from fsdispatch.views.text import plural, say
@@ -56,18 +56,18 @@ def slave(given: dict[str, Any]) -> int:
     if given["wall_time"] is not None:
         settings = settings._replace(deadline=time.monotonic() + given["wall_time"])
     if given["when_idle"] or given["idle_load"]:
-        from fsdispatch.system.quietness import Quietness
+        from fsdispatch.system.idle_detector import IdleDetector
 
-        quietness = Quietness(given["idle_load"] or QUIET_CORES)
-        settings = settings._replace(why_resting=quietness.why_resting)
+        idle_detector = IdleDetector(given["idle_load"] or QUIET_CORES)
+        settings = settings._replace(why_resting=idle_detector.why_resting)
     route_messages(say, logging.INFO)
-    supervisor = Supervisor()
+    signals = Signals()
 
     def work() -> int:
-        farm = _await_farm(given, supervisor, settings.idle_timeout_seconds)
-        return _serve(SlaveService(farm, settings), supervisor) if farm else 0
+        farm = _await_farm(given, signals, settings.idle_timeout_seconds)
+        return _serve(SlaveThread(farm, settings), signals) if farm else 0
 
-    return supervisor.run(work)
+    return signals.run(work)
 
 
 def _within_allocation(given: dict[str, Any]) -> dict[str, Any]:
@@ -99,32 +99,32 @@ def _within_allocation(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _await_farm(
-    given: dict[str, Any], supervisor: Supervisor, patience: float | None
-) -> Farm | None:
+    given: dict[str, Any], signals: Signals, patience: float | None
+) -> FarmFolder | None:
     began, told = time.monotonic(), False
-    while not ((root := opening.locate(given["flags"])) and opening.is_farm(root)):
-        opening.check_could_become_farm(root or "")
-        if supervisor.interrupted:
+    while not ((root := locate.locate(given["flags"])) and locate.is_farm(root)):
+        locate.check_could_become_farm(root or "")
+        if signals.interrupted:
             return None
         if patience and time.monotonic() - began > patience:
             break
         if not told:
-            told, where = True, root or " or ".join(opening.DEFAULT_ROOTS)
+            told, where = True, root or " or ".join(locate.DEFAULT_ROOTS)
             say(f"Waiting for a farm at {where}. Is the share mounted?")
         time.sleep(LOOK_SECONDS)
-    farm = opening.open_farm(root, given["key_file"])
-    opening.check_trust(farm, pointed_at=opening.is_named(given["flags"]))
+    farm = locate.open_farm(root, given["key_file"])
+    locate.check_trust(farm, pointed_at=locate.is_named(given["flags"]))
     return farm
 
 
-def _serve(service: SlaveService, supervisor: Supervisor) -> int:
-    supervisor.on_signal = lambda: service.stop(at_once=supervisor.aborted)
+def _serve(service: SlaveThread, signals: Signals) -> int:
+    signals.on_signal = lambda: service.stop(at_once=signals.aborted)
     service.start()
-    while service.is_alive() and not supervisor.interrupted:
+    while service.is_alive() and not signals.interrupted:
         service.join(0.5)
-    if supervisor.interrupted:
-        supervisor.on_signal()
-        if service.is_alive() and not supervisor.aborted:
+    if signals.interrupted:
+        signals.on_signal()
+        if service.is_alive() and not signals.aborted:
             say("Finishing the running tasks. Ctrl-C again to hand them back now.")
     service.join()
     service.check()

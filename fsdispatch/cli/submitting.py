@@ -7,12 +7,12 @@ from fsdispatch.cli.attending import Attendance
 from fsdispatch.cli.orders import farm_for_job
 from fsdispatch.cli.outlets import Outlets
 from fsdispatch.cli.supervision import route_messages
-from fsdispatch.client.sources import JobSource
+from fsdispatch.client.request import deliver
+from fsdispatch.client.session import Session
+from fsdispatch.client.submission import Submission
 from fsdispatch.core.messages import Control
 from fsdispatch.errors import FarmError
-from fsdispatch.service.delivery import deliver
-from fsdispatch.service.session import Session
-from fsdispatch.service.submitting import Submission
+from fsdispatch.inputs.job_source import JobSource
 from fsdispatch.views import job_lines
 from fsdispatch.views.text import print_line, say
 
@@ -24,14 +24,14 @@ def submit(given: dict[str, Any], source: JobSource) -> int:
     session.on_record = outlets.note
     with session:
         outlets.begin()
-        spec = source.spec(session.farm, attached=False, patient=True)
+        spec = source.spec(session.farm, attached=False, waits_for_slaves=True)
         submission = Submission(session, source, spec)
         _send(session, submission, stay=given["wait"])
         if not given["wait"]:
             return 0
         attendance = Attendance(session, given, outlets)
         attendance.follow(submission)
-        return attendance.supervisor.run(partial(_wait, attendance))
+        return attendance.signals.run(partial(_wait, attendance))
 
 
 def _send(session: Session, submission: Submission, *, stay: bool) -> None:
@@ -56,11 +56,11 @@ def _send(session: Session, submission: Submission, *, stay: bool) -> None:
 
 def _wait(attendance: Attendance) -> int:
     try:
-        while not (attendance.supervisor.interrupted or attendance.own_jobs_have_ended()):
+        while not (attendance.signals.interrupted or attendance.own_jobs_have_ended()):
             attendance.tick()
     finally:
         attendance.stop(finished=False)
-    if attendance.supervisor.interrupted:
+    if attendance.signals.interrupted:
         say("The job goes on. `fsdispatch cancel` stops it.")
         return 0
     return attendance.conclude()

@@ -9,12 +9,12 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from fsdispatch.cli import INTERRUPTED
-from fsdispatch.service.threads import Service
+from fsdispatch.system.threads import BackgroundThread
 
 ABORT_SECONDS = 4.0  # For handing tasks back. They are killed at once in any case.
 
 
-class _Work(Service):
+class _Work(BackgroundThread):
     def __init__(self, work: Callable[[], int]) -> None:
         super().__init__("work")
         self._work = work
@@ -24,7 +24,7 @@ class _Work(Service):
         self.status = self._work()
 
 
-class Supervisor:
+class Signals:
     """A first Ctrl-C asks for an orderly end. A second, or SIGTERM, demands one at once."""
 
     def __init__(self) -> None:

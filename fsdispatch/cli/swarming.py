@@ -10,20 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from fsdispatch.cli import BAD_USAGE, SOME_FAILED
-from fsdispatch.cli.supervision import Supervisor, route_messages
+from fsdispatch.cli.supervision import Signals, route_messages
 from fsdispatch.client import presence
-from fsdispatch.client.follower import Follower
 from fsdispatch.client.pulses import Pulses
 from fsdispatch.errors import FarmError
-from fsdispatch.share import launches, opening
+from fsdispatch.share import locate, slave_logs
 from fsdispatch.share.codec import encode_text
-from fsdispatch.share.farm import Farm
+from fsdispatch.share.farm import FarmFolder
+from fsdispatch.share.replica import Replica
 from fsdispatch.share.slaves import Incarnation
-from fsdispatch.swarm.census import census, in_service
 from fsdispatch.swarm.kinds import BATCH_SYSTEMS
 from fsdispatch.swarm.launcher import Call, Launcher, Member
-from fsdispatch.swarm.recipe import Recipe
+from fsdispatch.swarm.members import census, in_service
 from fsdispatch.swarm.scaling import Limits, Scaler, in_brief
+from fsdispatch.swarm.slave_spec import SlaveSpec
 from fsdispatch.swarm.ssh import Ssh, check_host, read_hosts
 from fsdispatch.system.host import Host
 from fsdispatch.views.text import DataStream, duration, plural, say, table
@@ -49,8 +49,8 @@ def add(kind: str, given: Given, *, top_up: bool = False) -> int:
         return _start_over_ssh(given, top_up=top_up)
     if not (count := given["count"]):
         raise FarmError(f"Say how many slaves, as in `fsdispatch swarm {kind} start 10`.")
-    farm, recipe = _prepare(given)
-    system = BATCH_SYSTEMS[kind](recipe)
+    farm, slave_spec = _prepare(given)
+    system = BATCH_SYSTEMS[kind](slave_spec)
     if given["dry_run"]:
         return _preview(system.submissions(count))
     assert farm
@@ -59,7 +59,7 @@ def add(kind: str, given: Given, *, top_up: bool = False) -> int:
         count -= present
     if count > 0:
         say(f"Submitted {plural(count, 'slave')}: {in_brief(system.submit(count))}.")
-        say(f"Their logs go to {farm.path(launches.LOGS)}.")
+        say(f"Their logs go to {farm.path(slave_logs.LOGS)}.")
     return 0
 
 
@@ -112,21 +112,21 @@ VERBS: dict[str, Callable[[str, Given], int]] = {
 }
 
 
-def _prepare(given: Given) -> tuple[Farm | None, Recipe]:
+def _prepare(given: Given) -> tuple[FarmFolder | None, SlaveSpec]:
     """There is no farm only in a dry run, which creates none."""
     if given["time"] and given["time"] < SHORTEST_WALL_SECONDS:
         raise FarmError("--time leaves no room for a task. Give it a unit, as in 30m or 4h.")
-    root = opening.locate(given["flags"]) or opening.DEFAULT_ROOTS[0]
-    key_file, farm = given["key_file"] or os.environ.get(opening.KEY_VARIABLE), None
+    root = locate.locate(given["flags"]) or locate.DEFAULT_ROOTS[0]
+    key_file, farm = given["key_file"] or os.environ.get(locate.KEY_VARIABLE), None
     if not given["dry_run"]:
-        farm = opening.open_or_create(root, key_file, group=given["group"])
+        farm = locate.open_or_create(root, key_file, group=given["group"])
         # The slaves are pointed at it, so they will not ask whose it is.
-        opening.check_trust(farm, pointed_at=opening.is_named(given["flags"]))
-        launches.prepare_logs(farm)
-    elif opening.is_farm(root):
-        farm = opening.open_farm(root, key_file)
+        locate.check_trust(farm, pointed_at=locate.is_named(given["flags"]))
+        slave_logs.prepare_logs(farm)
+    elif locate.is_farm(root):
+        farm = locate.open_farm(root, key_file)
     idle = given["idle_timeout"]
-    return farm, Recipe(
+    return farm, SlaveSpec(
         farm_id=farm.manifest.id if farm else "",
         # Not the real path: a link or an automounter's name is what other machines know.
         root=given["remote_flags"] or os.path.abspath(root),
@@ -159,8 +159,8 @@ def _hosts(given: Given) -> dict[str, int | None]:
 
 def _start_over_ssh(given: Given, *, top_up: bool) -> int:
     hosts = _hosts(given)
-    farm, recipe = _prepare(given)
-    ssh = Ssh(recipe, hosts)
+    farm, slave_spec = _prepare(given)
+    ssh = Ssh(slave_spec, hosts)
     if given["dry_run"]:
         return _preview([ssh.submission(host) for host in hosts])
     assert farm
@@ -186,10 +186,10 @@ def _scale(kind: str, given: Given) -> int:
         raise FarmError("--auto takes a limit, not a count. Write it like --auto --max 20.")
     if hosts and not given["slots"]:
         raise FarmError("--auto must know how many tasks a slave takes. Say so with -j.")
-    farm, recipe = _prepare(given)
-    system = None if hosts else BATCH_SYSTEMS[kind](recipe)
+    farm, slave_spec = _prepare(given)
+    system = None if hosts else BATCH_SYSTEMS[kind](slave_spec)
     if given["dry_run"]:
-        calls = system.submissions(most) if system else map(Ssh(recipe).submission, hosts)
+        calls = system.submissions(most) if system else map(Ssh(slave_spec).submission, hosts)
         return _preview(list(calls))
     assert farm
     limits = Limits(most, given["interval"] or AUTO_INTERVAL_SECONDS)
@@ -200,31 +200,31 @@ def _scale(kind: str, given: Given) -> int:
         if (reserve := given["leave_free"]) is not None:
             limits = limits._replace(spare_cpus=lambda: system.idle_cpus() - reserve)
     launcher = system or Ssh(
-        recipe, hosts, lambda: {member.name for member in census(kind, [], pulses.living)}
+        slave_spec, hosts, lambda: {member.name for member in census(kind, [], pulses.living)}
     )
     route_messages(say, logging.INFO)
-    supervisor, scaler = Supervisor(), Scaler(launcher, limits)
+    signals, scaler = Signals(), Scaler(launcher, limits)
     say(f"Keeping up to {plural(most, 'slave')} at work on {farm.root}. Ctrl-C ends this.")
-    return supervisor.run(
-        lambda: _keep_scaling(farm, pulses, scaler, limits.interval_seconds, supervisor)
+    return signals.run(
+        lambda: _keep_scaling(farm, pulses, scaler, limits.interval_seconds, signals)
     )
 
 
 def _keep_scaling(
-    farm: Farm, pulses: Pulses, scaler: Scaler, interval: float, supervisor: Supervisor
+    farm: FarmFolder, pulses: Pulses, scaler: Scaler, interval: float, signals: Signals
 ) -> int:
-    follower, host = Follower(farm), Host()
-    pulses.settle(follower.catch_up())
+    replica, host = Replica(farm), Host()
+    pulses.settle(replica.catch_up())
     next_step, hindrance = 0.0, ""
-    while not supervisor.interrupted:
+    while not signals.interrupted:
         before = hindrance
         try:
-            pulses.look(follower.catch_up())
+            pulses.look(replica.catch_up())
             if host.now() >= next_step:
                 master = presence.live_master(farm, host)
                 has_master = master is not None and master.role != "clerk"
                 hindrance = "" if has_master else "No master is running, so no slave is asked for."
-                scaler.step(follower.state, pulses.living, host.now(), has_master=has_master)
+                scaler.step(replica.state, pulses.living, host.now(), has_master=has_master)
                 next_step = host.now() + interval
         except OSError as error:
             hindrance = f"Cannot read the farm: {error.strerror}. Still trying."
@@ -236,15 +236,15 @@ def _keep_scaling(
     return 0
 
 
-def _members(farm: Farm, kind: str, listed: list[Member]) -> list[Member]:
-    return census(kind, listed, Pulses(farm, Host()).settle(Follower(farm).catch_up()).living)
+def _members(farm: FarmFolder, kind: str, listed: list[Member]) -> list[Member]:
+    return census(kind, listed, Pulses(farm, Host()).settle(Replica(farm).catch_up()).living)
 
 
-def _survey(kind: str, given: Given) -> tuple[Farm, Launcher, list[Member], bool]:
+def _survey(kind: str, given: Given) -> tuple[FarmFolder, Launcher, list[Member], bool]:
     """The last says whether the scheduler answered. Heartbeats count either way."""
-    farm = opening.open_farm(given["flags"], given["key_file"])
-    recipe = Recipe(farm.manifest.id, site_options=given.get("site_options", ()))
-    launcher = Ssh(recipe) if kind == Ssh.kind else BATCH_SYSTEMS[kind](recipe)
+    farm = locate.open_farm(given["flags"], given["key_file"])
+    slave_spec = SlaveSpec(farm.manifest.id, site_options=given.get("site_options", ()))
+    launcher = Ssh(slave_spec) if kind == Ssh.kind else BATCH_SYSTEMS[kind](slave_spec)
     try:
         listed, answered = launcher.members(), True
     except FarmError as error:

@@ -1,22 +1,22 @@
 """`tuples`, which writes nothing to the farm and unpickles nothing."""
 
-from fsdispatch.client.follower import Follower
 from fsdispatch.core.messages import Fields
 from fsdispatch.core.spaces import LITERAL
 from fsdispatch.errors import FarmError
-from fsdispatch.share.opening import open_farm
-from fsdispatch.views.text import inert, plural, print_line, say, size
+from fsdispatch.share.locate import open_farm
+from fsdispatch.share.replica import Replica
+from fsdispatch.views.text import escape_controls, plural, print_line, say, size
 
 
 def tuples(flags: str | None, key_file: str | None, space: str | None) -> int:
-    spaces = Follower(open_farm(flags, key_file)).catch_up().spaces
+    spaces = Replica(open_farm(flags, key_file)).catch_up().spaces
     if space is None:
         for name, each in sorted(spaces.named.items()):
             taken = sum(s == name for t in spaces.transactions.values() for s, _ in t.taken)
             notes = [plural(len(each.tuples), "tuple")]
             notes += [f"{taken:,} taken but not committed"] if taken else []
             notes += [f"{len(each.seekers):,} waiting for a match"] if each.seekers else []
-            print_line(f"{inert(name)}: {', '.join(notes)}")
+            print_line(f"{escape_controls(name)}: {', '.join(notes)}")
         if not spaces.named:
             say("This farm has no tuple spaces.")
     elif space in spaces.named:
@@ -32,4 +32,4 @@ def _describe(fields: Fields) -> str:
         text[1:] if text.startswith(LITERAL) else f"<{kind}, {size(len(text) * 3 // 4)}>"
         for kind, text in fields
     )
-    return f"({', '.join(map(inert, texts))}{',' * (len(fields) == 1)})"
+    return f"({', '.join(map(escape_controls, texts))}{',' * (len(fields) == 1)})"

@@ -3,11 +3,11 @@
 import time
 
 from fsdispatch.cli import reading
-from fsdispatch.cli.supervision import Supervisor, is_terminal, route_messages
+from fsdispatch.cli.supervision import Signals, is_terminal, route_messages
 from fsdispatch.client import presence
-from fsdispatch.core.job import Job
-from fsdispatch.service.session import Session
-from fsdispatch.share.opening import open_farm
+from fsdispatch.client.session import Session
+from fsdispatch.core.job import JobState
+from fsdispatch.share.locate import open_farm
 
 MASTER_CHECK_SECONDS = 5.0
 
@@ -17,10 +17,10 @@ def top(flags: str | None, key_file: str | None) -> int:
         return reading.status(flags, key_file, as_json=False)
     from fsdispatch.views.console import FRAME_SECONDS, LiveConsole
 
-    session, supervisor = Session(open_farm(flags, key_file), read_only=True), Supervisor()
+    session, signals = Session(open_farm(flags, key_file), read_only=True), Signals()
     seen: set[int] = set()
 
-    def jobs() -> list[Job]:
+    def jobs() -> list[JobState]:
         state = session.state
         seen.update(state.active)
         watched = [state.jobs[number] for number in sorted(seen) if number in state.jobs]
@@ -29,11 +29,11 @@ def top(flags: str | None, key_file: str | None) -> int:
     def watch() -> int:
         console = LiveConsole(session, jobs, on_stdout=True)
         route_messages(console.say)
-        session.on_record, supervisor.on_forced_exit = console.note, console.restore_terminal
+        session.on_record, signals.on_forced_exit = console.note, console.restore_terminal
         session.start()
         next_check = 0.0
         try:
-            while not supervisor.interrupted:
+            while not signals.interrupted:
                 session.wait_until(lambda: session.has_caught_up, 1)
                 console.refresh()
                 if time.monotonic() >= next_check and not session.trouble:
@@ -45,4 +45,4 @@ def top(flags: str | None, key_file: str | None) -> int:
             console.restore_terminal()
         return 0
 
-    return supervisor.run(watch)
+    return signals.run(watch)

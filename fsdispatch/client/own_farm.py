@@ -7,13 +7,13 @@ start. So the client runs its job in the task's own slot, or says why it cannot.
 import os
 from typing import NamedTuple
 
-from fsdispatch.core.job import Job
+from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Profile
 from fsdispatch.core.state import State
 from fsdispatch.errors import FarmError
 from fsdispatch.share import slaves
-from fsdispatch.share.farm import Farm
-from fsdispatch.system.identity import is_local
+from fsdispatch.share.farm import FarmFolder
+from fsdispatch.system.process_id import is_local
 
 
 class EnclosingTask(NamedTuple):
@@ -21,7 +21,7 @@ class EnclosingTask(NamedTuple):
     cpus: int
     slave: Profile
 
-    def check_can_wait_for(self, state: State, job: Job) -> None:
+    def check_can_wait_for(self, state: State, job: JobState) -> None:
         """Raises FarmError if the job may never end for as long as this task waits."""
         awaited = [job]
         for each in awaited:
@@ -31,8 +31,8 @@ class EnclosingTask(NamedTuple):
                 f"This command runs in a task of job {self.job} and would wait for that job to "
                 "end. Submit the work without waiting for it, or give it another farm with --flags."
             )
-        demand, own_gpus = job.spec.terms.demand, state.jobs[self.job].spec.terms.demand.gpus
-        has_tags = set(job.spec.terms.needs).issubset(self.slave.tags)
+        demand, own_gpus = job.spec.options.demand, state.jobs[self.job].spec.options.demand.gpus
+        has_tags = set(job.spec.options.needs).issubset(self.slave.tags)
         is_larger = demand.cpus > self.cpus or demand.gpus > own_gpus
         if is_larger and has_tags and self.slave.capacity.fits(demand):
             raise FarmError(
@@ -42,7 +42,7 @@ class EnclosingTask(NamedTuple):
             )
 
 
-def enclosing_task(farm: Farm) -> EnclosingTask | None:
+def enclosing_task(farm: FarmFolder) -> EnclosingTask | None:
     """None unless one of this farm's slaves has started this process."""
     slave_id = os.environ.get("FSDISPATCH_SLAVE")
     who = slave_id and slaves.newest_incarnations(farm).get(slave_id.lower())

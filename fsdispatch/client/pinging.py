@@ -7,7 +7,7 @@ master's offer or `quit`, the master writes that again.
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
 
-from fsdispatch.share.farm import Farm
+from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.flags import READY, Flag, FlagFile
 from fsdispatch.share.slaves import Incarnation
 from fsdispatch.system.host import Host
@@ -17,7 +17,7 @@ PATIENCE_SECONDS = 10.0
 
 
 def ping(
-    farm: Farm, host: Host, targets: Iterable[Incarnation], patience: float = PATIENCE_SECONDS
+    farm: FarmFolder, host: Host, targets: Iterable[Incarnation], patience: float = PATIENCE_SECONDS
 ) -> dict[Incarnation, float | None]:
     """Seconds until each answer, or None. Those whose flags are in use are left out."""
     answers: dict[Incarnation, float | None] = {}

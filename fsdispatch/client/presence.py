@@ -2,11 +2,11 @@
 
 from contextlib import suppress
 
+from fsdispatch.core.heartbeat_timer import HeartbeatTimer
 from fsdispatch.core.messages import MasterBeat, SlaveBeat
-from fsdispatch.core.silence import Silence
 from fsdispatch.core.state import State
 from fsdispatch.share import feeds, masters, slaves
-from fsdispatch.share.farm import Farm
+from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.flags import QUIT, Flag, FlagFile
 from fsdispatch.share.slaves import Incarnation
 from fsdispatch.system.host import Host
@@ -15,21 +15,21 @@ MASTER_PROBE_SECONDS = 6 * masters.BEAT_SECONDS
 QUIT_SECONDS = 5.0
 
 
-def live_master(farm: Farm, host: Host) -> MasterBeat | None:
+def live_master(farm: FarmFolder, host: Host) -> MasterBeat | None:
     """Takes a moment if it is on another machine, because only a beat proves that it lives."""
-    silence = Silence()
-    while silence.seconds < MASTER_PROBE_SECONDS:
+    timer = HeartbeatTimer()
+    while timer.seconds < MASTER_PROBE_SECONDS:
         _, present, beat = masters.look_for_master(farm)
         if not present or (beat and host.is_proven_dead(beat.process)):
             return None
-        silence.observe(beat.beat if beat else None, host.now())
-        if beat and (silence.advanced or host.is_local(beat.process)):
+        timer.observe(beat.beat if beat else None, host.now())
+        if beat and (timer.advanced or host.is_local(beat.process)):
             return beat
         host.sleep(0.04)
     return None
 
 
-def live_clients(farm: Farm, host: Host, names: list[str]) -> set[str]:
+def live_clients(farm: FarmFolder, host: Host, names: list[str]) -> set[str]:
     """Those of the feeds that someone still beats in. Takes a moment for another machine's."""
     live, sizes = set(), {}
     for name in names:
@@ -47,7 +47,7 @@ def live_clients(farm: Farm, host: Host, names: list[str]) -> set[str]:
     return live
 
 
-def slave_beats(farm: Farm, state: State) -> dict[str, SlaveBeat]:
+def slave_beats(farm: FarmFolder, state: State) -> dict[str, SlaveBeat]:
     """By key, for each id's newest incarnation, unless the ledger already says it has gone."""
     keys = (who.key for who in slaves.newest_incarnations(farm).values())
     beats = {}
@@ -61,7 +61,7 @@ def slave_beats(farm: Farm, state: State) -> dict[str, SlaveBeat]:
     return beats
 
 
-def tell_to_quit(farm: Farm, host: Host, targets: list[Incarnation]) -> list[Incarnation]:
+def tell_to_quit(farm: FarmFolder, host: Host, targets: list[Incarnation]) -> list[Incarnation]:
     """Write `quit` until each slave shows that it has heard. Returns those that did not in time."""
     flags = {who: FlagFile(farm, who.id) for who in targets}
     deadline = host.now() + QUIT_SECONDS

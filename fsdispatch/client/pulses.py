@@ -1,11 +1,11 @@
 """Which slaves are alive, judged by watching their heartbeats move. It needs no master."""
 
 from fsdispatch.client import presence
+from fsdispatch.core.heartbeat_timer import HeartbeatTimer
 from fsdispatch.core.messages import SlaveBeat
-from fsdispatch.core.silence import Silence
 from fsdispatch.core.state import State
 from fsdispatch.share import slaves
-from fsdispatch.share.farm import Farm
+from fsdispatch.share.farm import FarmFolder
 from fsdispatch.system.host import Host
 
 PROBE_SECONDS = 4 * slaves.BEAT_SECONDS
@@ -13,11 +13,11 @@ LEASE_SECONDS = 30.0  # For one that has been seen to beat.
 
 
 class Pulses:
-    def __init__(self, farm: Farm, host: Host) -> None:
+    def __init__(self, farm: FarmFolder, host: Host) -> None:
         self._farm = farm
         self._host = host
         self._beats: dict[str, SlaveBeat] = {}
-        self._silences: dict[str, Silence] = {}
+        self._timers: dict[str, HeartbeatTimer] = {}
 
     @property
     def living(self) -> dict[str, SlaveBeat]:
@@ -37,21 +37,21 @@ class Pulses:
             if (key in state.live or key not in state.slaves)
             and not slaves.has_ended(self._host, beat)
         }
-        self._silences = {key: self._silences.get(key) or Silence() for key in self._beats}
-        for key, silence in self._silences.items():
-            silence.observe(fresh[key].beat if key in fresh else None, now)
+        self._timers = {key: self._timers.get(key) or HeartbeatTimer() for key in self._beats}
+        for key, timer in self._timers.items():
+            timer.observe(fresh[key].beat if key in fresh else None, now)
 
     def settle(self, state: State) -> "Pulses":
         """Look until each slave has either moved or kept still for too long."""
         self.look(state)
         deadline = self._host.now() + LEASE_SECONDS
         while self._host.now() < deadline and not all(
-            self._silences[key].advanced for key in self.living
+            self._timers[key].advanced for key in self.living
         ):
             self._host.sleep(0.2)
             self.look(state)
         return self
 
     def _is_silent(self, key: str) -> bool:
-        silence = self._silences[key]
-        return silence.seconds > (LEASE_SECONDS if silence.advanced else PROBE_SECONDS)
+        timer = self._timers[key]
+        return timer.seconds > (LEASE_SECONDS if timer.advanced else PROBE_SECONDS)

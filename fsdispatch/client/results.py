@@ -5,15 +5,15 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fsdispatch.core.job import Job
+from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Inputs
 from fsdispatch.core.records import Completed
 from fsdispatch.core.tasks import UNFINISHED
 from fsdispatch.errors import FarmError
-from fsdispatch.share import beside
-from fsdispatch.share.farm import Farm
+from fsdispatch.share import result_files
+from fsdispatch.share.append_file import read_pieces
+from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.feeds import feed_file
-from fsdispatch.share.logs import read_pieces
 from fsdispatch.share.packs import JobFiles, Outcome, Store
 
 
@@ -24,7 +24,7 @@ class Row(NamedTuple):
     outcome: Outcome | None
 
 
-def rows(store: Store, job: Job, only: int | None = None) -> Iterator[Row]:
+def rows(store: Store, job: JobState, only: int | None = None) -> Iterator[Row]:
     """Every task of the job, or those in one state."""
     for inputs in job.listing:
         if only is not None and not job.tasks.find(
@@ -37,13 +37,13 @@ def rows(store: Store, job: Job, only: int | None = None) -> Iterator[Row]:
                 yield row_of(store, job, task, raw)
 
 
-def row_of(store: Store, job: Job, task: int, raw: bytes) -> Row:
+def row_of(store: Store, job: JobState, task: int, raw: bytes) -> Row:
     completion = job.completion_of(task)
     outcome = store.outcome(job, completion, task) if completion else None
     return Row(task, raw, completion, outcome)
 
 
-def output(store: Store, job: Job, row: Row, stream: str) -> Iterator[bytes]:
+def output(store: Store, job: JobState, row: Row, stream: str) -> Iterator[bytes]:
     """A result's "out" or "err", in pieces, whatever its size."""
     completion, outcome = row.completion, row.outcome
     if completion is None or outcome is None:
@@ -60,7 +60,7 @@ def output(store: Store, job: Job, row: Row, stream: str) -> Iterator[bytes]:
     expected = outcome.detail.spilled[stream]
     # With a key, nothing is passed on before all of it is known to be genuine.
     for passing_on in (False, True) if farm.manifest.key_check else (True,):
-        check = farm.seal.running_check()
+        check = farm.checksum.running_check()
         for data in read_pieces(farm, path):
             check.update(data)
             if passing_on:
@@ -70,16 +70,18 @@ def output(store: Store, job: Job, row: Row, stream: str) -> Iterator[bytes]:
 
 
 def _spill_or_published(
-    farm: Farm, files: JobFiles, name: str, completion: Completed, stream: str, spill: str
+    farm: FarmFolder, files: JobFiles, name: str, completion: Completed, stream: str, spill: str
 ) -> str:
     """Publishing renames the spill beside the task. It may be under way, or have failed."""
-    attempt = beside.attempt_name(files, completion)
-    found = beside.read_summary(farm, files, name)
+    attempt = result_files.attempt_name(files, completion)
+    found = result_files.read_summary(farm, files, name)
     if found.attempt != attempt:
         if os.path.basename(spill) in farm.disk.list(os.path.dirname(spill)):
             return spill
-        found = beside.read_summary(farm, files, name)
-    published = beside.stream_paths(files, name, found).get(stream) or files.beside(name, stream)
+        found = result_files.read_summary(farm, files, name)
+    published = result_files.stream_paths(files, name, found).get(stream) or files.beside(
+        name, stream
+    )
     if found.attempt in (attempt, "") and farm.disk.exists(published):
         return published  # With no summary, its check will tell.
     raise FarmError(
@@ -97,7 +99,7 @@ class Cursor:
         self._span = 0
         self._task = 0
 
-    def advance(self, job: Job, *, skip_unfinished: bool) -> list[tuple[int, int, Completed]]:
+    def advance(self, job: JobState, *, skip_unfinished: bool) -> list[tuple[int, int, Completed]]:
         """About a batch of runs. Empty when there are no more for now."""
         runs: list[tuple[int, int, Completed]] = []
         while self._batch < len(job.batches) and not runs:
@@ -110,7 +112,7 @@ class Cursor:
 
     def _through(
         self,
-        job: Job,
+        job: JobState,
         inputs: Inputs,
         runs: list[tuple[int, int, Completed]],
         *,
@@ -133,7 +135,7 @@ class Cursor:
 
 
 def run_output(
-    store: Store, job: Job, start: int, stop: int, completion: Completed
+    store: Store, job: JobState, start: int, stop: int, completion: Completed
 ) -> Iterator[tuple[str, bytes]]:
     """Both streams of neighbouring tasks, joined up where no task has more than a short stdout."""
     frame = store.frame(job, completion.at)

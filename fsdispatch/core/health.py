@@ -1,7 +1,7 @@
 """Telling a sick slave from a bad job, and saying why a task waits."""
 
-from fsdispatch.core.job import Job
-from fsdispatch.core.members import Slave
+from fsdispatch.core.job import JobState
+from fsdispatch.core.slaves import Slave
 from fsdispatch.core.state import State
 from fsdispatch.core.tasks import BLOCKED, PARKED, WAITING
 
@@ -9,7 +9,7 @@ SICK_STREAK = 5
 NO_MASTER = "no master is running; start one with `fsdispatch master`"
 
 
-def looks_sick(job: Job, slave: Slave) -> bool:
+def looks_sick(job: JobState, slave: Slave) -> bool:
     stint = job.stints.get(slave.key)
     return stint is not None and (
         stint.refusals_in_a_row >= SICK_STREAK
@@ -17,11 +17,11 @@ def looks_sick(job: Job, slave: Slave) -> bool:
     )
 
 
-def takers(state: State, job: Job) -> list[Slave]:
+def takers(state: State, job: JobState) -> list[Slave]:
     return [slave for slave in state.live.values() if slave.could_run(job)]
 
 
-def set_aside(state: State, job: Job, slave: Slave) -> str:
+def set_aside(state: State, job: JobState, slave: Slave) -> str:
     """Why the slave gets only a rare trial task of this job, if that is so.
 
     When every slave fails, the job is at fault and runs on. When no slave can even start it,
@@ -30,17 +30,17 @@ def set_aside(state: State, job: Job, slave: Slave) -> str:
     if not looks_sick(job, slave):
         return ""
     stint = job.stints[slave.key]
-    if (stint.refusals_in_a_row >= SICK_STREAK and job.spec.patient) or not all(
+    if (stint.refusals_in_a_row >= SICK_STREAK and job.spec.waits_for_slaves) or not all(
         looks_sick(job, other) for other in takers(state, job)
     ):
         return stint.last_reason
     return ""
 
 
-def jobs_ahead(state: State, job: Job) -> list[Job]:
+def jobs_ahead(state: State, job: JobState) -> list[JobState]:
     """The jobs that must first finish with the same files. One that cannot go on is not awaited."""
 
-    def goes_on(other: Job) -> bool:
+    def goes_on(other: JobState) -> bool:
         is_stuck = state.obstacle(other) or state.prerequisites(other)
         return bool(other.tasks.counts[WAITING]) and not (is_stuck or lack_of_slaves(state, other))
 
@@ -49,7 +49,9 @@ def jobs_ahead(state: State, job: Job) -> list[Job]:
     return [o for o in others if o.number in behind and (o.lanes or o.unpublished or goes_on(o))]
 
 
-def why_waiting(state: State, job: Job, task: int | None = None, *, has_master: bool = True) -> str:
+def why_waiting(
+    state: State, job: JobState, task: int | None = None, *, has_master: bool = True
+) -> str:
     if obstacle := state.obstacle(job):
         remedy = "resume" if job.paused else "retry"
         return f"its job is {obstacle}; see `fsdispatch {remedy}`"
@@ -80,7 +82,7 @@ def why_waiting(state: State, job: Job, task: int | None = None, *, has_master: 
     return lack_of_slaves(state, job) or busy
 
 
-def _outlasted(job: Job, task: int) -> str:
+def _outlasted(job: JobState, task: int) -> str:
     return (
         f"task {job.label(task)} had run for {job.outlasted[task]:.0f} s when a slave's wall time "
         f"ended, so it needs a slave with over {job.wall_time_needed(task):.0f} s left. "
@@ -88,7 +90,7 @@ def _outlasted(job: Job, task: int) -> str:
     )
 
 
-def lack_of_slaves(state: State, job: Job) -> str:
+def lack_of_slaves(state: State, job: JobState) -> str:
     """Why no slave that is here now will ever take the job's tasks, if that is so."""
     too_long = job.waiting_among(job.outlasted)
     if too_long and not job.lanes and len(too_long) == job.tasks.counts[WAITING]:
@@ -99,9 +101,9 @@ def lack_of_slaves(state: State, job: Job) -> str:
         return f"every slave is set aside: {reasons[0]}" if all(reasons) else ""
     if not any(slave.serves(job) for slave in state.live.values()):
         return "no slave is running; start one with `fsdispatch slave`"
-    demand = job.spec.terms.demand
+    demand = job.spec.options.demand
     wants = [f"{demand.cpus} cpus"] if demand.cpus > 1 else []
     wants += [f"{demand.memory_mb} MB of memory"] if demand.memory_mb else []
     wants += [f"{demand.gpus} GPU{'s' * (demand.gpus > 1)}"] if demand.gpus else []
-    wants += [f"the tag {tag}" for tag in job.spec.terms.needs]
+    wants += [f"the tag {tag}" for tag in job.spec.options.needs]
     return f"no slave has {' and '.join(wants)}; start one that does, or ask for less"

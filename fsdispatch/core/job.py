@@ -21,7 +21,7 @@ _MEAN_WEIGHT = 20  # Recent tasks outweigh all older ones once there are this ma
 class Stint:
     """One slave's work on one job."""
 
-    def __init__(self, job: "Job", slave: str) -> None:
+    def __init__(self, job: "JobState", slave: str) -> None:
         self.job = job
         self.slave = slave
         self.tickets: dict[int, OpenTicket] = {}
@@ -61,7 +61,7 @@ class OpenTicket:
         self.most_losses = max((losses.get(task, 0) for task in tasks), default=0)
 
 
-class Job:
+class JobState:
     def __init__(self, opened: JobOpened) -> None:
         self.number = opened.job
         self.token = opened.token
@@ -94,7 +94,7 @@ class Job:
         self.stints: dict[str, Stint] = {}
         self.lanes = 0
         self.mean_seconds: float | None = None
-        self.promises = Promises(self) if opened.spec.action == "call" else None
+        self.promises = Promises(self) if opened.spec.action in ("call", "graph") else None
         self.news: Ranges | None = None  # If a list, tasks are added to it as they end.
         self._timed = 0
         self._batch_of = array("i")
@@ -107,7 +107,7 @@ class Job:
 
     @property
     def too_many_failures(self) -> bool:
-        return 0 < self.spec.terms.max_fails <= self.tasks.counts[FAILED]
+        return 0 < self.spec.options.max_fails <= self.tasks.counts[FAILED]
 
     @property
     def retriable_states(self) -> tuple[int, ...]:

@@ -1,11 +1,11 @@
 """Finding the job that a name, or a command typed again, refers to."""
 
-from fsdispatch.core.job import Job
+from fsdispatch.core.job import JobState
 from fsdispatch.core.spec import JobSpec
 from fsdispatch.core.state import State
 
 
-def job_named(state: State, name: str) -> Job | None:
+def job_named(state: State, name: str) -> JobState | None:
     """The job with this number, else the newest with this name."""
     if name.isdecimal() and int(name) in state.jobs:
         return state.jobs[int(name)]
@@ -13,7 +13,7 @@ def job_named(state: State, name: str) -> Job | None:
     return next((job for job in reversed(state.jobs.values()) if job.spec.name in names), None)
 
 
-def job_to_resume(state: State, spec: JobSpec, present: set[str]) -> Job | None:
+def job_to_resume(state: State, spec: JobSpec, present: set[str]) -> JobState | None:
     """The job that this submission continues, if any. `present` holds live clients' feeds.
 
     The very same command adopts its job. A similar one, with other inputs or another name,
@@ -26,7 +26,9 @@ def job_to_resume(state: State, spec: JobSpec, present: set[str]) -> Job | None:
     for job in sorted(kin, key=lambda job: job.spec.signature != spec.signature):
         stopped = state.has_ended(job) or (job.spec.attached and present.isdisjoint(job.feeds))
         # A pipe's start says nothing of its end, and a `run` prints the very list that it read.
-        unsure = spec.source == "stdin" or (not job.spec.patient and spec.sample != job.spec.sample)
+        unsure = spec.source == "stdin" or (
+            not job.spec.waits_for_slaves and spec.sample != job.spec.sample
+        )
         same = job.spec.signature == spec.signature and (stopped or not unsure)
         if spec.path is not None:
             if same or stopped:

@@ -12,7 +12,7 @@ from math import exp, factorial
 from typing import NamedTuple
 
 from fsdispatch.core import ranges
-from fsdispatch.core.job import Job
+from fsdispatch.core.job import JobState
 from fsdispatch.core.ranges import Ranges
 from fsdispatch.core.records import SlaveGone
 
@@ -35,13 +35,13 @@ def most_company(losses: int, slots: int) -> int | None:
 class Loss(NamedTuple):
     """One slave that was lost. If it held no task, it counts as one task that ran all its life."""
 
-    tasks: list[tuple[Job, Ranges]]
+    tasks: list[tuple[JobState, Ranges]]
     lanes: int  # How many of them were running.
     seconds: float  # For how long, all together.
     heard_seconds: dict[tuple[int, int], float]  # How long each had run, by job and task.
     worked_seconds: float  # The farm's total at the time.
 
-    def held(self, job: Job, task: int) -> bool:
+    def held(self, job: JobState, task: int) -> bool:
         return any(of is job and ranges.contains(tasks, task) for of, tasks in self.tasks)
 
     @property
@@ -59,7 +59,7 @@ class Losses:
         self.worked_seconds = 0.0  # Of all the attempts that have given a result.
         self.latest: deque[Loss] = deque(maxlen=LOSSES_KEPT)
 
-    def add(self, record: SlaveGone, tasks: list[tuple[Job, Ranges]], lanes: int) -> Loss:
+    def add(self, record: SlaveGone, tasks: list[tuple[JobState, Ranges]], lanes: int) -> Loss:
         heard = {(each.job, each.task): each.seconds for each in record.running}
         seconds = sum(heard.values()) if tasks else record.lived_seconds
         lanes = lanes if tasks else 1
@@ -67,7 +67,7 @@ class Losses:
         self.latest.append(Loss(tasks, lanes, seconds, heard, self.worked_seconds))
         return self.latest[-1]
 
-    def point_at(self, job: Job, task: int) -> bool:
+    def point_at(self, job: JobState, task: int) -> bool:
         """Whether chance cannot explain the losses of a task that has at least FAIL_AFTER."""
         count, own = job.losses[task], self._of(job, task)
         if count >= ALWAYS_FAIL_AFTER or not own:
@@ -76,12 +76,12 @@ class Losses:
         rate = max(map(self._chance_rate, (job.worked_seconds_before, own[0].worked_seconds)))
         return _poisson_tail(count, rate * self.seconds_at_risk(job, task)) < TOO_UNLIKELY
 
-    def seconds_at_risk(self, job: Job, task: int) -> float:
+    def seconds_at_risk(self, job: JobState, task: int) -> float:
         """How long the task ran on the slaves that were lost, all together."""
         heard = (loss.heard_seconds.get((job.number, task), 0.0) for loss in self._of(job, task))
         return sum(heard) + job.losses[task] * HALF_A_HEARTBEAT_SECONDS
 
-    def _of(self, job: Job, task: int) -> list[Loss]:
+    def _of(self, job: JobState, task: int) -> list[Loss]:
         return [loss for loss in self.latest if loss.held(job, task)][-job.losses[task] :]
 
     def _chance_rate(self, since: float) -> float:

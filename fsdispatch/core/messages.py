@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from fsdispatch.core.ranges import Ranges
 from fsdispatch.core.spec import Code, JobSpec, Location, Resources
-from fsdispatch.system.identity import ProcessId
+from fsdispatch.system.process_id import ProcessId
 
 FIELD_SEPARATOR = b"\0"
 
@@ -16,12 +16,19 @@ class Message(Struct, omit_defaults=True):
 
 
 class Link(Message, gc=False):
-    """A Python call's ties to promises."""
+    """What the master must know of one task of a graph or one Python call.
+
+    A field that is None takes its value from the job's options.
+    """
 
     position: int  # In its batch.
-    promise: str = ""  # Its own. A client's calls are named by their place in its feed.
-    needs: list[str] = []
+    promise: str = ""  # Its own. A client's tasks are named by their place in its feed.
+    needs: list[str] = []  # The promises of its prerequisites.
     senders: list[str] = []  # Promises that it may deliver.
+    demand: Resources | None = None
+    tags: tuple[str, ...] | None = None
+    retries: int | None = None
+    is_internal: bool = False  # It serves other tasks, so users see it only if it fails by itself.
 
 
 # A tuple's field is its type's name and its value as text. A template leaves either out.

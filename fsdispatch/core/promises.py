@@ -15,7 +15,7 @@ from fsdispatch.core.spec import Location
 from fsdispatch.core.tasks import BLOCKED, CANCELLED, DONE, FAILED, HELD, PARKED, WAITING
 
 if TYPE_CHECKING:
-    from fsdispatch.core.job import Job
+    from fsdispatch.core.job import JobState
 
 Node = int | str
 UNDELIVERABLE = "it needs a promise that no task can deliver any more"
@@ -33,7 +33,7 @@ def call_name(feed: str, serial: int) -> str:
 
 
 class Promises:
-    def __init__(self, job: "Job") -> None:
+    def __init__(self, job: "JobState") -> None:
         self._job = job
         self.ended: Ranges = []  # Tasks whose dependants have not heard yet.
         self.losers: set[int] = set()  # Racers to cancel.

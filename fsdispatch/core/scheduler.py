@@ -13,11 +13,11 @@ from math import ceil
 from typing import NamedTuple
 
 from fsdispatch.core import health, ranges
-from fsdispatch.core.job import Job, Stint
+from fsdispatch.core.job import JobState, Stint
 from fsdispatch.core.losses import FAIL_AFTER, MAX_HOLD_SECONDS, most_company
-from fsdispatch.core.members import Slave
 from fsdispatch.core.ranges import Ranges
 from fsdispatch.core.records import Allocated, GivenUp
+from fsdispatch.core.slaves import Slave
 from fsdispatch.core.spec import Resources
 from fsdispatch.core.state import State
 from fsdispatch.core.tasks import HELD, PARKED, WAITING, first_of
@@ -33,7 +33,7 @@ SHUN_SECONDS = 60.0
 SHUFFLE_RUNS = 16
 
 
-class Opening(NamedTuple):
+class ReadySlave(NamedTuple):
     """A slave whose flag is free for the next ticket."""
 
     slave: Slave
@@ -43,22 +43,26 @@ class Opening(NamedTuple):
 
 
 class _Grant(NamedTuple):
-    job: Job
+    job: JobState
     tasks: Ranges
     lanes: int
     refill_at: int = 0
 
 
 class Scheduler:
-    def __init__(self, state: State, horizon_seconds: float, serves: Callable[[Job], bool]) -> None:
+    def __init__(
+        self, state: State, horizon_seconds: float, serves: Callable[[JobState], bool]
+    ) -> None:
         self._state = state
         self._horizon = horizon_seconds
         self._serves = serves
         self._turn = 0
         self._last_turn: dict[int, int] = {}
-        self._held_until: dict[Job, dict[int, float]] = {}  # Tasks that seem to kill their slaves.
+        self._held_until: dict[
+            JobState, dict[int, float]
+        ] = {}  # Tasks that seem to kill their slaves.
 
-    def plan(self, openings: list[Opening]) -> Iterator[Allocated | GivenUp]:
+    def plan(self, ready_slaves: list[ReadySlave]) -> Iterator[Allocated | GivenUp]:
         """The records to add. Each must be applied to the state before the next is drawn."""
         state = self._state
         jobs = [job for job in state.active.values() if self._may_start(job)]
@@ -67,14 +71,14 @@ class Scheduler:
         slots = state.slots
         draining: dict[int, int] = {}  # How many slaves make room for each job.
         # Slaves with free lanes choose first, so that no task queues while a slot is idle.
-        openings = sorted(openings, key=lambda each: -each.slave.free.cpus)
-        idle = [each.slave for each in openings if each.ready and each.slave.free.cpus > 0]
-        for opening in openings:
-            slave = opening.slave
+        ready_slaves = sorted(ready_slaves, key=lambda each: -each.slave.free.cpus)
+        idle = [each.slave for each in ready_slaves if each.ready and each.slave.free.cpus > 0]
+        for ready_slave in ready_slaves:
+            slave = ready_slave.slave
             grant = None
-            if opening.ready and not slave.leaving and jobs:
-                grant = self._grant(opening, jobs, slots, draining) or self._speculate(
-                    opening, jobs
+            if ready_slave.ready and not slave.leaving and jobs:
+                grant = self._grant(ready_slave, jobs, slots, draining) or self._speculate(
+                    ready_slave, jobs
                 )
             recall = [
                 stint.job.number
@@ -92,27 +96,31 @@ class Scheduler:
                     self._last_turn[grant.job.number] = self._turn
                 yield record
 
-    def _may_start(self, job: Job) -> bool:
+    def _may_start(self, job: JobState) -> bool:
         state = self._state
         return not (
             state.low_space or state.obstacle(job) or state.prerequisites(job)
         ) and self._serves(job)
 
-    def _rank(self, job: Job) -> tuple[int, int, int]:
-        terms = job.spec.terms
-        return -terms.priority, job.lanes * terms.demand.cpus, self._last_turn.get(job.number, 0)
+    def _rank(self, job: JobState) -> tuple[int, int, int]:
+        options = job.spec.options
+        return (
+            -options.priority,
+            job.lanes * options.demand.cpus,
+            self._last_turn.get(job.number, 0),
+        )
 
     def _grant(
-        self, opening: Opening, jobs: list[Job], slots: int, draining: dict[int, int]
+        self, ready_slave: ReadySlave, jobs: list[JobState], slots: int, draining: dict[int, int]
     ) -> _Grant | None:
-        slave = opening.slave
+        slave = ready_slave.slave
         due = [job for job in jobs if job.tasks.counts[WAITING] or job.tasks.counts[PARKED]]
-        due = sorted((job for job in due if self._suits(job, opening)), key=self._rank)
+        due = sorted((job for job in due if self._suits(job, ready_slave)), key=self._rank)
         free = slave.free
         if self._spare_company(slave) <= 0:
             return None
         for index, job in enumerate(due):
-            demand = job.spec.terms.demand
+            demand = job.spec.options.demand
             stint = job.stints.get(slave.key)
             room = free.fits(demand)
             if health.set_aside(self._state, job, slave):
@@ -122,10 +130,10 @@ class Scheduler:
             if room > 1 and (rivals := self._rivals(job, due[index + 1 :])):
                 behind = (self._rank(rivals[0])[1] - self._rank(job)[1]) // demand.cpus
                 room = min(room, max(ceil(room / (len(rivals) + 1)), behind))
-            if grant := self._fill(job, opening, room, slots):
+            if grant := self._fill(job, ready_slave, room, slots):
                 return grant
-            waiting = job.tasks.counts[WAITING] - len(job.too_long_for(opening.seconds_left))
-            is_too_full = bool(room and self._suspects_for(job, opening))
+            waiting = job.tasks.counts[WAITING] - len(job.too_long_for(ready_slave.seconds_left))
+            is_too_full = bool(room and self._suspects_for(job, ready_slave))
             if (is_too_full or not room) and draining.get(job.number, 0) < waiting:
                 draining[job.number] = draining.get(job.number, 0) + 1
                 if is_too_full or free.cpus < demand.cpus:
@@ -139,26 +147,28 @@ class Scheduler:
         return None
 
     @staticmethod
-    def _suits(job: Job, opening: Opening) -> bool:
-        slave = opening.slave
-        in_time = job.suits_wall_time(opening.seconds_left, is_new_slave=not slave.done)
+    def _suits(job: JobState, ready_slave: ReadySlave) -> bool:
+        slave = ready_slave.slave
+        in_time = job.suits_wall_time(ready_slave.seconds_left, is_new_slave=not slave.done)
         return in_time and slave.could_run(job)
 
     @staticmethod
-    def _rivals(job: Job, behind: list[Job]) -> list[Job]:
-        return [other for other in behind if other.spec.terms.priority == job.spec.terms.priority]
+    def _rivals(job: JobState, behind: list[JobState]) -> list[JobState]:
+        return [
+            other for other in behind if other.spec.options.priority == job.spec.options.priority
+        ]
 
-    def _fill(self, job: Job, opening: Opening, room: int, slots: int) -> _Grant | None:
+    def _fill(self, job: JobState, ready_slave: ReadySlave, room: int, slots: int) -> _Grant | None:
         """A ticket that opens `room` more lanes and tops up the queue behind them."""
-        slave = opening.slave
+        slave = ready_slave.slave
         stint = job.stints.get(slave.key)
         held, lanes = (stint.open, stint.lanes) if stint else (0, 0)
-        if job.spec.terms.at_most_once:
+        if job.spec.options.at_most_once:
             room = min(room, 1)
         lanes += room
         backlog = self._backlog(job, stint, lanes)
         count = max(0, lanes - held)
-        if job.number in opening.hungry and not job.spec.terms.at_most_once:
+        if job.number in ready_slave.hungry and not job.spec.options.at_most_once:
             # What it holds is done, so it gets as much again. That spares its filters a new start.
             backlog, count = max(backlog, 2 * held), max(count, 1)
         if backlog and held <= lanes + backlog // 2:
@@ -169,17 +179,17 @@ class Scheduler:
                 portion = max(portion // 2, min(portion, backlog // 8))
             count = max(count, min(lanes + backlog - held, portion, MAX_TICKET_TASKS))
         count = min(count, self._spare_company(slave))
-        tasks = self._choose(job, opening, count, room) if count else []
+        tasks = self._choose(job, ready_slave, count, room) if count else []
         if not tasks:
             return None
         held += ranges.count(tasks)
         refill_at = min(lanes + backlog // 2, held - 1) if held > lanes else held
         return _Grant(job, tasks, min(lanes, held), refill_at if backlog else 0)
 
-    def _backlog(self, job: Job, stint: Stint | None, lanes: int) -> int:
+    def _backlog(self, job: JobState, stint: Stint | None, lanes: int) -> int:
         """How many tasks may queue behind these lanes."""
         mean = job.mean_seconds
-        if mean is None or mean > PREFETCH_BELOW_SECONDS or job.spec.terms.at_most_once:
+        if mean is None or mean > PREFETCH_BELOW_SECONDS or job.spec.options.at_most_once:
             return 0
         if stint is None or stint.recalled:
             return 0
@@ -188,8 +198,8 @@ class Scheduler:
         per_lane = max(1, int(self._horizon / (mean + OVERHEAD_SECONDS)))
         return min(lanes * per_lane, GROWTH * shown)
 
-    def _choose(self, job: Job, opening: Opening, count: int, room: int) -> Ranges:
-        slave = opening.slave
+    def _choose(self, job: JobState, ready_slave: ReadySlave, count: int, room: int) -> Ranges:
+        slave = ready_slave.slave
         if job.tasks.counts[PARKED]:
             untried = (
                 task
@@ -200,15 +210,15 @@ class Scheduler:
                 return ranges.of(parked)
         if not (job.losses or job.outlasted):
             return self._next_waiting(job, count)
-        passed_over = job.suspects | job.too_long_for(opening.seconds_left)
+        passed_over = job.suspects | job.too_long_for(ready_slave.seconds_left)
         found = ranges.each(self._next_waiting(job, count + len(passed_over)))
         tasks = list(islice((task for task in found if task not in passed_over), count))
         if not job.losses.keys().isdisjoint(tasks):
             del tasks[max(LOST_TICKET_TASKS, slave.profile.capacity.cpus) :]
-        return ranges.of(tasks or sorted(self._choose_suspects(job, opening, min(count, room))))
+        return ranges.of(tasks or sorted(self._choose_suspects(job, ready_slave, min(count, room))))
 
-    def _next_waiting(self, job: Job, count: int) -> Ranges:
-        if not job.spec.terms.shuffle or count >= job.tasks.counts[WAITING]:
+    def _next_waiting(self, job: JobState, count: int) -> Ranges:
+        if not job.spec.options.shuffle or count >= job.tasks.counts[WAITING]:
             return job.tasks.next_waiting(count)
         chosen: set[int] = set()
         runs = min(count, SHUFFLE_RUNS)
@@ -217,23 +227,23 @@ class Scheduler:
             chosen.update(ranges.each(job.tasks.next_waiting(count // runs, start)))
         return ranges.of(sorted(chosen))
 
-    def _choose_suspects(self, job: Job, opening: Opening, count: int) -> list[int]:
+    def _choose_suspects(self, job: JobState, ready_slave: ReadySlave, count: int) -> list[int]:
         """As many as may run together, beside the tasks that the slave holds."""
-        slave, chosen = opening.slave, list[int]()
-        for task in self._suspects_for(job, opening)[:count]:
+        slave, chosen = ready_slave.slave, list[int]()
+        for task in self._suspects_for(job, ready_slave)[:count]:
             company = most_company(job.losses[task], slave.profile.capacity.cpus)
             if company and slave.held + len(chosen) >= company:
                 break
             chosen.append(task)
         return chosen
 
-    def _suspects_for(self, job: Job, opening: Opening) -> list[int]:
+    def _suspects_for(self, job: JobState, ready_slave: ReadySlave) -> list[int]:
         """Those with fewest losses come first, so that losses by chance spread over them all."""
         if not job.suspects:
             return []
-        barred = job.too_long_for(opening.seconds_left).union(self._held_until.get(job, ()))
+        barred = job.too_long_for(ready_slave.seconds_left).union(self._held_until.get(job, ()))
         waiting = job.waiting_among(job.suspects - barred)
-        welcome = (task for task in waiting if not self._shuns(job, opening.slave, task))
+        welcome = (task for task in waiting if not self._shuns(job, ready_slave.slave, task))
         return sorted(welcome, key=lambda task: (job.losses[task], task))
 
     @staticmethod
@@ -243,7 +253,7 @@ class Scheduler:
         company = most_company(losses, slave.profile.capacity.cpus)
         return MAX_TICKET_TASKS if company is None else company - slave.held
 
-    def _shuns(self, job: Job, slave: Slave, task: int) -> bool:
+    def _shuns(self, job: JobState, slave: Slave, task: int) -> bool:
         """The task was just lost on this slave's machine, and another is there that it was not."""
 
         def just_lost_on(each: Slave) -> bool:
@@ -255,7 +265,7 @@ class Scheduler:
 
         return just_lost_on(slave) and not all(map(just_lost_on, health.takers(self._state, job)))
 
-    def _scatter(self, job: Job, run: int = 0) -> int:
+    def _scatter(self, job: JobState, run: int = 0) -> int:
         """A place in the job that jumps about from turn to turn, by Fibonacci hashing."""
         seed = self._turn * SHUFFLE_RUNS + run + sum(job.token.encode())
         return (seed * seed * 0x9E3779B97F4A7C15 >> 32) % len(job.tasks)
@@ -273,13 +283,13 @@ class Scheduler:
             first_of(job.tasks.find(PARKED), 1)
         )
 
-    def _speculate(self, opening: Opening, jobs: list[Job]) -> _Grant | None:
-        slave = opening.slave
+    def _speculate(self, ready_slave: ReadySlave, jobs: list[JobState]) -> _Grant | None:
+        slave = ready_slave.slave
         for job in jobs if self._spare_company(slave) > 0 else ():
-            terms = job.spec.terms
-            if not terms.speculate or job.tasks.counts[WAITING]:
+            options = job.spec.options
+            if not options.speculate or job.tasks.counts[WAITING]:
                 continue
-            if not (self._suits(job, opening) and slave.free.fits(terms.demand)):
+            if not (self._suits(job, ready_slave) and slave.free.fits(options.demand)):
                 continue
             if health.looks_sick(job, slave):
                 continue
@@ -288,13 +298,13 @@ class Scheduler:
             for ticket in (each for each in tickets if each.since < slow_since):
                 for task in first_of(ticket.open, ticket.stint.lanes):
                     racers = [t.record.slave for t in tickets if ranges.contains(t.open, task)]
-                    is_wanted = len(racers) <= terms.speculate and task not in job.suspects
+                    is_wanted = len(racers) <= options.speculate and task not in job.suspects
                     if is_wanted and slave.key not in racers:
                         stint = job.stints.get(slave.key)
                         return _Grant(job, [(task, task + 1)], (stint.lanes if stint else 0) + 1)
         return None
 
-    def _wants_back(self, stint: Stint, jobs: list[Job], idle: list[Slave]) -> bool:
+    def _wants_back(self, stint: Stint, jobs: list[JobState], idle: list[Slave]) -> bool:
         """Whether the tasks queued behind a stint's lanes could start sooner, or must not."""
         job = stint.job
         if stint.recalled or stint.open <= stint.lanes:
@@ -307,7 +317,7 @@ class Scheduler:
         if not job.tasks.counts[WAITING] and any(
             other.key != stint.slave
             and other.could_run(job)
-            and other.free.fits(job.spec.terms.demand)
+            and other.free.fits(job.spec.options.demand)
             and not health.looks_sick(job, other)
             for other in idle
         ):
@@ -315,7 +325,7 @@ class Scheduler:
         overdue = age > 4 * max(self._horizon, job.mean_seconds or 0)
         return overdue and any(other is not job and other.tasks.counts[WAITING] for other in jobs)
 
-    def _fail_slave_killers(self, job: Job) -> GivenUp | None:
+    def _fail_slave_killers(self, job: JobState) -> GivenUp | None:
         losses, now, before = self._state.losses, self._state.now, self._held_until.pop(job, {})
         accused = (task for task in job.suspects if job.losses[task] >= FAIL_AFTER)
         held = {
@@ -330,13 +340,13 @@ class Scheduler:
             GivenUp(job=job.number, tasks=ranges.of(guilty), kill_slaves=True) if guilty else None
         )
 
-    def _give_up(self, job: Job) -> GivenUp | None:
+    def _give_up(self, job: JobState) -> GivenUp | None:
         """Fail the tasks that every slave has refused, unless the slaves look to be at fault."""
         counts = job.tasks.counts
         if not counts[PARKED] or not (takers := health.takers(self._state, job)):
             return None
         reasons_aside = (health.set_aside(self._state, job, slave) for slave in takers)
-        if job.spec.patient and (counts[WAITING] or counts[HELD] or all(reasons_aside)):
+        if job.spec.waits_for_slaves and (counts[WAITING] or counts[HELD] or all(reasons_aside)):
             return None
         healthy = [s for s in takers if not health.looks_sick(job, s)] or takers
         hopeless = [

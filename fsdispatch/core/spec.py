@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-Source = Literal["folder", "list", "table", "stdin", "array", "sweep", "python"]
-Action = Literal["script", "shell", "command", "filter", "call"]
+Source = Literal["folder", "list", "table", "stdin", "array", "sweep", "python", "graph"]
+Action = Literal["script", "shell", "command", "filter", "call", "graph"]
 
 
 class Location(Struct, frozen=True, array_like=True, gc=False):
@@ -23,7 +23,7 @@ class Code(Struct, frozen=True):
     at: Location
 
 
-class Place(Struct, frozen=True, omit_defaults=True):
+class PortablePath(Struct, frozen=True, omit_defaults=True):
     """A user's path. Mount points differ between machines, so `relative` (to the farm) wins."""
 
     absolute: str
@@ -58,7 +58,7 @@ class Resources(Struct, frozen=True, omit_defaults=True, gc=False):
         return max(times, 0)
 
 
-class Terms(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class JobOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How a job is scheduled. Typing a command again with other terms keeps its results."""
 
     demand: Resources = Resources()
@@ -77,8 +77,8 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: str
     source: Source
     action: Action
-    cwd: Place
-    path: Place | None = None
+    cwd: PortablePath
+    path: PortablePath | None = None
     prefix: str | None = None  # The folder as it was typed, if that was a relative path.
     command: str = ""  # The template, the filter or the interpreter.
     columns: tuple[str, ...] = ()
@@ -86,10 +86,11 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     env: dict[str, str] = {}
     preload: tuple[str, ...] = ()
     results: Literal["beside", "packed", "farm"] = "farm"
-    terms: Terms = Terms()
+    options: JobOptions = field(default=JobOptions(), name="terms")
     again: bool = False
     attached: bool = False  # Its submitter stays to watch it.
-    patient: bool = True  # It waits for a healthy slave rather than fail for lack of one.
+    # It waits for a healthy slave rather than fail for lack of one.
+    waits_for_slaves: bool = field(default=True, name="patient")
     signature: str = ""  # Equal when the very same command is typed again.
     sample: tuple[int, ...] = ()  # Checksums: of its list or table, or else of its first inputs.
     python: str = ""

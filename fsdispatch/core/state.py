@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from msgspec import structs
 
 from fsdispatch.core import ranges, records
-from fsdispatch.core.job import Job, OpenTicket, Stint
+from fsdispatch.core.job import JobState, OpenTicket, Stint
 from fsdispatch.core.losses import Losses
-from fsdispatch.core.members import Feed, Slave
 from fsdispatch.core.messages import AttemptId, Failure, Load, Seek
 from fsdispatch.core.ranges import Ranges
+from fsdispatch.core.slaves import Feed, Slave
 from fsdispatch.core.spaces import Spaces
 from fsdispatch.core.tasks import CANCELLED, DONE, FAILED, HELD, PARKED, UNFINISHED, WAITING
 
@@ -38,11 +38,11 @@ class State:
         self.now = now  # Set by the master from its monotonic clock, to age tickets.
         self.term: records.TermBegan | None = None
         self.term_ended: records.TermEnded | None = None
-        self.jobs: dict[int, Job] = {}
-        self.active: dict[int, Job] = {}  # Those with anything left to list, run or publish.
+        self.jobs: dict[int, JobState] = {}
+        self.active: dict[int, JobState] = {}  # Those with anything left to list, run or publish.
         self.last_job = 0
         self._submission_count = 0
-        self.latest: Job | None = None  # The one most recently submitted or resumed.
+        self.latest: JobState | None = None  # The one most recently submitted or resumed.
         self.submissions: dict[str, Submission] = {}  # The latest of each job, by its token.
         self.slaves: dict[str, Slave] = {}
         self.live: dict[str, Slave] = {}
@@ -63,7 +63,7 @@ class State:
         elif handle_other := _HANDLERS.get(type(record)):
             handle_other(self, record)
 
-    def obstacle(self, job: Job) -> str:
+    def obstacle(self, job: JobState) -> str:
         """Why no task of the job may start until someone acts, if that is so."""
         if job.paused:
             return job.paused
@@ -74,23 +74,23 @@ class State:
                 return f"held: job {earlier.number} did not succeed"
         return ""
 
-    def prerequisites(self, job: Job) -> list[Job]:
+    def prerequisites(self, job: JobState) -> list[JobState]:
         """The jobs that must still succeed before this one starts."""
         earlier = filter(None, map(self.jobs.get, job.after))
         return [each for each in earlier if not each.succeeded or each.unpublished]
 
-    def earlier_jobs_beside_files(self, job: Job) -> list[Job]:
+    def earlier_jobs_beside_files(self, job: JobState) -> list[JobState]:
         """The active jobs that were submitted before this one, if both write beside files."""
         own = self.submissions[job.token].serial
         others = self.active.values() if job.spec.results == "beside" else ()
         beside = (other for other in others if other.spec.results == "beside")
         return [other for other in beside if self.submissions[other.token].serial < own]
 
-    def held_back_by(self, job: Job) -> list[Job]:
+    def held_back_by(self, job: JobState) -> list[JobState]:
         waiting = (other for other in self.active.values() if other.tasks.unfinished)
         return [other for other in waiting if job in self.prerequisites(other)]
 
-    def has_ended(self, job: Job) -> bool:
+    def has_ended(self, job: JobState) -> bool:
         """Nothing more will happen to the job unless someone acts. A pause is not an end."""
         if job.lanes or job.unpublished:
             return False
@@ -111,7 +111,7 @@ class State:
     def slots(self) -> int:
         return sum(slave.profile.capacity.cpus for slave in self.live.values())
 
-    def job_of(self, feed: str) -> Job | None:
+    def job_of(self, feed: str) -> JobState | None:
         """The one that the feed has submitted or attached to."""
         return self.jobs.get(self.feeds[feed].job or 0) if feed in self.feeds else None
 
@@ -119,7 +119,7 @@ class State:
         """The serial of the feed's last request that the ledger holds."""
         return self.feeds[feed].serial if feed in self.feeds else 0
 
-    def is_listing(self, job: Job) -> bool:
+    def is_listing(self, job: JobState) -> bool:
         """More inputs are still to come."""
         feeds = job.feeds if job.promises else [job.feed]
         return not job.complete and any(self.feeds[feed].closed is None for feed in feeds)
@@ -137,7 +137,7 @@ class State:
 
     # ---- Feeds
 
-    def _in_turn(self, record: records.FromFeed, job: Job | None) -> bool:
+    def _in_turn(self, record: records.FromFeed, job: JobState | None) -> bool:
         feed = self.feeds.get(record.feed) or self.feeds.setdefault(record.feed, Feed())
         if record.serial != feed.serial + 1:
             return False
@@ -165,7 +165,7 @@ class State:
     def _job_opened(self, record: records.JobOpened) -> None:
         job = self.jobs.get(record.job)
         if job is None:
-            job = self.jobs[record.job] = Job(record)
+            job = self.jobs[record.job] = JobState(record)
         else:
             job.reopen(record)
         self._submission_count += 1
@@ -182,7 +182,7 @@ class State:
         self.last_job = max(self.last_job, job.number)
         self.latest = self.active[job.number] = job
 
-    def _tasks_listed(self, job: Job, record: records.TasksListed) -> None:
+    def _tasks_listed(self, job: JobState, record: records.TasksListed) -> None:
         known = record.tasks and min(record.tasks)[0] < len(job.tasks)
         job.add_batch(record.at, record.tasks)
         self.submissions[job.token].behind.update(record.behind)
@@ -190,7 +190,7 @@ class State:
             self._revoke(job, record.rerun)
             job.reset(record.rerun)
             again = job.tasks.find(FAILED, CANCELLED, PARKED, within=record.tasks)
-            if job.spec.terms.at_most_once:  # Only `retry` runs again what was lost midway.
+            if job.spec.options.at_most_once:  # Only `retry` runs again what was lost midway.
                 lost = (t for t in job.failures if job.earlier[t] and not job.completion_of(t))
                 again = ranges.split(again, ranges.of(sorted(lost)))[1]
             job.reset(again)
@@ -201,13 +201,13 @@ class State:
         if job.cancelled:
             self._cancel(job, record.tasks)
 
-    def _listing_closed(self, job: Job, _: records.ListingClosed) -> None:
+    def _listing_closed(self, job: JobState, _: records.ListingClosed) -> None:
         job.complete = True
         removed = job.tasks.find(HELD, listed=False)
         self._revoke(job, removed)
         job.tasks.move(removed, WAITING)
 
-    def _controlled(self, job: Job, record: records.Controlled) -> None:
+    def _controlled(self, job: JobState, record: records.Controlled) -> None:
         control = record.control
         match control.verb:
             case "cancel":
@@ -240,7 +240,7 @@ class State:
                 if self.latest is job:
                     self.latest = next(reversed(self.jobs.values()), None)
 
-    def _promise_held(self, job: Job, record: records.PromiseHeld) -> None:
+    def _promise_held(self, job: JobState, record: records.PromiseHeld) -> None:
         if job.promises:
             act = job.promises.hold if record.hold.held else job.promises.let_go
             act(record.hold.promise, record.feed)
@@ -274,13 +274,13 @@ class State:
             return
         slave.gone = record
         lanes = sum(stint.lanes for stint in slave.stints)
-        lost: list[tuple[Job, Ranges]] = []
+        lost: list[tuple[JobState, Ranges]] = []
         for number, ticket in list(slave.tickets.items()):
             job = ticket.stint.job
             tasks = self._orphans(job, self._release(ticket, ticket.open))
             blamed = bool(record.lost) and number <= record.claimed
             # A slave that was only cut off may yet claim and run any ticket it was offered.
-            started = blamed or bool(record.lost and job.spec.terms.at_most_once)
+            started = blamed or bool(record.lost and job.spec.options.at_most_once)
             self._requeue(job, tasks, started=started, why=f"slave {slave.id} was lost")
             # A slave that serves one command dies with it, whenever a person kills that.
             if blamed and not slave.profile.only_for:
@@ -292,7 +292,7 @@ class State:
         if record.lost and not slave.profile.only_for and (lost or record.lived_seconds):
             slave.loss = self.losses.add(record, lost, lanes)
 
-    def _count_loss(self, job: Job, tasks: Ranges, ticket: OpenTicket) -> None:
+    def _count_loss(self, job: JobState, tasks: Ranges, ticket: OpenTicket) -> None:
         job.count_loss(tasks)
         if self.term and self.term.format == 1 and ranges.count(ticket.record.tasks) == 1:
             _fail_for_losses(
@@ -316,7 +316,7 @@ class State:
         stint.add_open(ranges.count(record.tasks))
         job.tasks.move(record.tasks, HELD)
 
-    def _completed(self, job: Job, record: records.Completed) -> None:
+    def _completed(self, job: JobState, record: records.Completed) -> None:
         ticket = self._reported(record)
         failures = [*record.failed, *record.retried]
         reported = sorted([*record.done, *((f.task, f.task + 1) for f in failures)])
@@ -327,7 +327,7 @@ class State:
         self._release(ticket, reported)
         stint = ticket.stint
         ended = sorted([*record.done, *((f.task, f.task + 1) for f in record.failed)])
-        if job.spec.terms.speculate:
+        if job.spec.options.speculate:
             self._revoke(job, ended)
         job.accept(record, ended)
         job.end(record.done, DONE)
@@ -350,7 +350,7 @@ class State:
         stint.last_reason = failures[-1].reason if failures else stint.last_reason
         self._commit_effects(job, record)
 
-    def _commit_effects(self, job: Job, record: records.Completed) -> None:
+    def _commit_effects(self, job: JobState, record: records.Completed) -> None:
         for owner in list(self.spaces.transactions):
             if (
                 isinstance(owner, AttemptId)
@@ -366,7 +366,7 @@ class State:
             for space, fields in effect.puts:
                 self.spaces.put(space, fields)
 
-    def _handed_back(self, job: Job, record: records.HandedBack) -> None:
+    def _handed_back(self, job: JobState, record: records.HandedBack) -> None:
         ticket = self._reported(record)
         if ticket is None:
             return
@@ -382,12 +382,12 @@ class State:
             for task in ranges.each(tasks):
                 job.refusals.setdefault(task, {})[record.slave] = record.unable
 
-    def _emitted(self, job: Job, record: records.Emitted) -> None:
+    def _emitted(self, job: JobState, record: records.Emitted) -> None:
         self._reported(record)
         job.emitted.append(record)
         job.emitted_counts[record.task] = job.emitted_counts.get(record.task, 0) + record.count
 
-    def _given_up(self, job: Job, record: records.GivenUp) -> None:
+    def _given_up(self, job: JobState, record: records.GivenUp) -> None:
         if record.kill_slaves:
             _fail_for_losses(
                 job, job.waiting_among(job.suspects.intersection(ranges.each(record.tasks)))
@@ -396,7 +396,7 @@ class State:
         for task in ranges.each(job.tasks.find(PARKED, within=record.tasks)):
             job.fail(Failure(task, NOT_FOUND, next(reversed(job.refusals[task].values()))))
 
-    def _published(self, job: Job, record: records.Published) -> None:
+    def _published(self, job: JobState, record: records.Published) -> None:
         job.unpublished.difference_update(ranges.each(record.tasks))
 
     def _term_began(self, record: records.TermBegan) -> None:
@@ -430,32 +430,32 @@ class State:
             del self.slaves[ticket.record.slave].tickets[ticket.record.ticket]
         return released
 
-    def _orphans(self, job: Job, tasks: Ranges) -> Ranges:
+    def _orphans(self, job: JobState, tasks: Ranges) -> Ranges:
         """Those of the tasks that no other copy is racing on."""
-        if job.spec.terms.speculate:
+        if job.spec.options.speculate:
             for ticket in job.tickets:
                 tasks = ranges.split(tasks, ticket.open)[1]
         return tasks
 
-    def _revoke(self, job: Job, tasks: Ranges) -> None:
+    def _revoke(self, job: JobState, tasks: Ranges) -> None:
         """Have slaves kill these tasks. No result of those attempts will be accepted."""
         for ticket in job.tickets if tasks else ():
             if released := self._release(ticket, tasks):
                 self.slaves[ticket.record.slave].to_stop.append((ticket.record.ticket, released))
 
-    def _requeue(self, job: Job, tasks: Ranges, *, started: bool, why: str) -> None:
+    def _requeue(self, job: JobState, tasks: Ranges, *, started: bool, why: str) -> None:
         job.tasks.move(tasks, WAITING)
         if started:
             job.count_attempt(tasks)
-            for task in ranges.each(tasks) if job.spec.terms.at_most_once else ():
+            for task in ranges.each(tasks) if job.spec.options.at_most_once else ():
                 job.fail(Failure(task, None, f"{why}, and --at-most-once forbids another try"))
 
-    def _cancel(self, job: Job, tasks: Ranges | None) -> None:
+    def _cancel(self, job: JobState, tasks: Ranges | None) -> None:
         unfinished = job.tasks.find(*UNFINISHED, within=tasks)
         self._revoke(job, unfinished)
         job.end(unfinished, CANCELLED)
 
-    def _review(self, job: Job, time: float) -> None:
+    def _review(self, job: JobState, time: float) -> None:
         """Follow up all that a change to a job sets off."""
         job.last_time = time
         while promises := job.promises:
@@ -475,13 +475,13 @@ class State:
             self.active.pop(job.number, None)
 
 
-def _fail_for_losses(job: Job, tasks: list[int]) -> None:
+def _fail_for_losses(job: JobState, tasks: list[int]) -> None:
     for task in sorted(tasks):
         reason = f"it took down {job.losses[task]} slaves: each was lost while running it"
         job.fail(Failure(task, None, reason))
 
 
-_JOB_HANDLERS: dict[type, Callable[[State, Job, Any], None]] = {
+_JOB_HANDLERS: dict[type, Callable[[State, JobState, Any], None]] = {
     records.TasksListed: State._tasks_listed,
     records.ListingClosed: State._listing_closed,
     records.Controlled: State._controlled,

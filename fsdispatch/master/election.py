@@ -7,12 +7,12 @@ exclusive creation of the next ledger segment, which deposes any other.
 from collections.abc import Callable, Generator
 from typing import NamedTuple
 
+from fsdispatch.core.heartbeat_timer import HeartbeatTimer
 from fsdispatch.core.messages import MasterBeat, Role
-from fsdispatch.core.silence import Silence
 from fsdispatch.errors import FarmError
 from fsdispatch.share import masters
 from fsdispatch.share.disk import FULL
-from fsdispatch.share.farm import Farm
+from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.flags import HeartbeatFile
 from fsdispatch.share.ledger import LedgerWriter
 from fsdispatch.system.host import Host
@@ -27,7 +27,7 @@ class MasterSettings(NamedTuple):
     standby: bool = False  # Wait for a live master to go, rather than be turned away.
 
 
-class Seat(NamedTuple):
+class MasterLease(NamedTuple):
     ledger: LedgerWriter
     heartbeat: HeartbeatFile
     unlock: Callable[[], None]
@@ -38,38 +38,42 @@ class Seat(NamedTuple):
         self.unlock()
 
 
-def elect(farm: Farm, host: Host, settings: MasterSettings) -> Generator[float, None, Seat]:
+def elect(
+    farm: FarmFolder, host: Host, settings: MasterSettings
+) -> Generator[float, None, MasterLease]:
     """Yields the seconds to sleep between looks."""
-    watched, silence, locks_work = -1, Silence(), None
+    watched, timer, locks_work = -1, HeartbeatTimer(), None
     while True:
         term, present, beat = masters.look_for_master(farm)
         if term != watched:
-            watched, silence, locks_work = term, Silence(), None
-        silence.observe(beat.beat if beat else None, host.now())
+            watched, timer, locks_work = term, HeartbeatTimer(), None
+        timer.observe(beat.beat if beat else None, host.now())
         lease = beat.lease_seconds if beat else settings.lease_seconds
         vacant = not present or (beat is not None and host.is_proven_dead(beat.process))
-        if beat and silence.advanced and not vacant and not silence.seconds:
+        if beat and timer.advanced and not vacant and not timer.seconds:
             _turn_away(beat, settings)
             if locks_work is None and settings.role != "clerk":
                 locks_work = not _can_lock(farm)
         # Where locks work, a free lock shows that a silent master has died and is not just slow.
-        patience = lease if silence.advanced and not locks_work else min(lease, PROBE_SECONDS)
-        if vacant or silence.seconds >= patience:
+        patience = lease if timer.advanced and not locks_work else min(lease, PROBE_SECONDS)
+        if vacant or timer.seconds >= patience:
             unlock = masters.try_lock(farm)
-            stale_lock = silence.seconds >= (min(lease, PROBE_SECONDS) if vacant else lease)
+            stale_lock = timer.seconds >= (min(lease, PROBE_SECONDS) if vacant else lease)
             try:
                 if (unlock or stale_lock) and (
-                    seat := _take_seat(farm, host, settings, term + 1, unlock or (lambda: None))
+                    master_lease := _take_lease(
+                        farm, host, settings, term + 1, unlock or (lambda: None)
+                    )
                 ):
-                    return seat
+                    return master_lease
             except OSError as error:
                 if error.errno not in FULL or not settings.standby or settings.role != "master":
                     raise
                 yield PROBE_SECONDS  # A standby is left unattended, so it waits for room.
-        yield host.jitter(0.5 if silence.advanced and beat and beat.role != "clerk" else 0.05)
+        yield host.jitter(0.5 if timer.advanced and beat and beat.role != "clerk" else 0.05)
 
 
-def take_vacant_seat(farm: Farm, host: Host) -> Seat | None:
+def take_free_lease(farm: FarmFolder, host: Host) -> MasterLease | None:
     """As a clerk, for a chore of its own. None if a master is up."""
     deadline = host.now() + 2 * PROBE_SECONDS
     election = elect(farm, host, MasterSettings("clerk"))
@@ -77,8 +81,8 @@ def take_vacant_seat(farm: Farm, host: Host) -> Seat | None:
         while host.now() < deadline:
             host.sleep(next(election))
     except StopIteration as end:
-        seat: Seat = end.value
-        return seat
+        master_lease: MasterLease = end.value
+        return master_lease
     except FarmError:
         pass
     return None
@@ -92,16 +96,16 @@ def _turn_away(beat: MasterBeat, settings: MasterSettings) -> None:
         )
 
 
-def _can_lock(farm: Farm) -> bool:
+def _can_lock(farm: FarmFolder) -> bool:
     unlock = masters.try_lock(farm)
     if unlock:
         unlock()
     return unlock is not None
 
 
-def _take_seat(
-    farm: Farm, host: Host, settings: MasterSettings, term: int, unlock: Callable[[], None]
-) -> Seat | None:
+def _take_lease(
+    farm: FarmFolder, host: Host, settings: MasterSettings, term: int, unlock: Callable[[], None]
+) -> MasterLease | None:
     try:
         farm.upgrade_format()
         ledger = LedgerWriter(farm, term)
@@ -112,4 +116,4 @@ def _take_seat(
         if isinstance(error, FileExistsError):
             return None
         raise
-    return Seat(ledger, heartbeat, unlock)
+    return MasterLease(ledger, heartbeat, unlock)

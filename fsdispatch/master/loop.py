@@ -4,21 +4,21 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from fsdispatch.core import health
-from fsdispatch.core.job import Job
+from fsdispatch.core.heartbeat_timer import HeartbeatTimer
+from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import MasterBeat
 from fsdispatch.core.records import Noted, TermEnded
 from fsdispatch.core.scheduler import Scheduler
-from fsdispatch.core.silence import Silence
-from fsdispatch.master.context import Context
-from fsdispatch.master.election import MasterSettings, Seat
-from fsdispatch.master.errands import Errands
-from fsdispatch.master.intake import Intake
-from fsdispatch.master.journal import Journal
+from fsdispatch.master.election import MasterLease, MasterSettings
+from fsdispatch.master.io_pool import IoPool
 from fsdispatch.master.publisher import Publisher
-from fsdispatch.master.roster import Roster
+from fsdispatch.master.requests import RequestReader
+from fsdispatch.master.shared import MasterContext
+from fsdispatch.master.slave_links import SlaveLinks
+from fsdispatch.master.state_writer import StateWriter
 from fsdispatch.share import masters
 from fsdispatch.share.disk import reserved_bytes
-from fsdispatch.share.farm import Farm
+from fsdispatch.share.farm import FarmFolder
 from fsdispatch.system.host import Host
 
 LOCAL_HORIZON_SECONDS = 0.25
@@ -31,24 +31,28 @@ RETRY_SECONDS = 0.25
 class MasterLoop:
     def __init__(
         self,
-        farm: Farm,
+        farm: FarmFolder,
         host: Host,
         settings: MasterSettings,
-        seat: Seat,
-        errands: Errands,
+        master_lease: MasterLease,
+        io_pool: IoPool,
         wake: Callable[[], None],
     ) -> None:
         self._settings = settings
-        self._seat = seat
-        self._silence = Silence()
-        self._silence.observe(0, host.now())  # An outage may begin while the ledger is read.
-        self._journal = journal = Journal(farm, host, seat.ledger, settings.role)
-        self._context = Context(farm, host, journal, errands, settings.lease_seconds, self._silence)
+        self._master_lease = master_lease
+        self._timer = HeartbeatTimer()
+        self._timer.observe(0, host.now())  # An outage may begin while the ledger is read.
+        self._state_writer = state_writer = StateWriter(
+            farm, host, master_lease.ledger, settings.role
+        )
+        self._context = MasterContext(
+            farm, host, state_writer, io_pool, settings.lease_seconds, self._timer
+        )
         self._context.listener, self._wake = self.hear, wake
-        self.state = self._journal.state
-        self.intake = Intake(self._context)
-        self.roster = Roster(self._context)
-        self.publisher = Publisher(self._context, seat.ledger)
+        self.state = self._state_writer.state
+        self.request_reader = RequestReader(self._context)
+        self.slave_links = SlaveLinks(self._context)
+        self.publisher = Publisher(self._context, master_lease.ledger)
         horizon = LOCAL_HORIZON_SECONDS if farm.disk.local else SHARE_HORIZON_SECONDS
         self._scheduler = Scheduler(self.state, horizon, self._serves)
         self._is_serving = settings.role != "clerk"
@@ -59,58 +63,62 @@ class MasterLoop:
     def is_finished(self, own_feed: str, serial: int) -> bool:
         """Every job has ended, and no client but the master's own might still add to one."""
         return (
-            self._journal.is_committed
-            and self.intake.is_caught_up
+            self._state_writer.is_committed
+            and self.request_reader.is_caught_up
             and self.state.last_answered(own_feed) >= serial
-            and self.intake.job_clients <= {own_feed}
+            and self.request_reader.job_clients <= {own_feed}
             and self.state.all_have_ended
         )
 
     @property
     def is_at_rest(self) -> bool:
         """Stopping now would leave no order undelivered and no result half published."""
-        return self._journal.is_committed and not self.publisher.is_busy and self.roster.is_at_rest
+        return (
+            self._state_writer.is_committed
+            and not self.publisher.is_busy
+            and self.slave_links.is_at_rest
+        )
 
     @property
     def has_published_all(self) -> bool:
         jobs = self.state.active.values()
-        return self.intake.is_caught_up and not any(job.unpublished for job in jobs)
+        return self.request_reader.is_caught_up and not any(job.unpublished for job in jobs)
 
     def hear(self, name: str) -> None:
         """A file has changed. Any thread may call it."""
         if name.startswith(("inbox/", "feeds/")):
-            self.intake.hear(name)
-        elif not self.roster.hear(name):
+            self.request_reader.hear(name)
+        elif not self.slave_links.hear(name):
             return
         self._wake()
 
     def step(self) -> float:
         """Returns how long the caller may sleep. Raises DeposedError."""
-        context, journal = self._context, self._journal
+        context, state_writer = self._context, self._state_writer
         now = self.state.now = context.host.now()
         try:
             if now >= self._next_beat:
                 self._beat(now)
-            journal.commit()  # If the last one failed, take on nothing more.
-            context.errands.finish()
+            state_writer.commit()  # If the last one failed, take on nothing more.
+            context.io_pool.finish()
             if now >= self._next_chores:
                 self._do_chores(now)
-            self.roster.look(now)
-            self.intake.look(now)
-            if context.replan or not journal.is_committed or now >= self._next_plan:
+            self.slave_links.look(now)
+            self.request_reader.look(now)
+            if context.replan or not state_writer.is_committed or now >= self._next_plan:
                 context.replan, self._next_plan = False, now + REPLAN_SECONDS
-                for record in self._scheduler.plan(self.roster.openings()):
-                    journal.add(record)
-            journal.commit()
+                for record in self._scheduler.plan(self.slave_links.ready_slaves()):
+                    state_writer.add(record)
+            state_writer.commit()
         except OSError as error:
             with suppress(OSError):  # `clean` removes the files of a master that was deposed.
-                self._seat.ledger.check_term()
+                self._master_lease.ledger.check_term()
             context.trouble(error)
             return RETRY_SECONDS
-        self.roster.act(now)
-        self.intake.act()
+        self.slave_links.act(now)
+        self.request_reader.act()
         self.publisher.act(now)
-        due = min(self._next_beat, self.roster.next_look, self.intake.next_look)
+        due = min(self._next_beat, self.slave_links.next_look, self.request_reader.next_look)
         return min(due, self._next_plan if self.state.active else due) - context.host.now()
 
     def stop_serving(self) -> None:
@@ -120,23 +128,23 @@ class MasterLoop:
         """End the term in good order."""
         self.publisher.await_writes()  # So that the commit shows whether they came in time.
         with suppress(OSError):
-            self._journal.add(TermEnded(finished=finished))
-            self._journal.commit()
-        self._seat.heartbeat.close()
+            self._state_writer.add(TermEnded(finished=finished))
+            self._state_writer.commit()
+        self._master_lease.heartbeat.close()
         masters.remove_heartbeat(self._context.farm, self._context.term)
 
     def close(self) -> None:
-        self.roster.close()
+        self.slave_links.close()
 
-    def _serves(self, job: Job) -> bool:
+    def _serves(self, job: JobState) -> bool:
         ahead = health.jobs_ahead(self.state, job)
         is_next = all(self._is_forsaken(other) and not other.lanes for other in ahead)
         return self._is_serving and is_next and not self._is_forsaken(job)
 
-    def _is_forsaken(self, job: Job) -> bool:
+    def _is_forsaken(self, job: JobState) -> bool:
         """A guest must not revive another command that was interrupted."""
         is_guest = self._settings.role == "guest"
-        return is_guest and job.spec.attached and self.intake.present.isdisjoint(job.feeds)
+        return is_guest and job.spec.attached and self.request_reader.present.isdisjoint(job.feeds)
 
     def _beat(self, now: float) -> None:
         settings, host = self._settings, self._context.host
@@ -144,12 +152,12 @@ class MasterLoop:
         self._beats += 1
         load = self.state.load()
         beat = MasterBeat(self._beats, host.process, settings.role, settings.lease_seconds, load)
-        self._seat.heartbeat.write(beat)
-        self._silence.observe(self._beats, host.now())
+        self._master_lease.heartbeat.write(beat)
+        self._timer.observe(self._beats, host.now())
 
     def _do_chores(self, now: float) -> None:
         self._next_chores = now + CHORE_SECONDS
-        self._seat.ledger.check_term()
+        self._master_lease.ledger.check_term()
         self._check_space()
         self._note_sick_slaves()
 
@@ -162,9 +170,11 @@ class MasterLoop:
                 f"dispatch is paused: only {free >> 20} MB are free on the share. "
                 "It goes on by itself when there is room"
             )
-            self._journal.add(Noted(kind="low_space", text=text))
+            self._state_writer.add(Noted(kind="low_space", text=text))
         elif self.state.low_space and free >= floor * 5 // 4:
-            self._journal.add(Noted(kind="space_freed", text="there is room on the share again"))
+            self._state_writer.add(
+                Noted(kind="space_freed", text="there is room on the share again")
+            )
 
     def _note_sick_slaves(self) -> None:
         state, now_aside = self.state, set()
@@ -174,7 +184,7 @@ class MasterLoop:
                 if slave and (reason := health.set_aside(state, job, slave)):
                     now_aside.add((job.number, key))
                     if (job.number, key) not in self._set_aside:
-                        self._journal.warn(
+                        self._state_writer.warn(
                             f"slave {slave.id} on {slave.profile.process.host} is set aside from "
                             f"job {job.number}, because every task fails there: {reason}"
                         )

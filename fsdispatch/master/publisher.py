@@ -7,20 +7,20 @@ from functools import partial
 from typing import Any
 
 from fsdispatch.core import ranges
-from fsdispatch.core.job import Job
-from fsdispatch.core.members import slave_id
+from fsdispatch.core.job import JobState
 from fsdispatch.core.ranges import Ranges
 from fsdispatch.core.records import Completed, Published
+from fsdispatch.core.slaves import slave_id
 from fsdispatch.core.tasks import DONE, FAILED, STATE_NAMES
-from fsdispatch.master.context import Context
-from fsdispatch.master.errands import attempt
+from fsdispatch.master.io_pool import attempt
 from fsdispatch.master.same_inputs import folders_overlap
-from fsdispatch.share import beside
+from fsdispatch.master.shared import MasterContext
+from fsdispatch.share import result_files
 from fsdispatch.share.ledger import LedgerWriter
 from fsdispatch.share.packs import Outcome
 
-TASKS_PER_ERRAND = 64
-ERRANDS = 4  # At once, since most of their time is spent waiting for syncs.
+TASKS_PER_CALL = 64
+THREADS = 4  # At once, since most of their time is spent waiting for syncs.
 MIN_TASKS_ON_LOCAL_DISK = 16  # Fewer are not worth another thread.
 RETRY_SECONDS = 1.0
 TRIES = 3
@@ -37,14 +37,14 @@ _Version = tuple[dict[str, Any] | None, Completed | None]
 
 
 class Publisher:
-    def __init__(self, context: Context, ledger: LedgerWriter) -> None:
+    def __init__(self, context: MasterContext, ledger: LedgerWriter) -> None:
         self._context = context
         self._ledger = ledger
-        self._lanes = list(range(ERRANDS))
+        self._lanes = list(range(THREADS))
         self._fewest = MIN_TASKS_ON_LOCAL_DISK if context.farm.disk.local else 1
         self._under_way: dict[int, set[int]] = {}
         self._writing: set[int] = set()  # The lanes whose errands have not returned.
-        self._unconfirmed: dict[Job, set[int]] = {}  # Begun, and not committed as published.
+        self._unconfirmed: dict[JobState, set[int]] = {}  # Begun, and not committed as published.
         self._failures: dict[tuple[int, int], int] = {}
         self._notices: dict[tuple[int, str], str] = {}  # An example of each, until it is told.
         self._not_before: dict[int, float] = {}
@@ -54,7 +54,7 @@ class Publisher:
         return any(self._under_way.values())
 
     @property
-    def doubts(self) -> dict[int, Ranges]:
+    def unconfirmed_tasks(self) -> dict[int, Ranges]:
         """For a master that has been deposed: by job, the tasks whose files it may have spoiled."""
         return {job.number: ranges.of(sorted(tasks)) for job, tasks in self._unconfirmed.items()}
 
@@ -77,25 +77,25 @@ class Publisher:
             under_way = self._under_way.setdefault(job.number, set())
             while self._lanes and (due := job.unpublished - under_way):
                 share = max(self._fewest, len(due) // len(self._lanes))
-                tasks = heapq.nsmallest(min(TASKS_PER_ERRAND, share), due)
+                tasks = heapq.nsmallest(min(TASKS_PER_CALL, share), due)
                 under_way.update(tasks)
                 versions = {task: self._version(job, task) for task in tasks}
                 self._unconfirmed.setdefault(job, set()).update(tasks)
                 lane = self._lanes.pop()
                 self._writing.add(lane)
-                self._context.errands.run(
+                self._context.io_pool.run(
                     partial(self._publish, job, versions, lane),
                     partial(self._published, job, versions, lane),
                 )
 
-    def _is_folder_in_use(self, job: Job) -> bool:
+    def _is_folder_in_use(self, job: JobState) -> bool:
         """Two jobs' errands must not write beside one task at the same moment."""
         context = self._context
         busy = (n for n, tasks in self._under_way.items() if tasks and n != job.number)
         others = filter(None, map(context.state.jobs.get, busy))
         return any(folders_overlap(context.store, job, other) for other in others)
 
-    def _version(self, job: Job, task: int) -> _Version:
+    def _version(self, job: JobState, task: int) -> _Version:
         state, completion = job.tasks[task], job.completion_of(task)
         if state not in (DONE, FAILED):
             return None, None
@@ -112,7 +112,9 @@ class Publisher:
         }
         return summary, completion
 
-    def _publish(self, job: Job, versions: dict[int, _Version], lane: int) -> dict[int, OSError]:
+    def _publish(
+        self, job: JobState, versions: dict[int, _Version], lane: int
+    ) -> dict[int, OSError]:
         context, errors, checked = self._context, {}, float("-inf")
         try:
             for task, version in versions.items():
@@ -128,13 +130,13 @@ class Publisher:
             self._writing.discard(lane)
         return errors
 
-    def _write_files(self, job: Job, task: int, version: _Version, lane: int) -> None:
+    def _write_files(self, job: JobState, task: int, version: _Version, lane: int) -> None:
         farm, store = self._context.farm, self._context.store
         summary, completion = version
         name = os.fsdecode(store.input_of(job, task))
         outcome = store.outcome(job, completion, task) if completion else None
         files, submission = store.files(job), self._context.state.submissions[job.token]
-        before = beside.read_summary(farm, files, name)
+        before = result_files.read_summary(farm, files, name)
         if self._is_of_later_job(before, job):
             if summary is not None:
                 self._notices.setdefault((job.number, _LATER_JOB), name)
@@ -144,11 +146,15 @@ class Publisher:
             summary["submitted"] = submission.host, submission.time
         superseded = partial(self._superseded, job, task)
         is_repeat = (job.number, task) in self._context.cut_short
-        item = beside.Publication(task, name, summary, completion, outcome, superseded, is_repeat)
-        if second := beside.publish(farm, files, item, before, f"{self._context.term}-{lane}"):
+        item = result_files.Publication(
+            task, name, summary, completion, outcome, superseded, is_repeat
+        )
+        if second := result_files.publish(
+            farm, files, item, before, f"{self._context.term}-{lane}"
+        ):
             self._notices.setdefault((job.number, _SECOND_NAMES), os.path.basename(second[0]))
 
-    def _is_of_later_job(self, found: beside.Summary, job: Job) -> bool:
+    def _is_of_later_job(self, found: result_files.Summary, job: JobState) -> bool:
         """The job that was submitted last owns the files beside an input."""
         submissions, host = self._context.state.submissions, self._context.host
         own = submissions[job.token]
@@ -158,7 +164,7 @@ class Publisher:
         name, time = found.submitted
         return name == own.host == host.process.host and own.time < time <= host.wall_time()
 
-    def _superseded(self, job: Job, task: int) -> Iterator[Outcome | None]:
+    def _superseded(self, job: JobState, task: int) -> Iterator[Outcome | None]:
         for earlier in job.superseded.get(task, [])[::-1]:
             try:
                 yield self._context.store.outcome(job, earlier, task) if earlier else None
@@ -168,7 +174,7 @@ class Publisher:
 
     def _published(
         self,
-        job: Job,
+        job: JobState,
         versions: dict[int, _Version],
         lane: int,
         errors: dict[int, OSError] | OSError,
@@ -184,7 +190,7 @@ class Publisher:
         for (number, notice), example in list(self._notices.items()):
             if example:
                 self._notices[number, notice] = ""
-                context.journal.warn(f"Job {number} {notice.format(example)}")
+                context.state_writer.warn(f"Job {number} {notice.format(example)}")
         hopeless = []
         for task in versions.keys() - errors.keys() if self._failures else ():
             self._failures.pop((job.number, task), None)
@@ -195,7 +201,7 @@ class Publisher:
             else:
                 del versions[task]
         if hopeless:
-            context.journal.warn(
+            context.state_writer.warn(
                 f"{len(hopeless)} results of job {job.number} could not be put beside their tasks "
                 f"({hopeless[0].filename}: {hopeless[0].strerror}). `fsdispatch results` has them."
             )
@@ -204,4 +210,4 @@ class Publisher:
         ]
         if current:
             context.cut_short.difference_update((job.number, t) for t in current if t not in errors)
-            context.journal.add(Published(job=job.number, tasks=ranges.of(current)))
+            context.state_writer.add(Published(job=job.number, tasks=ranges.of(current)))

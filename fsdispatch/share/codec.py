@@ -55,7 +55,7 @@ class _RunningCrc:
         return f"{self._crc:08x}"
 
 
-class Seal:
+class Checksum:
     def __init__(self, farm_id: str = "", key: bytes | None = None) -> None:
         self._key = key and hashlib.blake2b(farm_id.encode() + b"\0" + key).digest()
         digits = len(self.check("", 0, b""))

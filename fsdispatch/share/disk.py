@@ -16,7 +16,7 @@ from typing import Literal, TypeVar
 from fsdispatch.system import files
 
 T = TypeVar("T")
-Opening = Literal["new", "keep", "replace"]
+OpenMode = Literal["new", "keep", "replace"]
 
 # The last two are what Linux's SMB client says of a failed send and of a dropped share.
 _TRANSIENT_NAMES = (
@@ -121,7 +121,7 @@ class Disk:
 
     @files.with_posix_errors
     def open(
-        self, path: str, opening: Opening, mode: int | None = None, *, durable: bool = False
+        self, path: str, opening: OpenMode, mode: int | None = None, *, durable: bool = False
     ) -> Writer:
         """`new` raises FileExistsError for all callers but one. `mode` overrides the umask.
 
@@ -180,7 +180,7 @@ class Disk:
         return usage.free, usage.total
 
     def put(
-        self, path: str, data: bytes, opening: Opening, mode: int | None, *, sync: bool
+        self, path: str, data: bytes, opening: OpenMode, mode: int | None, *, sync: bool
     ) -> None:
         """Write a whole small file."""
         writer = self.open(path, opening, mode)

@@ -9,11 +9,11 @@ from functools import lru_cache
 
 from msgspec import Struct, structs
 
-from fsdispatch.core.spec import Place
+from fsdispatch.core.spec import PortablePath
 from fsdispatch.errors import FarmError
 from fsdispatch.share import codec
-from fsdispatch.share.codec import Seal
-from fsdispatch.share.disk import FULL, TRANSIENT, Disk, Opening, Writer
+from fsdispatch.share.codec import Checksum
+from fsdispatch.share.disk import FULL, TRANSIENT, Disk, OpenMode, Writer
 from fsdispatch.share.mount import Mount
 from fsdispatch.system import files
 
@@ -33,12 +33,12 @@ class Manifest(Struct, omit_defaults=True):
     key_check: str = ""  # Present if the farm has a key.
 
 
-class Farm:
+class FarmFolder:
     def __init__(self, root: str, manifest: Manifest, disk: Disk, key: bytes | None = None) -> None:
         self.root = root
         self.manifest = manifest
         self.disk = disk
-        self.seal = Seal(manifest.id, key)
+        self.checksum = Checksum(manifest.id, key)
         self.key_file: str | None = None
         self.mount: Mount | None = None
         self._is_deleted = False
@@ -55,7 +55,7 @@ class Farm:
         """The path of a file in the farm. A name read from the share can lead nowhere else."""
         return _inside(self.root, name)
 
-    def open(self, name: str, opening: Opening, *, durable: bool = False) -> Writer:
+    def open(self, name: str, opening: OpenMode, *, durable: bool = False) -> Writer:
         return self.disk.open(self.path(name), opening, self.file_mode, durable=durable)
 
     def list(self, name: str) -> list[str]:
@@ -130,11 +130,11 @@ class Farm:
             if listener != writer:
                 listener(name)
 
-    def place(self, path: str) -> Place:
+    def place(self, path: str) -> PortablePath:
         absolute = os.path.realpath(path)
-        return Place(absolute, self._on_share(files.path_from(self.root, absolute)))
+        return PortablePath(absolute, self._on_share(files.path_from(self.root, absolute)))
 
-    def find(self, place: Place) -> str:
+    def find(self, place: PortablePath) -> str:
         """Where a user's path is on this machine."""
         if relative := self._on_share(place.relative):
             nearby = os.path.normpath(os.path.join(self.root, relative))

@@ -10,9 +10,9 @@ from contextlib import suppress
 from fsdispatch.core.messages import Alive, AnyRequest, Batch, Request
 from fsdispatch.core.spec import Location
 from fsdispatch.share import codec
-from fsdispatch.share.farm import TOKEN, Farm
-from fsdispatch.share.logs import READ_BYTES, Log, read_frames
-from fsdispatch.system.identity import ProcessId
+from fsdispatch.share.append_file import READ_BYTES, AppendFile, read_frames
+from fsdispatch.share.farm import TOKEN, FarmFolder
+from fsdispatch.system.process_id import ProcessId
 
 BEAT_SECONDS = 1.0
 _ANNOUNCEMENT = re.compile(rf"({TOKEN.pattern})\.\d+")
@@ -23,9 +23,9 @@ def feed_file(feed: str) -> str:
     return f"feeds/{feed}.feed"
 
 
-def create_feed(farm: Farm, feed: str) -> Log:
+def create_feed(farm: FarmFolder, feed: str) -> AppendFile:
     farm.restore_folders()
-    log = Log(farm, feed_file(feed), farm.open(feed_file(feed), "new", durable=True))
+    log = AppendFile(farm, feed_file(feed), farm.open(feed_file(feed), "new", durable=True))
     farm.disk.sync_folder(farm.path("feeds"))
     return log
 
@@ -36,44 +36,44 @@ def encode_request(request: Request) -> bytes:
     )
 
 
-def announce(farm: Farm, feed: str, times_before: int) -> None:
+def announce(farm: FarmFolder, feed: str, times_before: int) -> None:
     """Not synced: a new master looks through `feeds/` as well."""
     name = f"inbox/{feed}.{times_before}"
     farm.open(name, "keep").close()
     farm.changed(name)
 
 
-def announcements(farm: Farm) -> dict[str, str]:
+def announcements(farm: FarmFolder) -> dict[str, str]:
     """The feed that each file in the inbox announces."""
     found = map(_ANNOUNCEMENT.fullmatch, sorted(farm.list("inbox")))
     return {match[0]: match[1] for match in found if match}
 
 
-def withdraw(farm: Farm, announcement: str) -> None:
+def withdraw(farm: FarmFolder, announcement: str) -> None:
     with suppress(OSError):
         farm.disk.remove(farm.path(f"inbox/{announcement}"))
 
 
-def stored_feeds(farm: Farm) -> list[str]:
+def stored_feeds(farm: FarmFolder) -> list[str]:
     return sorted(match[1] for match in map(_FEED.fullmatch, farm.list("feeds")) if match)
 
 
-def stored_bytes(farm: Farm, feed: str) -> int:
+def stored_bytes(farm: FarmFolder, feed: str) -> int:
     return farm.disk.size(farm.path(feed_file(feed)))
 
 
-def has_grown(farm: Farm, feed: str, size: int) -> bool:
+def has_grown(farm: FarmFolder, feed: str, size: int) -> bool:
     """Only a read is sure to reach the server."""
     return bool(farm.disk.read(farm.path(feed_file(feed)), size, 1))
 
 
-def read_author(farm: Farm, feed: str) -> ProcessId | None:
+def read_author(farm: FarmFolder, feed: str) -> ProcessId | None:
     first = read_requests(farm, feed, 0, size=1024)[:1]
     return first[0][1].process if first and isinstance(first[0][1], Alive) else None
 
 
 def read_requests(
-    farm: Farm, feed: str, offset: int, size: int = READ_BYTES
+    farm: FarmFolder, feed: str, offset: int, size: int = READ_BYTES
 ) -> list[tuple[Location, AnyRequest]]:
     name = feed_file(feed)
     requests = []

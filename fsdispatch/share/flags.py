@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 from zlib import crc32
 
-from fsdispatch.share.farm import Farm
+from fsdispatch.share.farm import FarmFolder
 
 READY = "ready"
 QUIT = "quit"
@@ -50,7 +50,7 @@ def flag_name(slave_id: str) -> str:
 
 
 class FlagFile:
-    def __init__(self, farm: Farm, slave_id: str) -> None:
+    def __init__(self, farm: FarmFolder, slave_id: str) -> None:
         self._farm = farm
         self.listener: Callable[[str], None] | None = None  # Its own, to spare its own writes.
         self._name = flag_name(slave_id)
@@ -82,14 +82,14 @@ class FlagFile:
 
 
 class HeartbeatFile:
-    def __init__(self, farm: Farm, name: str) -> None:
+    def __init__(self, farm: FarmFolder, name: str) -> None:
         self._farm = farm
         self._name = name
         self._writer = farm.open(name, "keep")
         self._size = 1024  # Taken at the start, so that it can still beat on a full share.
 
     def write(self, beat: object) -> None:
-        line = self._farm.seal.line(self._name, 0, beat)
+        line = self._farm.checksum.line(self._name, 0, beat)
         self._size = max(self._size, len(line))
         self._writer.write(0, line.ljust(self._size), sync=not self._farm.disk.local)
 
@@ -97,7 +97,7 @@ class HeartbeatFile:
         self._writer.close()
 
 
-def read_heartbeat(farm: Farm, name: str, kind: Any) -> Any:
+def read_heartbeat(farm: FarmFolder, name: str, kind: Any) -> Any:
     """None if it is garbled, or missing from a farm that is mounted."""
     try:
         content = farm.disk.read(farm.path(name), 0, 1 << 20)
@@ -105,4 +105,4 @@ def read_heartbeat(farm: Farm, name: str, kind: Any) -> Any:
         farm.require_mounted()
         farm.list(name.rpartition("/")[0].partition("/")[0])
         return None
-    return farm.seal.open_line(name, 0, content.partition(b"\n")[0], kind)
+    return farm.checksum.open_line(name, 0, content.partition(b"\n")[0], kind)

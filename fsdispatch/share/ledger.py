@@ -13,8 +13,8 @@ from itertools import islice
 
 from fsdispatch.core.records import AnyRecord, Record, TermBegan
 from fsdispatch.errors import FarmError
-from fsdispatch.share.farm import Farm
-from fsdispatch.share.logs import Entry, Log, read_lines
+from fsdispatch.share.append_file import AppendFile, Entry, read_lines
+from fsdispatch.share.farm import FarmFolder
 
 _SEGMENT = re.compile(r"(\d{6,})\.jsonl")
 _LOOKS_AT_A_HOLE = 3
@@ -34,12 +34,12 @@ def segment_name(term: int) -> str:
     return f"ledger/{term:06}.jsonl"
 
 
-def list_terms(farm: Farm) -> list[int]:
+def list_terms(farm: FarmFolder) -> list[int]:
     names = map(_SEGMENT.fullmatch, farm.list("ledger"))
     return sorted(int(match[1]) for match in names if match)
 
 
-def stored_bytes(farm: Farm) -> int:
+def stored_bytes(farm: FarmFolder) -> int:
     total = 0
     for term in list_terms(farm):
         with suppress(FileNotFoundError):
@@ -48,12 +48,12 @@ def stored_bytes(farm: Farm) -> int:
 
 
 class LedgerWriter:
-    def __init__(self, farm: Farm, term: int) -> None:
+    def __init__(self, farm: FarmFolder, term: int) -> None:
         """Begin a term. Raises FileExistsError if another master got there first."""
         self.term = term
         self._farm = farm
         farm.restore_folders()
-        self._log = Log(
+        self._log = AppendFile(
             farm, segment_name(term), farm.open(segment_name(term), "new", durable=True)
         )
         self._seq = 0
@@ -108,7 +108,7 @@ def _without_last_group(entries: list[Entry]) -> list[Entry]:
 class LedgerReader:
     """Reads on from where it stopped, across terms."""
 
-    def __init__(self, farm: Farm) -> None:
+    def __init__(self, farm: FarmFolder) -> None:
         self._farm = farm
         self.term = 0
         self.offset = 0

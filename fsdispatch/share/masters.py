@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from fsdispatch.core.messages import MasterBeat
-from fsdispatch.share.farm import Farm
+from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.flags import read_heartbeat
 from fsdispatch.share.ledger import list_terms
 
@@ -15,16 +15,16 @@ def heartbeat_name(term: int) -> str:
     return f"masters/{term:06}"
 
 
-def terms_with_heartbeats(farm: Farm) -> list[int]:
+def terms_with_heartbeats(farm: FarmFolder) -> list[int]:
     return [int(name) for name in farm.list("masters") if name.isascii() and name.isdecimal()]
 
 
-def remove_heartbeat(farm: Farm, term: int) -> None:
+def remove_heartbeat(farm: FarmFolder, term: int) -> None:
     with suppress(OSError):
         farm.disk.remove(farm.path(heartbeat_name(term)))
 
 
-def look_for_master(farm: Farm) -> tuple[int, bool, MasterBeat | None]:
+def look_for_master(farm: FarmFolder) -> tuple[int, bool, MasterBeat | None]:
     """The newest term, whether its heartbeat is still there, and what that says."""
     term = max(list_terms(farm), default=0)
     name = heartbeat_name(term)
@@ -33,7 +33,7 @@ def look_for_master(farm: Farm) -> tuple[int, bool, MasterBeat | None]:
     return term, True, read_heartbeat(farm, name, MasterBeat)
 
 
-def try_lock(farm: Farm) -> Callable[[], None] | None:
+def try_lock(farm: FarmFolder) -> Callable[[], None] | None:
     """The call that releases the master's lock, or None if another process holds it.
 
     The lock only saves time. Some mounts ignore locks, and others keep a dead holder's. So would

@@ -16,14 +16,14 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from fsdispatch.core import ranges
-from fsdispatch.core.job import Job
+from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import FIELD_SEPARATOR, Batch, Detail, Emission, Inputs, Results, Work
 from fsdispatch.core.records import Completed, Emitted
 from fsdispatch.core.spec import JobSpec, Location
 from fsdispatch.share import codec
+from fsdispatch.share.append_file import AppendFile, read_frame
 from fsdispatch.share.disk import UNWRITABLE, Writer
-from fsdispatch.share.farm import Farm, confined
-from fsdispatch.share.logs import Log, read_frame
+from fsdispatch.share.farm import FarmFolder, confined
 
 NAME_BYTES = 255
 SUCCESS = Detail()
@@ -32,7 +32,7 @@ SUCCESS = Detail()
 class JobFiles:
     """The paths of one job's results on this machine."""
 
-    def __init__(self, farm: Farm, token: str, spec: JobSpec) -> None:
+    def __init__(self, farm: FarmFolder, token: str, spec: JobSpec) -> None:
         self._farm = farm
         self.token = confined(token)
         self.spec = spec
@@ -51,16 +51,16 @@ class JobFiles:
             self._farm.disk.list(folder)
             self._refreshed.add(folder)
 
-    def create_log(self, writer: str, suffix: str = "pack") -> Log:
+    def create_log(self, writer: str, suffix: str = "pack") -> AppendFile:
         farm, base = self._farm, f"{self.token}-{writer}.{suffix}"
         if self.spec.results == "packed":
             try:
                 self._make_folder(self.folder, farm.folder_mode if farm.manifest.group else None)
-                return Log(farm, base, self._create(os.path.join(self.folder, base)))
+                return AppendFile(farm, base, self._create(os.path.join(self.folder, base)))
             except OSError as error:
                 if error.errno not in UNWRITABLE:
                     raise
-        return Log(farm, f"jobs/{self.token}/{base}", self._create_in_farm(base))
+        return AppendFile(farm, f"jobs/{self.token}/{base}", self._create_in_farm(base))
 
     def create_spill(self, slave: str, ticket: int, task: int, stream: str, name: str) -> Writer:
         path = self.spill(slave, ticket, task, stream, name)
@@ -138,8 +138,8 @@ def _result_stem(path: str) -> str:
 
 
 def input_text(spec: JobSpec, raw: bytes) -> str:
-    """A task's input as users know it. For a Python call, that is its function's name."""
-    if spec.action == "call":
+    """A task's input as users know it. That is a call's function, or a graph task's name."""
+    if spec.action in ("call", "graph"):
         raw = raw.partition(FIELD_SEPARATOR)[0]
     return raw.replace(FIELD_SEPARATOR, b" ").decode(sys.getfilesystemencoding(), "surrogateescape")
 
@@ -173,22 +173,22 @@ class Frame:
 class Store:
     """Reads stored inputs and results, and keeps the latest few frames. Any thread may use it."""
 
-    def __init__(self, farm: Farm, frames_kept: int = 16) -> None:
+    def __init__(self, farm: FarmFolder, frames_kept: int = 16) -> None:
         self.farm = farm
         self.batch = lru_cache(frames_kept)(self._read_batch)
         self._frame = lru_cache(frames_kept)(self._read_frame)
         self._files: dict[str, JobFiles] = {}
 
-    def files(self, job: Job) -> JobFiles:
+    def files(self, job: JobState) -> JobFiles:
         files = self._files.get(job.token)
         if files is None or files.spec is not job.spec:
             files = self._files[job.token] = JobFiles(self.farm, job.token, job.spec)
         return files
 
-    def input_of(self, job: Job, task: int) -> bytes:
+    def input_of(self, job: JobState, task: int) -> bytes:
         return self._input_in(job.batch_of(task), task)
 
-    def label(self, job: Job, task: int) -> str:
+    def label(self, job: JobState, task: int) -> str:
         return input_text(job.spec, self.input_of(job, task))
 
     def ticket_label(self, work: Work) -> str:
@@ -208,13 +208,13 @@ class Store:
         pairs = zip(ranges.each(inputs.tasks), self.batch(inputs.at).inputs, strict=False)
         return (pair for pair in pairs if pair[0] >= 0)
 
-    def frame(self, job: Job, at: Location) -> Frame:
+    def frame(self, job: JobState, at: Location) -> Frame:
         return self._frame(self.files(job), at)
 
-    def outcome(self, job: Job, completion: Completed, task: int) -> Outcome:
+    def outcome(self, job: JobState, completion: Completed, task: int) -> Outcome:
         return self.frame(job, completion.at).outcome(task)
 
-    def emissions(self, job: Job, record: Emitted) -> list[Emission]:
+    def emissions(self, job: JobState, record: Emitted) -> list[Emission]:
         found: list[Emission] = codec.decode(self.files(job).read_frame(record.at), list[Emission])
         return found[record.skip :]
 

@@ -6,9 +6,9 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from fsdispatch.core.messages import Report, SlaveBeat, Ticket
-from fsdispatch.share.farm import SLAVE_ID, Farm
+from fsdispatch.share.append_file import AppendFile, Entry, read_lines
+from fsdispatch.share.farm import SLAVE_ID, FarmFolder
 from fsdispatch.share.flags import HeartbeatFile, read_heartbeat
-from fsdispatch.share.logs import Entry, Log, read_lines
 from fsdispatch.system.host import Host
 
 BEAT_SECONDS = 1.0
@@ -34,28 +34,28 @@ class Incarnation(NamedTuple):
         return cls(slave_id, int(number))
 
 
-def incarnations(farm: Farm) -> list[Incarnation]:
+def incarnations(farm: FarmFolder) -> list[Incarnation]:
     """Those that have a folder, the oldest of each id first."""
     found = [Incarnation.of(name) for name in farm.list("slaves") if _KEY.fullmatch(name)]
     return sorted(found, key=lambda each: each.number)
 
 
-def newest_incarnations(farm: Farm) -> dict[str, Incarnation]:
+def newest_incarnations(farm: FarmFolder) -> dict[str, Incarnation]:
     """By id in lower case, since SMB cannot tell flagA.txt from flaga.txt."""
     return {each.id.lower(): each for each in incarnations(farm)}
 
 
-def has_successor(farm: Farm, who: Incarnation) -> bool:
+def has_successor(farm: FarmFolder, who: Incarnation) -> bool:
     """Cheap, and so up to a minute late: NFS remembers that the name was missing."""
     return farm.disk.exists(farm.path(f"slaves/{who.successor.key}"))
 
 
-def read_beat(farm: Farm, key: str) -> SlaveBeat | None:
+def read_beat(farm: FarmFolder, key: str) -> SlaveBeat | None:
     beat: SlaveBeat | None = read_heartbeat(farm, f"slaves/{key}/heartbeat", SlaveBeat)
     return beat
 
 
-def read_first_beat(farm: Farm, key: str) -> SlaveBeat | None:
+def read_first_beat(farm: FarmFolder, key: str) -> SlaveBeat | None:
     """The heartbeat of an incarnation that may not have written one yet."""
     try:
         return read_beat(farm, key) if "heartbeat" in farm.list(f"slaves/{key}") else None
@@ -73,14 +73,14 @@ def report_name(key: str) -> str:
     return f"slaves/{key}/report.jsonl"
 
 
-def read_reports(farm: Farm, key: str, offset: int) -> tuple[list[Entry], bool]:
+def read_reports(farm: FarmFolder, key: str, offset: int) -> tuple[list[Entry], bool]:
     """The sound lines from `offset` on, and whether one that is not sound follows them."""
     entries = list(read_lines(farm, report_name(key), offset, Report))
     sound = list(takewhile(lambda entry: entry.content, entries))
     return sound, len(sound) < len(entries)
 
 
-def begin_incarnation(farm: Farm, who: Incarnation) -> None:
+def begin_incarnation(farm: FarmFolder, who: Incarnation) -> None:
     """Raises FileExistsError for all but one of the slaves that try the same number."""
     farm.restore_folders()
     farm.ensure_folder(f"tickets/{who.id}")
@@ -89,12 +89,12 @@ def begin_incarnation(farm: Farm, who: Incarnation) -> None:
         raise FileExistsError(who.key)  # It has been used, and `clean` has removed its folder.
 
 
-def open_report(farm: Farm, who: Incarnation) -> Log:
+def open_report(farm: FarmFolder, who: Incarnation) -> AppendFile:
     name = report_name(who.key)
-    return Log(farm, name, farm.open(name, "keep"))
+    return AppendFile(farm, name, farm.open(name, "keep"))
 
 
-def open_heartbeat(farm: Farm, who: Incarnation) -> HeartbeatFile:
+def open_heartbeat(farm: FarmFolder, who: Incarnation) -> HeartbeatFile:
     return HeartbeatFile(farm, f"slaves/{who.key}/heartbeat")
 
 
@@ -104,12 +104,12 @@ def ticket_name(who: Incarnation, number: int, edition: str, label: str) -> str:
     return f"tickets/{who.id}/{number:06}.{who.number}.{edition}-{safe_label or 'task'}"
 
 
-def write_ticket(farm: Farm, name: str, ticket: Ticket) -> None:
-    content = farm.seal.line(name, 0, ticket)
+def write_ticket(farm: FarmFolder, name: str, ticket: Ticket) -> None:
+    content = farm.checksum.line(name, 0, ticket)
     farm.disk.put(farm.path(name), content, "new", farm.file_mode, sync=not farm.disk.local)
 
 
-def claim_ticket(farm: Farm, who: Incarnation, name: str) -> Ticket | None:
+def claim_ticket(farm: FarmFolder, who: Incarnation, name: str) -> Ticket | None:
     """Rename the ticket, then read it. None if it is not there or not sound."""
     folder, _, base = name.rpartition("/")
     if folder != f"tickets/{who.id}" or not TICKET.fullmatch(base):  # No key protects a flag.
@@ -126,10 +126,10 @@ def claim_ticket(farm: Farm, who: Incarnation, name: str) -> Ticket | None:
     except FileNotFoundError:
         farm.list(f"tickets/{who.id}")
         return None
-    ticket: Ticket | None = farm.seal.open_line(name, 0, line[:-1], Ticket)
+    ticket: Ticket | None = farm.checksum.open_line(name, 0, line[:-1], Ticket)
     return ticket
 
 
-def discard_ticket(farm: Farm, name: str) -> None:
+def discard_ticket(farm: FarmFolder, name: str) -> None:
     with suppress(OSError):
         farm.disk.remove(farm.path(f"{name}.claimed"))

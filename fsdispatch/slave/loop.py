@@ -14,15 +14,15 @@ from fsdispatch.core.messages import Presence, Profile, Report, Returned, SlaveB
 from fsdispatch.core.spec import Resources
 from fsdispatch.errors import FarmError
 from fsdispatch.share import slaves
-from fsdispatch.share.farm import OWN_MASTER, Farm
+from fsdispatch.share.farm import OWN_MASTER, FarmFolder
 from fsdispatch.share.flags import QUIT, READY, Flag, flag_name
-from fsdispatch.share.pacing import poll_interval
 from fsdispatch.share.packs import Store
-from fsdispatch.slave.bench import Assignment, Bench
-from fsdispatch.slave.crew import Crew
-from fsdispatch.slave.enlisting import Enlistment
-from fsdispatch.slave.unpacking import assignment_for, read_items
-from fsdispatch.slave.vault import Vault
+from fsdispatch.share.polling import poll_interval
+from fsdispatch.slave.join import JoinedSlave
+from fsdispatch.slave.result_writer import ResultWriter
+from fsdispatch.slave.slot_pool import SlotPool
+from fsdispatch.slave.task_queue import Assignment, TaskQueue
+from fsdispatch.slave.tickets import assignment_for, read_items
 from fsdispatch.slot.protocol import Update
 from fsdispatch.system.host import Host
 
@@ -55,13 +55,18 @@ class SlaveSettings(NamedTuple):
 
 class SlaveLoop:
     def __init__(
-        self, farm: Farm, host: Host, settings: SlaveSettings, enlistment: Enlistment, crew: Crew
+        self,
+        farm: FarmFolder,
+        host: Host,
+        settings: SlaveSettings,
+        joined: JoinedSlave,
+        slot_pool: SlotPool,
     ) -> None:
-        self.who, self._report, self._heartbeat, self._flag = enlistment
+        self.who, self._report, self._heartbeat, self._flag = joined
         self.ending: Ending | None = None  # Why it is leaving.
         self.has_left = False
         self.tasks_run = 0
-        self._farm, self._host, self._settings, self._crew = farm, host, settings, crew
+        self._farm, self._host, self._settings, self._slot_pool = farm, host, settings, slot_pool
         self._profile = Profile(
             process=host.process,
             nonce=host.new_token(),
@@ -70,8 +75,8 @@ class SlaveLoop:
             origin=settings.origin,
             only_for=settings.only_for,
         )
-        self._bench = Bench(crew, settings.capacity, settings.gpus)
-        self._vault = Vault(farm, self.who.key)
+        self._task_queue = TaskQueue(slot_pool, settings.capacity, settings.gpus)
+        self._result_writer = ResultWriter(farm, self.who.key)
         self._store = Store(farm, frames_kept=4)
         self._flag.listener = self.hear
         self._claimed = 0
@@ -92,30 +97,30 @@ class SlaveLoop:
         """A file has changed. Any thread may call it."""
         if name == flag_name(self.who.id) or name.startswith(f"tickets/{self.who.id}/"):
             self._next_look, self._last_activity = 0.0, self._host.now()
-            self._crew.wake()
+            self._slot_pool.wake()
 
     def leave(self, ending: Ending) -> None:
         """Finish the running tasks and go. Any thread may call it."""
         if self.ending is None:
             self.ending, self._next_beat = ending, 0.0
-        self._crew.wake()
+        self._slot_pool.wake()
 
     def abort(self, ending: Ending) -> None:
         """Kill the running tasks, hand them back and go. Any thread may call it."""
         self._aborted = True
-        self._crew.dismiss()
+        self._slot_pool.dismiss()
         self.leave(ending)
 
     @property
     def is_listening(self) -> bool:
-        return not self._vault.is_full
+        return not self._result_writer.is_full
 
     def step(self, updates: list[tuple[int, Update | None]]) -> float:
         """Returns how long the caller may wait for the crew before the next step."""
-        now, bench = self._host.now(), self._bench
+        now, task_queue = self._host.now(), self._task_queue
         for slot, update in updates:
-            if (update or not self._aborted) and (stored := bench.absorb(slot, update, now)):
-                self._vault.add(*stored, now)
+            if (update or not self._aborted) and (stored := task_queue.absorb(slot, update, now)):
+                self._result_writer.add(*stored, now)
                 self.tasks_run += len(stored[1].results.tasks)
         self._mind_the_time(now)
         self._start_tasks(now)
@@ -127,7 +132,7 @@ class SlaveLoop:
             self._start_tasks(now)
             if self._wants_work:
                 self._try(self._tend_flag, now)
-        if self._reported != (self._claimed, self._presence) or bench.returned:
+        if self._reported != (self._claimed, self._presence) or task_queue.returned:
             self._try(self._report_results, now)
         self._retire_tickets()
         if now >= self._next_beat:
@@ -142,8 +147,8 @@ class SlaveLoop:
         if self._reported[1] == "left" and self._report.flushed == self._report.size:
             self.has_left = True
         due = min(self._next_look, self._next_beat)
-        if self._vault.waiting_since is not None:
-            due = min(due, self._vault.waiting_since + self._report_seconds)
+        if self._result_writer.waiting_since is not None:
+            due = min(due, self._result_writer.waiting_since + self._report_seconds)
         if self._troubles:
             return RETRY_SECONDS
         return 0.0 if self._unopened else due - self._host.now()
@@ -155,8 +160,8 @@ class SlaveLoop:
             if flag and flag.incarnation == self.who.number and flag.says != QUIT:
                 self._flag.write(Flag(QUIT, self.who.number, self._claimed))
         for number in self._ticket_names:
-            self._vault.discard(number)
-        self._vault.close_packs(set())
+            self._result_writer.discard(number)
+        self._result_writer.close_packs(set())
         for file in (self._flag, self._heartbeat, self._report):
             file.close()
 
@@ -164,18 +169,18 @@ class SlaveLoop:
     def _wants_work(self) -> bool:
         if self.ending or self._resting or self._unopened:
             return False
-        return self._bench.wants_work
+        return self._task_queue.wants_work
 
     @property
     def _holds_work(self) -> bool:
-        unstored = self._vault.waiting_since is not None
-        return bool(self._bench.assignments or self._unopened) or unstored
+        unstored = self._result_writer.waiting_since is not None
+        return bool(self._task_queue.assignments or self._unopened) or unstored
 
     @property
     def _presence(self) -> Presence:
         if not self.ending:
             return "serving"
-        return "leaving" if self._bench.is_busy or self._unopened else "left"
+        return "leaving" if self._task_queue.is_busy or self._unopened else "left"
 
     @property
     def _report_seconds(self) -> float:
@@ -197,7 +202,7 @@ class SlaveLoop:
         if settings.deadline is not None and now > settings.deadline - WALL_TIME_MARGIN_SECONDS:
             self.abort("wall time")
         is_late = settings.deadline is not None and now > settings.deadline - NO_HOLD_SECONDS
-        self._bench.may_hold = not (is_late or self.ending)
+        self._task_queue.may_hold = not (is_late or self.ending)
         limit = settings.idle_timeout_seconds
         if self._holds_work:
             self._last_work = now
@@ -205,14 +210,14 @@ class SlaveLoop:
             self.leave("idle")
 
     def _start_tasks(self, now: float) -> None:
-        bench = self._bench
+        task_queue = self._task_queue
         if self._aborted:
-            bench.abandon(now, wall_time=self.ending == "wall time")
+            task_queue.abandon(now, wall_time=self.ending == "wall time")
         elif self.ending or self._resting:
-            for assignment in bench.assignments.values():
-                bench.withdraw(assignment)
+            for assignment in task_queue.assignments.values():
+                task_queue.withdraw(assignment)
         else:
-            bench.dispatch(now)
+            task_queue.dispatch(now)
 
     def _tend_flag(self, now: float) -> None:
         self._next_look = now + self._host.jitter(IDLE_POLL_SECONDS)
@@ -237,7 +242,7 @@ class SlaveLoop:
                 self._flag.write(ready)
                 self._last_activity = now
             self._said_ready = True
-        if self._wants_work or self._bench.has_idle_core:
+        if self._wants_work or self._task_queue.has_idle_core:
             quiet = now - self._last_activity
             pause = poll_interval(self._farm, quiet, IDLE_POLL_SECONDS, OWN_MASTER)
             if pause < IDLE_POLL_SECONDS:
@@ -256,10 +261,10 @@ class SlaveLoop:
         self._claimed, self._said_ready, self._last_activity = ticket.number, False, now
         self._ticket_names[ticket.number] = flag.says
         for number, tasks in ticket.stop:
-            self._bench.stop(number, tasks)
-        for assignment in self._bench.assignments.values():
+            self._task_queue.stop(number, tasks)
+        for assignment in self._task_queue.assignments.values():
             if assignment.work.job in ticket.recall:
-                self._bench.withdraw(assignment)
+                self._task_queue.withdraw(assignment)
         if ticket.work:
             self._unopened.append(
                 assignment_for(self._farm, self.who.key, ticket.number, ticket.work)
@@ -270,43 +275,45 @@ class SlaveLoop:
         while self._unopened:
             assignment = self._unopened[0]
             try:
-                in_use = {each.work.token for each in self._bench.assignments.values()}
-                self._vault.open_pack(assignment, in_use)
+                in_use = {each.work.token for each in self._task_queue.assignments.values()}
+                self._result_writer.open_pack(assignment, in_use)
                 assignment.load(read_items(self._store, assignment.work))
-                self._bench.add(assignment)
+                self._task_queue.add(assignment)
                 if len(assignment.items) < ranges.count(assignment.work.tasks):
                     lost = set(ranges.each(assignment.work.tasks)) - assignment.items.keys()
-                    self._vault.add(assignment, assignment.failing(sorted(lost), INPUT_LOST), now)
+                    self._result_writer.add(
+                        assignment, assignment.failing(sorted(lost), INPUT_LOST), now
+                    )
             except OSError as error:
                 if self._farm.will_pass(error):
                     raise
                 unable = f"cannot use {error.filename}: {error.strerror}"
                 returned = Returned(assignment.number, assignment.work.tasks, unable=unable)
-                self._bench.returned.append(returned)
+                self._task_queue.returned.append(returned)
             self._unopened.pop(0)
 
     def _report_results(self, now: float) -> None:
-        vault = self._vault
+        result_writer = self._result_writer
         self._stop_tasks_whose_output_is_lost(now)
-        vault.write_spills(now, everything=False)
-        since = vault.waiting_since
-        pressing = vault.is_heavy or self._bench.has_idle_core or bool(self.ending)
+        result_writer.write_spills(now, everything=False)
+        since = result_writer.waiting_since
+        pressing = result_writer.is_heavy or self._task_queue.has_idle_core or bool(self.ending)
         due = since is not None and (pressing or now - since >= self._report_seconds)
-        self._send_report(with_results=due or bool(self._bench.returned))
+        self._send_report(with_results=due or bool(self._task_queue.returned))
 
     def _stop_tasks_whose_output_is_lost(self, now: float) -> None:
-        for ticket, task, reason in self._vault.lost_outputs():
-            assignment = self._bench.assignments.get(ticket)
+        for ticket, task, reason in self._result_writer.lost_outputs():
+            assignment = self._task_queue.assignments.get(ticket)
             if assignment and task in assignment.items:
-                self._bench.stop(ticket, [(task, task + 1)])
-                self._vault.fail(assignment, task, reason, now)
+                self._task_queue.stop(ticket, [(task, task + 1)])
+                self._result_writer.fail(assignment, task, reason, now)
 
     def _send_report(self, *, with_results: bool = True) -> None:
         presence = self._presence
         is_due = with_results or presence == "left"
-        posted, finished = self._vault.store(self._host.now()) if is_due else ([], [])
-        returned, self._bench.returned = self._bench.returned, []
-        hungry = self._bench.hungry if self._wants_work else []
+        posted, finished = self._result_writer.store(self._host.now()) if is_due else ([], [])
+        returned, self._task_queue.returned = self._task_queue.returned, []
+        hungry = self._task_queue.hungry if self._wants_work else []
         is_news = self._reported != (self._claimed, presence) or hungry != self._hungry
         if posted or finished or returned or is_news:
             report = Report(self._claimed, presence, posted, finished, returned, hungry)
@@ -316,10 +323,10 @@ class SlaveLoop:
         self._report.flush(durable=False)  # The ledger is what makes a result last.
 
     def _retire_tickets(self) -> None:
-        self._bench.retire_finished()
-        held = {*self._bench.assignments, *(each.number for each in self._unopened)}
+        self._task_queue.retire_finished()
+        held = {*self._task_queue.assignments, *(each.number for each in self._unopened)}
         for number in self._ticket_names.keys() - held:
-            self._vault.discard(number)
+            self._result_writer.discard(number)
             slaves.discard_ticket(self._farm, self._ticket_names.pop(number))
 
     def _beat(self, now: float) -> None:
@@ -330,7 +337,7 @@ class SlaveLoop:
         beat = SlaveBeat(
             self._beats,
             self._profile,
-            self._bench.running(now),
+            self._task_queue.running(now),
             trouble=next(iter(self._troubles.values()), ""),
             seconds_left=deadline and round(deadline - WALL_TIME_MARGIN_SECONDS - now),
             resting=self._resting,
@@ -339,7 +346,7 @@ class SlaveLoop:
         self._heartbeat.write(beat)
 
     def _tidy(self, now: float) -> None:
-        self._vault.write_spills(now, everything=True)  # For `show --follow`.
+        self._result_writer.write_spills(now, everything=True)  # For `show --follow`.
         if not self._holds_work and now - self._last_work > slaves.BEAT_SECONDS:
-            self._vault.close_packs(set())
+            self._result_writer.close_packs(set())
             self._store.batch.cache_clear()

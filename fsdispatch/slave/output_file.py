@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from fsdispatch.share.disk import FULL, Writer, reserved_bytes
-from fsdispatch.share.farm import Farm
+from fsdispatch.share.farm import FarmFolder
 from fsdispatch.system.limits import limit_behind
 
 LARGE_BYTES = 1 << 20  # Less than this is never blamed for a full disk, and may use its reserve.
@@ -19,8 +19,8 @@ PATIENCE_SECONDS = 2.0  # For a stream that has taken half of the lost room.
 
 
 class OutputFile:
-    def __init__(self, farm: Farm, create: Callable[[], Writer]) -> None:
-        self.check = farm.seal.running_check()
+    def __init__(self, farm: FarmFolder, create: Callable[[], Writer]) -> None:
+        self.check = farm.checksum.running_check()
         self.unsynced = bytearray()  # Kept until synced: a full share may say so only then.
         self.ended = False
         self.error = ""  # Why the output is lost, which fails its task.

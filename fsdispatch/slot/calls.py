@@ -15,20 +15,20 @@ import time
 from msgspec import Struct
 
 from fsdispatch.core.messages import Detail, Effect
+from fsdispatch.slot.chunk_run import ChunkRun, Interrupted, describe_exit
 from fsdispatch.slot.protocol import Chunk
-from fsdispatch.slot.runner import Resident, Runner, allow_for_shutdown
-from fsdispatch.slot.starting import CannotStart
-from fsdispatch.slot.turn import Interrupted, Turn, describe_exit
+from fsdispatch.slot.runner import Runner, WorkerProcess, allow_for_shutdown
+from fsdispatch.slot.spawn import CannotStart
 
-WORKER_MODULE = "fsdispatch.api.worker"
-SLATE_BYTES = 1 << 20
-BRAKE, USED = 0, 1  # Indexes of the slate's first two 64-bit words.
+WORKER_MODULE = "fsdispatch.calls.worker"
+RESULT_BUFFER_BYTES = 1 << 20
+STOP_FLAG, USED = 0, 1  # Indexes of the slate's first two 64-bit words.
 FIRST_ENTRY = 16
 ENTRY = struct.Struct("<d?I")  # Seconds, whether a pickled `Eventful` follows or a value, length.
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
-class Eventful(Struct):
+class CallResult(Struct):
     """The result of a call that did more than return a value."""
 
     value: bytes
@@ -38,123 +38,125 @@ class Eventful(Struct):
     delivered: dict[str, bytes] = {}
 
 
-class Leg(Struct):
+class RunRequest(Struct):
     """Run a chunk from `start` on, until it ends, the brake is on, or a call needs attention."""
 
     start: int
     chunk: Chunk | None  # None if the worker has it already.
 
 
-class LegEnd(Struct):
+class RunReply(Struct):
     seconds: float = 0.0
-    last: Eventful | None = None  # A call that printed, posted, or did not fit on the slate.
+    last: CallResult | None = None  # A call that printed, posted, or did not fit on the slate.
     refusal: str = ""
 
 
-def open_slate(path: str) -> mmap.mmap:
+def open_result_buffer(path: str) -> mmap.mmap:
     with open(path, "a+b") as file:
         if not file.tell():
-            file.write(bytes(SLATE_BYTES))  # Real blocks: a full disk must not become SIGBUS.
+            file.write(
+                bytes(RESULT_BUFFER_BYTES)
+            )  # Real blocks: a full disk must not become SIGBUS.
             file.flush()
-        return mmap.mmap(file.fileno(), SLATE_BYTES)
+        return mmap.mmap(file.fileno(), RESULT_BUFFER_BYTES)
 
 
 class CallRunner(Runner):
-    _worker: Resident | None = None
-    _slate: mmap.mmap | None = None
+    _worker: WorkerProcess | None = None
+    _result_buffer: mmap.mmap | None = None
     _has_chunk: Chunk | None = None
     _read = FIRST_ENTRY
 
-    def run(self, turn: Turn) -> None:
-        self.setup = turn.setup
+    def run(self, run: ChunkRun) -> None:
+        self.setup = run.setup
         if self.setup.spec.python != PYTHON:
             raise CannotStart(
                 f"the call was made with Python {self.setup.spec.python}, and this slave runs "
                 f"{PYTHON}. Start the slave with the same version"
             )
-        path = os.path.join(self.workplace.scratch, "slate")
-        slate = self._slate = self._slate or open_slate(path)
+        path = os.path.join(self.slot_context.scratch, "slate")
+        result_buffer = self._result_buffer = self._result_buffer or open_result_buffer(path)
         if self._worker and self._worker.child.poll() is not None:
             self.close()
-        worker = self._worker = self._worker or Resident(self, WORKER_MODULE, path)
-        words = memoryview(slate).cast("q")
-        words[BRAKE], words[USED] = turn.limit == turn.position + 1, FIRST_ENTRY
+        worker = self._worker = self._worker or WorkerProcess(self, WORKER_MODULE, path)
+        words = memoryview(result_buffer).cast("q")
+        words[STOP_FLAG], words[USED] = run.limit == run.position + 1, FIRST_ENTRY
         self._read = FIRST_ENTRY
 
         def catch_up() -> None:
-            words[BRAKE] = 1
+            words[STOP_FLAG] = 1
             time.sleep(0.0002)  # A worker that missed the brake has by now shown where it is.
-            self._harvest(turn, slate, words[USED])
+            self._harvest(run, result_buffer, words[USED])
 
-        turn.catch_up = catch_up
+        run.catch_up = catch_up
         try:
-            reply = self._run_leg(turn, worker)
-            self._harvest(turn, slate, words[USED])
-            self._conclude(turn, worker, reply)
+            reply = self._request_run(run, worker)
+            self._harvest(run, result_buffer, words[USED])
+            self._conclude(run, worker, reply)
         except Interrupted:
-            self._kill(turn)
+            self._kill(run)
             raise
         finally:
-            turn.catch_up = None
+            run.catch_up = None
 
     def close(self) -> None:
         self._kill(None)
 
-    def _kill(self, turn: Turn | None) -> None:
+    def _kill(self, run: ChunkRun | None) -> None:
         worker, self._worker = self._worker, None
         self._has_chunk = None
         if worker:
-            worker.kill(turn)
+            worker.kill(run)
 
-    def _run_leg(self, turn: Turn, worker: Resident) -> object:
-        chunk = None if self._has_chunk is turn.chunk else turn.chunk
-        self._has_chunk = turn.chunk
+    def _request_run(self, run: ChunkRun, worker: WorkerProcess) -> object:
+        chunk = None if self._has_chunk is run.chunk else run.chunk
+        self._has_chunk = run.chunk
         try:
-            worker.channel.send(Leg(turn.position, chunk))
+            worker.channel.send(RunRequest(run.position, chunk))
         except BrokenPipeError:
             return None
-        return worker.await_reply(turn)
+        return worker.await_reply(run)
 
-    def _conclude(self, turn: Turn, worker: Resident, reply: object) -> None:
-        if not isinstance(reply, LegEnd):
+    def _conclude(self, run: ChunkRun, worker: WorkerProcess, reply: object) -> None:
+        if not isinstance(reply, RunReply):
             exit_code = worker.child.poll() or 0
-            self._kill(turn)
-            if turn.has_more:
-                allow_for_shutdown(turn, exit_code)
-                why = describe_exit(exit_code, turn.last_error_line)
-                turn.finish(exit_code or None, f"its Python process died ({why})")
+            self._kill(run)
+            if run.has_more:
+                allow_for_shutdown(run, exit_code)
+                why = describe_exit(exit_code, run.last_error_line)
+                run.finish(exit_code or None, f"its Python process died ({why})")
         elif reply.refusal:
             raise CannotStart(reply.refusal)
         elif reply.last:
-            worker.outputs.drain(turn)
-            self._record(turn, reply.seconds, reply.last)
+            worker.outputs.drain(run)
+            self._record(run, reply.seconds, reply.last)
 
-    def _harvest(self, turn: Turn, slate: mmap.mmap, used: int) -> None:
-        offset, unpack, items = self._read, ENTRY.unpack_from, turn.chunk.items
+    def _harvest(self, run: ChunkRun, result_buffer: mmap.mmap, used: int) -> None:
+        offset, unpack, items = self._read, ENTRY.unpack_from, run.chunk.items
         first = True
         while offset < used:
-            seconds, eventful, length = unpack(slate, offset)
+            seconds, has_details, length = unpack(result_buffer, offset)
             offset += ENTRY.size + length
-            payload = slate[offset - length : offset]
-            if eventful or first:  # The first may have output from compiled code to go with it.
+            payload = result_buffer[offset - length : offset]
+            if has_details or first:  # The first may have output from compiled code to go with it.
                 self._record(
-                    turn, seconds, pickle.loads(payload) if eventful else Eventful(payload)
+                    run, seconds, pickle.loads(payload) if has_details else CallResult(payload)
                 )
                 first = False
                 continue
-            results = turn.update.results
-            results.tasks.append(items[turn.position][0])
+            results = run.update.results
+            results.tasks.append(items[run.position][0])
             results.seconds.append(seconds)
             results.stdout.append(b"")
             results.values.append(payload)
-            turn.position += 1
+            run.position += 1
         self._read = offset
 
     @staticmethod
-    def _record(turn: Turn, seconds: float, result: Eventful) -> None:
-        task = turn.task
-        turn.finish(1 if result.reason else 0, result.reason, seconds=seconds, value=result.value)
-        update = turn.update
+    def _record(run: ChunkRun, seconds: float, result: CallResult) -> None:
+        task = run.task
+        run.finish(1 if result.reason else 0, result.reason, seconds=seconds, value=result.value)
+        update = run.update
         if result.delivered:
             update.results.details.setdefault(task, Detail()).delivered = result.delivered
         if result.effect:

@@ -3,38 +3,38 @@
 import os
 import time
 
-from fsdispatch.actions.programs import verify_programs
-from fsdispatch.actions.shell import Invocation, line_invocation
-from fsdispatch.actions.stamps import files_stamp
+from fsdispatch.commands.programs import verify_programs
+from fsdispatch.commands.shell import Invocation, line_invocation
+from fsdispatch.commands.stamps import files_stamp
 from fsdispatch.errors import FarmError
+from fsdispatch.slot.chunk_run import ChunkRun, Interrupted
 from fsdispatch.slot.protocol import Setup
 from fsdispatch.slot.runner import (
     EXIT_POLL_SECONDS,
     Outputs,
     Runner,
-    Workplace,
+    SlotContext,
     allow_for_shutdown,
     task_variables,
 )
-from fsdispatch.slot.starting import CannotStart, start_program
-from fsdispatch.slot.turn import Interrupted, Turn
+from fsdispatch.slot.spawn import CannotStart, start_program
 from fsdispatch.system.processes import Child
 
 CANNOT_EXECUTE = 126
 
 
 class ProcessRunner(Runner):
-    def __init__(self, workplace: Workplace, setup: Setup, gpus: tuple[str, ...]) -> None:
-        super().__init__(workplace, setup, gpus)
+    def __init__(self, slot_context: SlotContext, setup: Setup, gpus: tuple[str, ...]) -> None:
+        super().__init__(slot_context, setup, gpus)
         self._outputs = Outputs()
 
     def close(self) -> None:
         self._outputs.close()
 
-    def execute(self, turn: Turn, invocation: Invocation) -> int:
+    def execute(self, run: ChunkRun, invocation: Invocation) -> int:
         """Run one process, and all that it starts, to the end. Raises Interrupted."""
-        outputs, residents = self._outputs, self.workplace.residents
-        child = self._start(turn, invocation)
+        outputs, residents = self._outputs, self.slot_context.residents
+        child = self._start(run, invocation)
         if child is None:
             return CANNOT_EXECUTE
         try:
@@ -43,42 +43,42 @@ class ProcessRunner(Runner):
             while exit_code is None:
                 pause = None
                 if child.exit_fd is None:
-                    pause = max(EXIT_POLL_SECONDS / 2, (time.monotonic() - turn.started) / 20)
-                outputs.pump(turn, turn.wait(fds, pause))
+                    pause = max(EXIT_POLL_SECONDS / 2, (time.monotonic() - run.started) / 20)
+                outputs.pump(run, run.wait(fds, pause))
                 exit_code = child.poll()
-            outputs.await_background(turn, child, residents)
-            allow_for_shutdown(turn, exit_code)
+            outputs.await_background(run, child, residents)
+            allow_for_shutdown(run, exit_code)
             return exit_code
         except Interrupted:
             child.kill(residents)
             raise
         finally:
-            outputs.drain(turn)
+            outputs.drain(run)
 
-    def _start(self, turn: Turn, invocation: Invocation) -> Child | None:
+    def _start(self, run: ChunkRun, invocation: Invocation) -> Child | None:
         argv = invocation.argv
         if invocation.program and invocation.program != argv[0]:
             self.find_program(invocation.program)
         program = self.find_program(argv[0])
         env = self.env
-        env.update(task_variables(self.setup, turn.task, turn.chunk.earlier))
+        env.update(task_variables(self.setup, run.task, run.chunk.earlier))
         if invocation.env:
             env = {**env, **invocation.env}
         try:
             return start_program(program, argv, env, (None, *self._outputs.writers))
         except ValueError as error:
-            turn.output("err", os.fsencode(f"cannot start {argv[0][:80]}: {error}\n"))
+            run.output("err", os.fsencode(f"cannot start {argv[0][:80]}: {error}\n"))
             return None
 
 
 class CommandRunner(ProcessRunner):
-    def __init__(self, workplace: Workplace, setup: Setup, gpus: tuple[str, ...]) -> None:
-        super().__init__(workplace, setup, gpus)
+    def __init__(self, slot_context: SlotContext, setup: Setup, gpus: tuple[str, ...]) -> None:
+        super().__init__(slot_context, setup, gpus)
         spec = setup.spec
         self._template = None
         if spec.action == "command":
-            from fsdispatch.actions.placeholders import Columns
-            from fsdispatch.actions.template import Template
+            from fsdispatch.commands.placeholders import Columns
+            from fsdispatch.commands.template import Template
 
             try:
                 self._template = Template(spec.command, Columns(spec.columns, spec.width))
@@ -86,16 +86,16 @@ class CommandRunner(ProcessRunner):
                 self.close()
                 raise CannotStart(str(error)) from None
 
-    def run(self, turn: Turn) -> None:
+    def run(self, run: ChunkRun) -> None:
         self.enter(self.setup.cwd)
-        while turn.has_more:
-            _, raw, number, files, programs = turn.chunk.items[turn.position]
+        while run.has_more:
+            _, raw, number, files, programs = run.chunk.items[run.position]
             values = self.values_of(raw)
             if self._template:
-                invocation = self._template.fill(values, number, self.workplace.slot)
+                invocation = self._template.fill(values, number, self.slot_context.slot)
             else:
                 invocation = line_invocation(" ".join(values))
             if self.setup.key_file:
                 verify_programs(programs)
-            exit_code = self.execute(turn, invocation)
-            turn.finish(exit_code, seen=files_stamp(values) if files else "")
+            exit_code = self.execute(run, invocation)
+            run.finish(exit_code, seen=files_stamp(values) if files else "")

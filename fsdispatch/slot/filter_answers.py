@@ -21,10 +21,10 @@ from contextlib import contextmanager
 from math import inf
 from typing import NamedTuple
 
-from fsdispatch.slot.filter_program import FilterProgram, Plumbing, Printed
+from fsdispatch.slot.chunk_run import TIMED_OUT, ChunkRun, Interrupted, describe_exit
+from fsdispatch.slot.filter_program import BufferingMode, FilterProgram, Printed
 from fsdispatch.slot.runner import allow_for_shutdown
-from fsdispatch.slot.starting import CannotStart
-from fsdispatch.slot.turn import TIMED_OUT, Interrupted, Turn, describe_exit
+from fsdispatch.slot.spawn import CannotStart
 from fsdispatch.system.line_streams import fits_terminal
 
 PATIENCE_SECONDS = 10.0  # For an answer from a program that seems idle, but may not be.
@@ -63,13 +63,13 @@ class _EmptyRun(NamedTuple):
 class Answers:
     """The methods that take a turn raise Interrupted only if its task is cancelled."""
 
-    def __init__(self, start: Callable[[Turn, Plumbing], FilterProgram]) -> None:
+    def __init__(self, start: Callable[[ChunkRun, BufferingMode], FilterProgram]) -> None:
         self.program: FilterProgram | None = None
         self.unproven: list[Line] = []  # What the program has been given since the last proof.
         self.end_seconds = 0.0  # How long it last took to exit.
         self._start = start
         self._doubted: list[list[Line]] = []  # Groups to run again, the next one last.
-        self._plumbing = Plumbing.PIPES
+        self._buffering = BufferingMode.PIPES
         self._patience = PATIENCE_SECONDS
         self._longest_seconds = 0.0  # That any line has taken, with the start before it.
         self._shows_rest = True
@@ -79,29 +79,29 @@ class Answers:
         self._lone_surpluses = 0
         self._fails_always = ""  # The reason, once it is plain that every line would fail.
 
-    def ask(self, turn: Turn, line: Line) -> None:
+    def ask(self, run: ChunkRun, line: Line) -> None:
         """Afterwards the line is decided, or else it is the last of `unproven`."""
-        while not self._give(turn, line):
-            self._run_doubted(turn)
-            turn.started = time.monotonic()
-        self._run_doubted(turn)
+        while not self._give(run, line):
+            self._run_doubted(run)
+            run.started = time.monotonic()
+        self._run_doubted(run)
 
-    def take_over(self, turn: Turn, line: Line) -> None:
+    def take_over(self, run: ChunkRun, line: Line) -> None:
         """Like `ask`, for a line that the program was given while it was at rest."""
         assert self.program
         self.program.printed, self.program.errors = line.answer, b""
         self.unproven.append(line)
         try:
-            self._await_answer(turn, self.program, line)
+            self._await_answer(run, self.program, line)
         except Interrupted as interruption:
-            self._time_out(turn, interruption)
-        self._run_doubted(turn)
+            self._time_out(run, interruption)
+        self._run_doubted(run)
 
-    def prove(self, turn: Turn) -> None:
+    def prove(self, run: ChunkRun) -> None:
         """Decide every line."""
-        with turn.muted():
-            self._end_group(turn)
-        self._run_doubted(turn)
+        with run.muted():
+            self._end_group(run)
+        self._run_doubted(run)
 
     def forget(self) -> None:
         self._kill()
@@ -112,56 +112,56 @@ class Answers:
         if program:
             program.kill()
 
-    def _run_doubted(self, turn: Turn) -> None:
+    def _run_doubted(self, run: ChunkRun) -> None:
         while self._doubted:
-            with turn.muted():
+            with run.muted():
                 group = self._doubted.pop()
                 for position, line in enumerate(group):
-                    turn.started = time.monotonic()
+                    run.started = time.monotonic()
                     depth = len(self._doubted)
-                    rest = position + self._give(turn, line)
+                    rest = position + self._give(run, line)
                     if rest == position or len(self._doubted) > depth:
                         self._doubted[depth:depth] = filter(None, [group[rest:]])
                         break
-                self._end_group(turn)
-            turn.started = time.monotonic()
+                self._end_group(run)
+            run.started = time.monotonic()
 
-    def _end_group(self, turn: Turn) -> None:
+    def _end_group(self, run: ChunkRun) -> None:
         if self.program and self.unproven:
-            turn.started = time.monotonic()
+            run.started = time.monotonic()
             try:
-                self._end_input(turn, self.program)
+                self._end_input(run, self.program)
             except Interrupted as interruption:
-                self._time_out(turn, interruption)
+                self._time_out(run, interruption)
 
-    def _give(self, turn: Turn, line: Line) -> bool:
+    def _give(self, run: ChunkRun, line: Line) -> bool:
         """False if the program ended or went wrong over earlier lines, and never got this one."""
         if self._fails_always:
             line.fail(self._fails_always)
             return True
         line.answer = Printed()
         try:
-            if not self._prepare(turn, line):
+            if not self._prepare(run, line):
                 return False
             assert self.program
-            self._await_answer(turn, self.program, line)
+            self._await_answer(run, self.program, line)
         except Interrupted as interruption:
-            self._time_out(turn, interruption)
+            self._time_out(run, interruption)
         return line.is_decided or self._holds(line)
 
     def _holds(self, line: Line) -> bool:
         return any(group[-1] is line for group in (self.unproven, *self._doubted) if group)
 
-    def _prepare(self, turn: Turn, line: Line) -> bool:
+    def _prepare(self, run: ChunkRun, line: Line) -> bool:
         """Give the line, unless the program turns out not to be ready for it."""
-        plumbing, program = self._plumbing, self.program
-        if plumbing is Plumbing.TERMINAL_BOTH and not fits_terminal(line.text + b"\n"):
-            plumbing = Plumbing.ONE_LINE
+        buffering, program = self._buffering, self.program
+        if buffering is BufferingMode.TERMINAL_BOTH and not fits_terminal(line.text + b"\n"):
+            buffering = BufferingMode.ONE_LINE
         if program is None:
-            self._begin(turn, line, plumbing)
+            self._begin(run, line, buffering)
             return True
-        program.collect(turn)
-        is_ready = program.child.poll() is None and program.plumbing is plumbing
+        program.collect(run)
+        is_ready = program.child.poll() is None and program.buffering is buffering
         if not self.unproven:  # It was at rest.
             if not is_ready or program.printed.size:
                 self._kill()
@@ -169,32 +169,32 @@ class Answers:
             program.give(line.text + b"\n")
         else:
             if not is_ready or program.printed.surplus:
-                self._end_input(turn, program)
+                self._end_input(run, program)
                 return False
             program.printed = line.answer
             program.give(line.text)
-            program.await_reading(turn)
+            program.await_reading(run)
             if line.answer.newlines or program.child.exit_code is not None:
                 program.printed = self.unproven[-1].answer
                 if line.answer.size:
                     program.printed.add(next(line.answer.pieces()))
-                self._judge(turn, program)
+                self._judge(run, program)
                 return False
             program.give(b"\n")
         program.printed, program.errors = line.answer, b""
         self.unproven.append(line)
         return True
 
-    def _begin(self, turn: Turn, line: Line, plumbing: Plumbing) -> None:
-        program = self.program = self._start(turn, plumbing)
+    def _begin(self, run: ChunkRun, line: Line, buffering: BufferingMode) -> None:
+        program = self.program = self._start(run, buffering)
         self.unproven.append(line)
         unsent = line.text + b"\n"
-        if plumbing is not Plumbing.ONE_LINE:
+        if buffering is not BufferingMode.ONE_LINE:
             if self._shows_rest:
-                program.await_rest(turn)
+                program.await_rest(run)
             if not program.is_at_rest:
                 program.give(line.text)
-                program.await_reading(turn)
+                program.await_reading(run)
                 unsent = b"\n"
             # Less than a line may be the start of an answer, as from `cat`.
             if program.printed.newlines or program.is_at_rest:
@@ -203,18 +203,18 @@ class Answers:
         line.answer = program.printed
         program.give(unsent)
 
-    def _await_answer(self, turn: Turn, program: FilterProgram, line: Line) -> None:
-        if program.plumbing is not Plumbing.ONE_LINE and not line.was_unanswered:
-            program.await_answer(turn, self._patience, may_rest=self._shows_rest)
-        line.seconds = time.monotonic() - turn.started
+    def _await_answer(self, run: ChunkRun, program: FilterProgram, line: Line) -> None:
+        if program.buffering is not BufferingMode.ONE_LINE and not line.was_unanswered:
+            program.await_answer(run, self._patience, may_rest=self._shows_rest)
+        line.seconds = time.monotonic() - run.started
         if not line.answer.newlines:
-            return self._end_input(turn, program)
+            return self._end_input(run, program)
         if self._shows_rest:
             with _unless_timed_out():
-                program.await_rest(turn)
+                program.await_rest(run)
             self._shows_rest = program.is_at_rest or program.child.exit_code is not None
         if program.child.exit_code is not None or (line.answer.surplus and not program.is_at_rest):
-            return self._judge(turn, program)
+            return self._judge(run, program)
         if program.is_at_rest:
             self.unproven = []
             self._accept(program, [line])
@@ -223,35 +223,37 @@ class Answers:
                 self._kill()
         return None
 
-    def _end_input(self, turn: Turn, program: FilterProgram) -> None:
+    def _end_input(self, run: ChunkRun, program: FilterProgram) -> None:
         line, was_at_rest, began = self.unproven[-1], program.is_at_rest, time.monotonic()
         if line.answer.surplus or program.child.poll() is not None:
-            program.collect(turn)
-            return self._judge(turn, program)
+            program.collect(run)
+            return self._judge(run, program)
         if line.answer.newlines:
-            self._await_exit(turn, program)
+            self._await_exit(run, program)
             self.end_seconds = time.monotonic() - began
-            return self._judge(turn, program)
-        program.await_end(turn, inf)
-        line.seconds = time.monotonic() - turn.started
+            return self._judge(run, program)
+        program.await_end(run, inf)
+        line.seconds = time.monotonic() - run.started
         if line.answer.size and not (line.answer.surplus or line.was_unanswered):
             is_late = time.monotonic() - began > FLUSH_SECONDS
             if not was_at_rest and (is_late or self.unproven[1:]):  # It was only slow.
                 self._patience = max(self._patience, 4 * line.seconds)
-            elif program.plumbing is not Plumbing.ONE_LINE and not program.has_answered:
-                self._plumbing = program.plumbing.surer
-        return self._judge(turn, program, answered_at_end=True)
+            elif program.buffering is not BufferingMode.ONE_LINE and not program.has_answered:
+                self._buffering = program.buffering.surer
+        return self._judge(run, program, answered_at_end=True)
 
-    def _await_exit(self, turn: Turn, program: FilterProgram) -> None:
+    def _await_exit(self, run: ChunkRun, program: FilterProgram) -> None:
         """Some filters never exit, so one is waited for without end only if it is known to."""
         if self._empty_run and self._empty_run.ending[0] is not None:
-            program.await_end(turn, inf)
+            program.await_end(run, inf)
         else:
             longest = max(line.seconds for line in self.unproven)
             with _unless_timed_out():
-                program.await_end(turn, max(EXIT_SECONDS, 2 * longest))
+                program.await_end(run, max(EXIT_SECONDS, 2 * longest))
 
-    def _judge(self, turn: Turn, program: FilterProgram, *, answered_at_end: bool = False) -> None:
+    def _judge(
+        self, run: ChunkRun, program: FilterProgram, *, answered_at_end: bool = False
+    ) -> None:
         """The program will print no more that counts. Accept, fail or doubt the unproven lines."""
         lines, ending, was_ended = self.unproven, program.ending, program.stdin.has_ended
         line, exit_code = lines[-1], ending[0]
@@ -260,10 +262,10 @@ class Answers:
         self._longest_seconds = max(self._longest_seconds, *(each.seconds for each in lines))
         if exit_code in _NOT_STARTED and not (program.has_answered or answer.size or lines[1:]):
             raise CannotStart(f"cannot start the filter: {ending[1]}")
-        allow_for_shutdown(turn, exit_code or 0)
+        allow_for_shutdown(run, exit_code or 0)
         self.unproven = []
         banner = program.banner
-        if banner.size and not (self._shows_rest or self._run_empty(turn).printed.size):
+        if banner.size and not (self._shows_rest or self._run_empty(run).printed.size):
             # It came after the start of the first line, and so may be an answer to that.
             lines[0].fail(_banner_reason(banner))
             return self._doubted.extend(filter(None, [lines[1:]]))
@@ -271,7 +273,7 @@ class Answers:
             reason = _surplus_reason(answer)
             self._lone_surpluses += len(lines) == 1
             if self._lone_surpluses == _HOPELESS_AFTER and not self._has_accepted:
-                self._fails_always = self._unasked_output(turn, program)
+                self._fails_always = self._unasked_output(run, program)
         elif not answer.size:
             if exit_code == 0:  # Each of the others had a line before this one was given.
                 self._accept(program, lines[:-1])
@@ -281,13 +283,13 @@ class Answers:
             reason = f"the filter printed no answer{f' ({how})' * bool(exit_code)}. {_RULE}"
             if not was_ended:
                 reason = f"the filter ended without an answer ({how})"
-        elif exit_code != 0 and not (was_ended and self._is_usual(turn, ending)):
+        elif exit_code != 0 and not (was_ended and self._is_usual(run, ending)):
             reason = f"the filter died after printing {answer.excerpt} ({how})"
             if exit_code is None:  # It is now known to exit, so it will be given longer.
                 return self._doubted.append(lines)
-        elif not (answered_at_end and (reason := self._unasked_output(turn, program))):
+        elif not (answered_at_end and (reason := self._unasked_output(run, program))):
             return self._accept(program, lines)
-        return self._blame(turn, lines, reason, exit_code or None, is_last_suspect=not was_ended)
+        return self._blame(run, lines, reason, exit_code or None, is_last_suspect=not was_ended)
 
     def _accept(self, program: FilterProgram, lines: list[Line]) -> None:
         for line in lines:
@@ -300,7 +302,7 @@ class Answers:
 
     def _blame(
         self,
-        turn: Turn,
+        run: ChunkRun,
         lines: list[Line],
         reason: str,
         exit_code: int | None,
@@ -310,42 +312,42 @@ class Answers:
         if len(lines) == 1:
             return lines[0].fail(reason, exit_code)
         # If the first guess was wrong, halving keeps the number of starts small.
-        cut = -1 if is_last_suspect and not turn.is_muted else len(lines) // 2
+        cut = -1 if is_last_suspect and not run.is_muted else len(lines) // 2
         return self._doubted.extend((lines[cut:], lines[:cut]))
 
-    def _time_out(self, turn: Turn, interruption: Interrupted) -> None:
+    def _time_out(self, run: ChunkRun, interruption: Interrupted) -> None:
         if self.program:
-            self.program.collect(turn)
+            self.program.collect(run)
         if not interruption.timed_out:
             raise interruption
         self._kill()
         lines, self.unproven = self.unproven, []
-        lines[-1].seconds = time.monotonic() - turn.started
-        self._blame(turn, lines, turn.timeout_reason, TIMED_OUT, is_last_suspect=True)
-        turn.started = time.monotonic()
+        lines[-1].seconds = time.monotonic() - run.started
+        self._blame(run, lines, run.timeout_reason, TIMED_OUT, is_last_suspect=True)
+        run.started = time.monotonic()
 
-    def _is_usual(self, turn: Turn, ending: tuple[int | None, str]) -> bool:
+    def _is_usual(self, run: ChunkRun, ending: tuple[int | None, str]) -> bool:
         """Whether the filter always ends so, as one does that lets EOFError go uncaught."""
-        usual = self._run_empty(turn).ending
+        usual = self._run_empty(run).ending
         return ending == usual or ending[0] is usual[0] is None
 
-    def _unasked_output(self, turn: Turn, program: FilterProgram) -> str:
+    def _unasked_output(self, run: ChunkRun, program: FilterProgram) -> str:
         """A heading or a total is no answer. Returns the reason for failure, if there is one."""
-        printed = self._run_empty(turn).printed
+        printed = self._run_empty(run).printed
         if printed.size and (printed.newlines > program.banner.newlines or not program.banner.size):
             return f"the filter prints {printed.excerpt} even with no input. {_RULE}"
         return ""
 
-    def _run_empty(self, turn: Turn) -> _EmptyRun:
+    def _run_empty(self, run: ChunkRun) -> _EmptyRun:
         if self._empty_run is None:
-            with turn.muted():
-                turn.started = time.monotonic()
-                program = self.program = self._start(turn, Plumbing.ONE_LINE)
+            with run.muted():
+                run.started = time.monotonic()
+                program = self.program = self._start(run, BufferingMode.ONE_LINE)
                 with _unless_timed_out():
-                    program.await_end(turn, self._patience + 2 * self._longest_seconds)
+                    program.await_end(run, self._patience + 2 * self._longest_seconds)
                 self._empty_run = _EmptyRun(program.printed, program.ending)
                 self._kill()
-                turn.started = time.monotonic()
+                run.started = time.monotonic()
         return self._empty_run
 
 

@@ -8,12 +8,12 @@ from enum import IntEnum
 from math import inf
 from typing import IO
 
+from fsdispatch.slot.chunk_run import REASON_CHARACTERS, SPILL_BYTES, ChunkRun, last_line
 from fsdispatch.slot.runner import Runner
-from fsdispatch.slot.turn import REASON_CHARACTERS, SPILL_BYTES, Turn, last_line
 from fsdispatch.system import processes
-from fsdispatch.system.appetite import Look, appetite_of
 from fsdispatch.system.line_streams import HAS_TERMINALS, LineInput, make_terminal, make_waiter
 from fsdispatch.system.processes import Child
+from fsdispatch.system.stdin_probe import Look, stdin_probe_of
 
 # How long to wait for rest, if input would wake the program and if not. To give up costs time
 # only, since the count of its answers is then proven at the end of its input.
@@ -23,7 +23,7 @@ _MEASURE_SECONDS, _IDLE_CPU_SECONDS = 1.0, 0.03  # Timers alone use less CPU in 
 _EAGER_SECONDS = 0.0005  # The shortest pause of poll(2) is longer than this.
 
 
-class Plumbing(IntEnum):
+class BufferingMode(IntEnum):
     """From the plainest to the surest way of getting an answer out of a program's buffers."""
 
     PIPES = 0
@@ -32,8 +32,8 @@ class Plumbing(IntEnum):
     ONE_LINE = 3
 
     @property
-    def surer(self) -> "Plumbing":
-        return Plumbing(self + 1) if HAS_TERMINALS else Plumbing.ONE_LINE
+    def surer(self) -> "BufferingMode":
+        return BufferingMode(self + 1) if HAS_TERMINALS else BufferingMode.ONE_LINE
 
 
 class Printed:
@@ -76,24 +76,26 @@ class Printed:
 class FilterProgram:
     """Each wait also ends if the program does, or if it floods us. Each may raise Interrupted."""
 
-    def __init__(self, runner: Runner, argv: list[str], env: dict[str, str], how: Plumbing) -> None:
-        self.plumbing = how
+    def __init__(
+        self, runner: Runner, argv: list[str], env: dict[str, str], how: BufferingMode
+    ) -> None:
+        self.buffering = how
         self.printed = Printed()  # Where its standard output goes for now.
         self.banner = Printed()  # What it printed before it read anything.
         self.errors = b""  # The end of its standard error.
         self.has_answered = False  # An answer of this run has been accepted.
         self.is_at_rest = False  # It can do nothing more until it gets input.
         self.lost_a_stage = False  # As `a | head -1` does, which would swallow the next line.
-        self._residents = runner.workplace.residents
+        self._residents = runner.slot_context.residents
         self._stages: frozenset[str] | None = None
         self._unsent = memoryview(b"")
-        on_terminal = how in (Plumbing.TERMINAL_OUT, Plumbing.TERMINAL_BOTH)
+        on_terminal = how in (BufferingMode.TERMINAL_OUT, BufferingMode.TERMINAL_BOTH)
         if on_terminal:
             env = {**env, "TERM": "dumb", "NO_COLOR": "1"}
-        self.stdin = LineInput(terminal=how is Plumbing.TERMINAL_BOTH)
+        self.stdin = LineInput(terminal=how is BufferingMode.TERMINAL_BOTH)
         self.out, out = make_terminal() if on_terminal else processes.make_pipe()
         self._err, err = processes.make_pipe()
-        self.posts = os.open(runner.workplace.posts, os.O_RDONLY)  # Empty until it posts.
+        self.posts = os.open(runner.slot_context.posts, os.O_RDONLY)  # Empty until it posts.
         self._fds = self.out, self._err, self.posts, out, err
         try:
             self.child = Child(argv[0], argv, env, (self.stdin.reader, out, err))
@@ -101,7 +103,7 @@ class FilterProgram:
             self._close_streams()
             raise
         self._residents.add(self.child.pid)
-        self.appetite = appetite_of(self.child.pid, self.stdin.reader, self._residents)
+        self.stdin_probe = stdin_probe_of(self.child.pid, self.stdin.reader, self._residents)
         self.await_output = make_waiter([self.out, self._err])
 
     @property
@@ -112,14 +114,14 @@ class FilterProgram:
     def give(self, data: bytes) -> None:
         self._unsent, self.is_at_rest = memoryview(data), False
 
-    def await_reading(self, turn: Turn) -> None:
+    def await_reading(self, run: ChunkRun) -> None:
         """Until it has taken all that it was given."""
-        self._attend(turn, lambda _: self._has_read_all)
+        self._attend(run, lambda _: self._has_read_all)
 
-    def await_rest(self, turn: Turn) -> None:
+    def await_rest(self, run: ChunkRun) -> None:
         """Until it is seen at rest, or it is clear that this cannot be seen."""
         deaf_at = began = time.monotonic()
-        longest = min(DEAF_REST_SECONDS, (turn.setup.spec.terms.timeout_seconds or inf) / 4)
+        longest = min(DEAF_REST_SECONDS, (run.setup.spec.options.timeout_seconds or inf) / 4)
 
         def is_over(_: float) -> bool:
             nonlocal deaf_at
@@ -129,9 +131,9 @@ class FilterProgram:
             deaf_at = deaf_at if look.listening else now
             return now - deaf_at > REST_SECONDS or now - began > longest
 
-        self._attend(turn, is_over)
+        self._attend(run, is_over)
 
-    def await_answer(self, turn: Turn, patience: float, *, may_rest: bool) -> None:
+    def await_answer(self, run: ChunkRun, patience: float, *, may_rest: bool) -> None:
         """Until it has printed a line, is at rest, or has seemed idle for `patience` seconds."""
         worked = measured = time.monotonic()
         cpu_seconds = 0.0
@@ -153,9 +155,9 @@ class FilterProgram:
                 worked = now if abs(cpu_seconds - before) > _IDLE_CPU_SECONDS else worked
             return self.is_at_rest or min(silent_seconds, now - worked) > patience
 
-        self._attend(turn, is_over)
+        self._attend(run, is_over)
 
-    def await_end(self, turn: Turn, patience: float) -> None:
+    def await_end(self, run: ChunkRun, patience: float) -> None:
         """End its input. Wait until it exits, or has been silent for `patience` seconds."""
 
         def is_over(silent_seconds: float) -> bool:
@@ -164,9 +166,9 @@ class FilterProgram:
             return silent_seconds > patience
 
         self.is_at_rest = False
-        self._attend(turn, is_over)
+        self._attend(run, is_over)
 
-    def collect(self, turn: Turn) -> bool:
+    def collect(self, run: ChunkRun) -> bool:
         """Take what it has written. True if there was standard output."""
         size = self.printed.size
         for _ in range(64):  # More than any pipe holds, in case it still writes.
@@ -175,14 +177,14 @@ class FilterProgram:
             self.printed.add(processes.read_now(self.out) or b"")
             if errors := processes.read_now(self._err):
                 self.errors = (self.errors + errors)[-4 * REASON_CHARACTERS :]
-                if not turn.is_muted:
-                    turn.output("err", errors)
+                if not run.is_muted:
+                    run.output("err", errors)
         return self.printed.size > size
 
     def kill(self) -> None:
         self._residents.discard(self.child.pid)
         self.child.kill(self._residents)
-        self.appetite.close()
+        self.stdin_probe.close()
         self._close_streams()
 
     @property
@@ -196,24 +198,24 @@ class FilterProgram:
 
     def _look(self) -> Look | None:
         has_read_all = self._has_read_all
-        look = self.appetite.look()
+        look = self.stdin_probe.look()
         if look and look.listening and not look.may_act and has_read_all:
             self.is_at_rest = True
             self._stages = look.piped if self._stages is None else self._stages
             self.lost_a_stage = not all(map(os.path.exists, self._stages - look.piped))
         return look
 
-    def _attend(self, turn: Turn, is_over: Callable[[float], bool]) -> None:
+    def _attend(self, run: ChunkRun, is_over: Callable[[float], bool]) -> None:
         """Pass input and output along. `is_over` is told how long it is since either moved."""
         moved, pause = time.monotonic(), 0.0
         while True:
-            if self._exchange(turn, pause):
+            if self._exchange(run, pause):
                 moved = time.monotonic()
             silent_seconds = time.monotonic() - moved
             is_flooding = self.printed.surplus > LARGE_BYTES
             if is_flooding or self.child.poll() is not None or is_over(silent_seconds):
                 self.child.poll()
-                self.collect(turn)  # Only now is it known to be all.
+                self.collect(run)  # Only now is it known to be all.
                 return
             # Nothing signals that a program has read or come to rest, so ask ever less often.
             pause = silent_seconds / 8
@@ -221,10 +223,10 @@ class FilterProgram:
                 pause = 0.0
                 time.sleep(_EAGER_SECONDS / 50)  # To yield would lose a busy machine's whole turn.
 
-    def _exchange(self, turn: Turn, seconds: float) -> bool:
+    def _exchange(self, run: ChunkRun, seconds: float) -> bool:
         """True if any input or standard output moved."""
         sent = processes.write_now(self.stdin.writer, bytes(self._unsent)) if self._unsent else 0
         self._unsent = self._unsent[sent:]
         fds = [self.out, self._err, *filter(None, [self.child.exit_fd])]
-        ready = turn.wait(fds, seconds, self.stdin.writer if self._unsent else None)
-        return (any(fd in ready for fd in fds) and self.collect(turn)) or bool(sent)
+        ready = run.wait(fds, seconds, self.stdin.writer if self._unsent else None)
+        return (any(fd in ready for fd in fds) and self.collect(run)) or bool(sent)

@@ -8,15 +8,15 @@ import os
 import time
 from typing import NamedTuple
 
-from fsdispatch.actions.programs import verify_programs
-from fsdispatch.actions.shell import line_invocation
-from fsdispatch.actions.stamps import files_stamp
+from fsdispatch.commands.programs import verify_programs
+from fsdispatch.commands.shell import line_invocation
+from fsdispatch.commands.stamps import files_stamp
 from fsdispatch.core.messages import FIELD_SEPARATOR
+from fsdispatch.slot.chunk_run import TICK_SECONDS, ChunkRun, Stderr
 from fsdispatch.slot.filter_answers import Answers, Line
-from fsdispatch.slot.filter_program import FilterProgram, Plumbing
+from fsdispatch.slot.filter_program import BufferingMode, FilterProgram
 from fsdispatch.slot.protocol import Setup
-from fsdispatch.slot.runner import Runner, Workplace
-from fsdispatch.slot.turn import TICK_SECONDS, Stderr, Turn
+from fsdispatch.slot.runner import Runner, SlotContext
 from fsdispatch.system.line_streams import line_buffered
 
 RUN_PER_START = 20  # A filter runs this many times as long as it takes to start it again.
@@ -35,25 +35,25 @@ class _Held(NamedTuple):
 
 
 class FilterRunner(Runner):
-    def __init__(self, workplace: Workplace, setup: Setup, gpus: tuple[str, ...]) -> None:
-        super().__init__(workplace, setup, gpus)
+    def __init__(self, slot_context: SlotContext, setup: Setup, gpus: tuple[str, ...]) -> None:
+        super().__init__(slot_context, setup, gpus)
         self._answers = Answers(self._start)
         self._held: dict[int, _Held] = {}
         self._held_bytes = 0
         self._unproven_seconds = 0.0
 
-    def run(self, turn: Turn) -> None:
+    def run(self, run: ChunkRun) -> None:
         self.enter(self.setup.cwd)
-        if self._held and not (turn.chunk.holds or turn.position):  # They were cancelled.
+        if self._held and not (run.chunk.holds or run.position):  # They were cancelled.
             self._answers.forget()
             self._held.clear()
         try:
-            while turn.has_more:
-                held = self._held.pop(turn.task, None)
-                if held and turn.chunk.collects:
-                    self._collect(turn, held)
+            while run.has_more:
+                held = self._held.pop(run.task, None)
+                if held and run.chunk.collects:
+                    self._collect(run, held)
                 else:
-                    self._run_line(turn)
+                    self._run_line(run)
         except BaseException:
             self.close()
             raise
@@ -66,7 +66,7 @@ class FilterRunner(Runner):
     def seconds_to_wait(self) -> float:
         """It is worth waiting for more lines about as long as a new start would take."""
         lines = self._answers.unproven
-        if not lines or self._held_bytes > MAX_HELD_BYTES or self.setup.spec.terms.at_most_once:
+        if not lines or self._held_bytes > MAX_HELD_BYTES or self.setup.spec.options.at_most_once:
             return 0.0
         # The first line took as long as the others, and the start too.
         usual = (self._unproven_seconds - lines[0].seconds) / max(1, len(lines) - 1)
@@ -80,58 +80,60 @@ class FilterRunner(Runner):
             return os.fsencode(self.values_of(raw)[0])
         return raw.replace(FIELD_SEPARATOR, b"\t")
 
-    def _start(self, turn: Turn, plumbing: Plumbing) -> FilterProgram:
+    def _start(self, run: ChunkRun, buffering: BufferingMode) -> FilterProgram:
         if self.setup.key_file:
-            verify_programs(turn.chunk.items[turn.position][4])
+            verify_programs(run.chunk.items[run.position][4])
         argv, env, needed = line_invocation(self.setup.spec.command)
         self.find_program(needed or argv[0])
         env = {"PYTHONUNBUFFERED": "1", **self.env, **env}
-        return FilterProgram(self, line_buffered(argv, self.find_program), env, plumbing)
+        return FilterProgram(self, line_buffered(argv, self.find_program), env, buffering)
 
-    def _run_line(self, turn: Turn) -> None:
+    def _run_line(self, run: ChunkRun) -> None:
         answers = self._answers
-        line = Line(self._text(turn.chunk.items[turn.position][1]))
-        answers.ask(turn, line)
-        self._conclude(turn, line)
+        line = Line(self._text(run.chunk.items[run.position][1]))
+        answers.ask(run, line)
+        self._conclude(run, line)
         program = answers.program
-        if program and program.is_at_rest and program.appetite.is_simple:
-            self._sprint(turn, program)
+        if program and program.is_at_rest and program.stdin_probe.is_simple:
+            self._sprint(run, program)
 
-    def _conclude(self, turn: Turn, line: Line) -> None:
-        _, raw, _, files, _ = turn.chunk.items[turn.position]
-        seen, task = files_stamp(self.values_of(raw)) if files else "", turn.task
+    def _conclude(self, run: ChunkRun, line: Line) -> None:
+        _, raw, _, files, _ = run.chunk.items[run.position]
+        seen, task = files_stamp(self.values_of(raw)) if files else "", run.task
         if line.is_decided:
-            _finish(turn, line, seen)
+            _finish(run, line, seen)
         else:
             if len(self._answers.unproven) == 1:
                 self._held_bytes, self._unproven_seconds = 0, 0.0
-            held = self._held[task] = _Held(line, turn.hold(line.seconds), seen)
+            held = self._held[task] = _Held(line, run.hold(line.seconds), seen)
             self._held_bytes += len(line.text) + line.answer.size + len(held.stderr.unsent)
             self._held_bytes += _BYTES_PER_HELD_LINE
             self._unproven_seconds += line.seconds
-        if self._held and not turn.chunk.collects and not self.seconds_to_wait():
-            turn.give_back(turn.position)
+        if self._held and not run.chunk.collects and not self.seconds_to_wait():
+            run.give_back(run.position)
 
-    def _collect(self, turn: Turn, held: _Held) -> None:
+    def _collect(self, run: ChunkRun, held: _Held) -> None:
         if not held.line.is_decided:
-            self._answers.prove(turn)
-        turn.resume(held.stderr)
-        _finish(turn, held.line, held.seen)
+            self._answers.prove(run)
+        run.resume(held.stderr)
+        _finish(run, held.line, held.seen)
 
-    def _sprint(self, turn: Turn, program: FilterProgram) -> None:
+    def _sprint(self, run: ChunkRun, program: FilterProgram) -> None:
         """What `_run_line` does, for as long as lines are short, quick and uneventful."""
-        is_plain = self.setup.spec.source != "folder" and program.plumbing < Plumbing.TERMINAL_BOTH
-        if not (is_plain and turn.has_more) or turn.chunk.collects:
+        is_plain = (
+            self.setup.spec.source != "folder" and program.buffering < BufferingMode.TERMINAL_BOTH
+        )
+        if not (is_plain and run.has_more) or run.chunk.collects:
             return
-        results, first, last = turn.update.results, turn.position, turn.started
+        results, first, last = run.update.results, run.position, run.started
         answers, seconds = results.stdout, results.seconds
         stdin, out, await_output = program.stdin.writer, program.out, program.await_output
-        is_starved, posts = program.appetite.is_simply_starved, program.posts
+        is_starved, posts = program.stdin_probe.is_simply_starved, program.posts
         write, read, clock = os.write, os.read, time.monotonic
         deadline, known = last + TICK_SECONDS, len(answers)
         unfinished: bytes | None = None
         os.lseek(posts, 0, os.SEEK_SET)
-        for _, raw, _, files, _ in turn.chunk.items[first : turn.limit]:
+        for _, raw, _, files, _ in run.chunk.items[first : run.limit]:
             text = raw.replace(FIELD_SEPARATOR, b"\t") + b"\n"
             if files or len(text) > _QUICK_BYTES or last > deadline:
                 break
@@ -150,17 +152,17 @@ class FilterRunner(Runner):
             answers.append(answer)
             seconds.append(now - last)
             last = now
-        turn.position, turn.started = first + len(answers) - known, last
-        results.tasks += [item[0] for item in turn.chunk.items[first : turn.position]]
+        run.position, run.started = first + len(answers) - known, last
+        results.tasks += [item[0] for item in run.chunk.items[first : run.position]]
         if unfinished is not None:
             line = Line(text[:-1])
             line.answer.add(unfinished)
             program.give(text[sent:])
-            self._answers.take_over(turn, line)
-            self._conclude(turn, line)
+            self._answers.take_over(run, line)
+            self._conclude(run, line)
 
 
-def _finish(turn: Turn, line: Line, seen: str) -> None:
+def _finish(run: ChunkRun, line: Line, seen: str) -> None:
     for piece in () if line.reason else line.answer.pieces():
-        turn.output("out", piece)
-    turn.finish(line.exit_code, line.reason, seen=seen, seconds=line.seconds)
+        run.output("out", piece)
+    run.finish(line.exit_code, line.reason, seen=seen, seconds=line.seconds)

@@ -6,14 +6,14 @@ import sys
 import time
 from collections.abc import Collection, Sequence
 
-from fsdispatch.core.members import slave_id
 from fsdispatch.core.messages import FIELD_SEPARATOR
+from fsdispatch.core.slaves import slave_id
 from fsdispatch.slot.background import SAMPLE_SECONDS, outwait_strays
 from fsdispatch.slot.channel import Channel
-from fsdispatch.slot.posts import POSTS_VARIABLE
+from fsdispatch.slot.chunk_run import ChunkRun
+from fsdispatch.slot.progress_file import POSTS_VARIABLE
 from fsdispatch.slot.protocol import Setup
-from fsdispatch.slot.starting import CannotStart, find_program
-from fsdispatch.slot.turn import Turn
+from fsdispatch.slot.spawn import CannotStart, find_program
 from fsdispatch.system import processes
 from fsdispatch.system.processes import Child
 
@@ -38,7 +38,7 @@ _RUN_MODULE = (
 )
 
 
-class Workplace:
+class SlotContext:
     """What outlasts any one job in a slot."""
 
     def __init__(self, scratch: str) -> None:
@@ -51,13 +51,13 @@ class Workplace:
 class Runner:
     """Runs the tasks of one job in one slot."""
 
-    def __init__(self, workplace: Workplace, setup: Setup, gpus: tuple[str, ...]) -> None:
-        self.workplace = workplace
+    def __init__(self, slot_context: SlotContext, setup: Setup, gpus: tuple[str, ...]) -> None:
+        self.slot_context = slot_context
         self.setup = setup
-        self.env = _environment(workplace, setup, gpus)
+        self.env = _environment(slot_context, setup, gpus)
         self._programs: dict[str, str] = {}
 
-    def run(self, turn: Turn) -> None:
+    def run(self, run: ChunkRun) -> None:
         """Run the task at the turn's position, and as many after it as suits the runner."""
         raise NotImplementedError
 
@@ -100,43 +100,43 @@ class Outputs:
         self.streams = {out[0]: "out", err[0]: "err"}
         self.writers = out[1], err[1]
 
-    def pump(self, turn: Turn, ready: Sequence[int]) -> None:
+    def pump(self, run: ChunkRun, ready: Sequence[int]) -> None:
         for fd in ready:
             if fd in self.streams and (data := processes.read_now(fd)):
-                turn.output(self.streams[fd], data)
+                run.output(self.streams[fd], data)
 
-    def await_background(self, turn: Turn, ended: Child, spared: Collection[int]) -> None:
+    def await_background(self, run: ChunkRun, ended: Child, spared: Collection[int]) -> None:
         """Keep taking output until what the program left running has ended. Raises Interrupted."""
         began: float | None = time.monotonic()
 
         def pause() -> bool:
             nonlocal began
             if began and time.monotonic() - began > SAMPLE_SECONDS:
-                began, turn.update.progress = None, "waiting for what it left running"
-            ready = turn.wait([*self.streams], 5 * EXIT_POLL_SECONDS)
-            self.pump(turn, ready)
+                began, run.update.progress = None, "waiting for what it left running"
+            ready = run.wait([*self.streams], 5 * EXIT_POLL_SECONDS)
+            self.pump(run, ready)
             return any(fd in self.streams for fd in ready)
 
-        outwait_strays(ended, spared, pause, turn.remark)
+        outwait_strays(ended, spared, pause, run.remark)
 
-    def drain(self, turn: Turn) -> None:
+    def drain(self, run: ChunkRun) -> None:
         for fd, stream in self.streams.items():
             for _ in range(64):  # More than any pipe holds, in case a thread still writes.
                 if not (data := processes.read_now(fd)):
                     break
-                turn.output(stream, data)
+                run.output(stream, data)
 
     def close(self) -> None:
         for fd in (*self.streams, *self.writers):
             os.close(fd)
 
 
-class Resident:
+class WorkerProcess:
     """A long-lived Python process that a runner talks to."""
 
     def __init__(self, runner: Runner, *arguments: str, python: str = "") -> None:
         """The first argument is one of our modules, or a file if another `python` is to run it."""
-        self._residents = runner.workplace.residents
+        self._residents = runner.slot_context.residents
         self.outputs = Outputs()
         requests = processes.make_pipe(writer_waits=False)
         replies = processes.make_pipe()
@@ -152,13 +152,13 @@ class Resident:
         self.channel = Channel(replies[0], requests[1])
         self._residents.add(self.child.pid)
 
-    def await_reply(self, turn: Turn) -> object | None:
+    def await_reply(self, run: ChunkRun) -> object | None:
         """None if the process has ended. Raises Interrupted."""
         channel = self.channel
         exit_fd = [] if self.child.exit_fd is None else [self.child.exit_fd]
         while True:
             fds = [channel.reader, *self.outputs.streams, *exit_fd]
-            ready = turn.wait(fds, writable=channel.writer if channel.unsent else None)
+            ready = run.wait(fds, writable=channel.writer if channel.unsent else None)
             try:
                 channel.send_more()
                 if channel.reader in ready and (replies := channel.receive()):
@@ -169,24 +169,24 @@ class Resident:
             if self.child.poll() is not None:
                 return None
             if any(fd in self.outputs.streams for fd in ready):
-                turn.trim()  # Only then is it certain which task is writing.
-                self.outputs.pump(turn, ready)
+                run.trim()  # Only then is it certain which task is writing.
+                self.outputs.pump(run, ready)
 
-    def kill(self, turn: Turn | None = None) -> None:
+    def kill(self, run: ChunkRun | None = None) -> None:
         self._residents.discard(self.child.pid)
         self.child.kill(self._residents)
-        if turn and turn.has_more:
-            self.outputs.drain(turn)
+        if run and run.has_more:
+            self.outputs.drain(run)
         self.outputs.close()
         self.channel.close()
 
 
-def allow_for_shutdown(turn: Turn, exit_code: int) -> None:
+def allow_for_shutdown(run: ChunkRun, exit_code: int) -> None:
     """A scheduler signals a task and its slave together. Give the slave time to hand it back."""
     if exit_code in _SHUTDOWN_CODES:
         deadline = time.monotonic() + _SHUTDOWN_GRACE_SECONDS
         while (left := deadline - time.monotonic()) > 0:
-            turn.wait((), left)
+            run.wait((), left)
 
 
 def task_variables(setup: Setup, task: int, earlier: dict[int, int]) -> dict[str, str]:
@@ -196,8 +196,8 @@ def task_variables(setup: Setup, task: int, earlier: dict[int, int]) -> dict[str
     }
 
 
-def _environment(workplace: Workplace, setup: Setup, gpus: tuple[str, ...]) -> dict[str, str]:
-    cpus = str(setup.spec.terms.demand.cpus)
+def _environment(slot_context: SlotContext, setup: Setup, gpus: tuple[str, ...]) -> dict[str, str]:
+    cpus = str(setup.spec.options.demand.cpus)
     env = processes.task_environment(setup.spec.env)
     # The libraries fall back on OMP_NUM_THREADS, so a user's choice of that must reach them.
     threads = env.get("OMP_NUM_THREADS", cpus).partition(",")[0]
@@ -207,10 +207,10 @@ def _environment(workplace: Workplace, setup: Setup, gpus: tuple[str, ...]) -> d
         env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     if setup.key_file:
         env["FSDISPATCH_KEY_FILE"] = setup.key_file
-    env[POSTS_VARIABLE] = workplace.posts
+    env[POSTS_VARIABLE] = slot_context.posts
     env["FSDISPATCH_FLAGS"] = setup.farm
     env["FSDISPATCH_SLAVE"] = slave_id(setup.slave)
-    env["FSDISPATCH_SLOT"] = str(workplace.slot)
+    env["FSDISPATCH_SLOT"] = str(slot_context.slot)
     env["FSDISPATCH_JOB"] = str(setup.job)
     env["FSDISPATCH_CPUS"] = cpus
     return env

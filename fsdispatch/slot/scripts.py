@@ -3,15 +3,15 @@
 import os
 from io import FileIO
 
-from fsdispatch.actions import scripts
-from fsdispatch.actions.programs import altered
-from fsdispatch.actions.shell import Invocation
-from fsdispatch.actions.stamps import content_stamp, pieces_of
+from fsdispatch.commands import scripts
+from fsdispatch.commands.programs import altered
+from fsdispatch.commands.shell import Invocation
+from fsdispatch.commands.stamps import content_stamp, pieces_of
+from fsdispatch.slot.chunk_run import ChunkRun, Interrupted
 from fsdispatch.slot.commands import ProcessRunner
 from fsdispatch.slot.protocol import Setup
-from fsdispatch.slot.runner import Resident, Workplace, allow_for_shutdown, task_variables
-from fsdispatch.slot.starting import CannotStart
-from fsdispatch.slot.turn import Interrupted, Turn
+from fsdispatch.slot.runner import SlotContext, WorkerProcess, allow_for_shutdown, task_variables
+from fsdispatch.slot.spawn import CannotStart
 from fsdispatch.system import files, processes
 
 # Runs a private copy of a Python script as if it were the original.
@@ -20,18 +20,18 @@ _PYTHON_LOADER = (
     "sys.path[0] = os.path.dirname(__file__); "
     "exec(compile(open(sys.argv.pop(), 'rb').read(), __file__, 'exec'))"
 )
-_PRELOADER = os.path.join(os.path.dirname(__file__), "warm.py")
+_PRELOADER = os.path.join(os.path.dirname(__file__), "preload.py")
 _HEAD_BYTES = 1 << 20  # A longer script is held in memory only if it must be.
 
 
 class ScriptRunner(ProcessRunner):
-    def __init__(self, workplace: Workplace, setup: Setup, gpus: tuple[str, ...]) -> None:
-        super().__init__(workplace, setup, gpus)
+    def __init__(self, slot_context: SlotContext, setup: Setup, gpus: tuple[str, ...]) -> None:
+        super().__init__(slot_context, setup, gpus)
         self._python = scripts.default_python(self.env)
-        self._warm: Resident | None = None
+        self._warm: WorkerProcess | None = None
 
-    def run(self, turn: Turn) -> None:
-        _, raw, _, submitted, _ = turn.chunk.items[turn.position]
+    def run(self, run: ChunkRun) -> None:
+        _, raw, _, submitted, _ = run.chunk.items[run.position]
         path = os.path.join(self.setup.source, os.fsdecode(raw))
         folder, name = os.path.split(path)
         self.enter(folder)
@@ -42,11 +42,11 @@ class ScriptRunner(ProcessRunner):
         if self.setup.key_file and stamp != submitted:
             raise altered(name)
         if self._is_preloaded(command):
-            exit_code = self._fork_from_warm_parent(turn, path, content)
+            exit_code = self._fork_from_warm_parent(run, path, content)
         else:
             argv = self._arguments(command, path, content)
-            exit_code = self.execute(turn, Invocation(argv, {}, None))
-        turn.finish(exit_code, seen=stamp)
+            exit_code = self.execute(run, Invocation(argv, {}, None))
+        run.finish(exit_code, seen=stamp)
 
     def close(self) -> None:
         super().close()
@@ -73,7 +73,7 @@ class ScriptRunner(ProcessRunner):
         # With a key, what runs is the very bytes that were checked.
         if cleaned is None and not self.setup.key_file:
             return [*command, path]
-        copy = os.path.join(self.workplace.scratch, "script" + os.path.splitext(name)[1])
+        copy = os.path.join(self.slot_context.scratch, "script" + os.path.splitext(name)[1])
         with open(copy, "wb") as file:
             file.write(content if cleaned is None else cleaned)
         if os.path.basename(command[0]).startswith("python"):
@@ -90,36 +90,36 @@ class ScriptRunner(ProcessRunner):
         same_folder = os.path.dirname(program) == os.path.dirname(self._python)
         return same_folder and os.path.samefile(program, self._python)
 
-    def _fork_from_warm_parent(self, turn: Turn, path: str, content: bytes) -> int:
+    def _fork_from_warm_parent(self, run: ChunkRun, path: str, content: bytes) -> int:
         if self._warm is None:
             modules = ",".join(self.setup.spec.preload)
-            self._warm = Resident(self, _PRELOADER, modules, python=self._python)
+            self._warm = WorkerProcess(self, _PRELOADER, modules, python=self._python)
         warm = self._warm
-        variables = task_variables(self.setup, turn.task, turn.chunk.earlier)
+        variables = task_variables(self.setup, run.task, run.chunk.earlier)
         try:
             warm.channel.send((path, content, variables))
-            reply = warm.await_reply(turn)
+            reply = warm.await_reply(run)
             if isinstance(reply, int):
-                warm.outputs.await_background(turn, warm.child, self.workplace.residents)
+                warm.outputs.await_background(run, warm.child, self.slot_context.residents)
         except BrokenPipeError:
             reply = None
         except Interrupted:
-            self._cool_down(turn)
+            self._cool_down(run)
             raise
         if isinstance(reply, int):
-            warm.outputs.drain(turn)
-            allow_for_shutdown(turn, reply)
+            warm.outputs.drain(run)
+            allow_for_shutdown(run, reply)
             return reply
         exit_code = warm.child.poll()
-        self._cool_down(turn)
+        self._cool_down(run)
         if isinstance(reply, str):
             raise CannotStart(reply)
         return exit_code or 1
 
-    def _cool_down(self, turn: Turn | None = None) -> None:
+    def _cool_down(self, run: ChunkRun | None = None) -> None:
         warm, self._warm = self._warm, None
         if warm:
-            warm.kill(turn)
+            warm.kill(run)
 
 
 def _open(path: str) -> FileIO:

@@ -10,9 +10,9 @@ from xml.etree import ElementTree
 import psutil
 
 from fsdispatch.errors import FarmError
-from fsdispatch.share.launches import LOGS
+from fsdispatch.share.slave_logs import LOGS
 from fsdispatch.swarm.launcher import Allocation, Call, Member, clock_seconds, submitted_job
-from fsdispatch.swarm.recipe import SHELL, Recipe
+from fsdispatch.swarm.slave_spec import SHELL, SlaveSpec
 
 _JOB = re.compile(r"\d+(\.\d+)?")
 _TIME_LIMIT = re.compile(r"\b[hs]_rt[= ]+([\d:]+)")
@@ -21,26 +21,26 @@ _TIME_LIMIT = re.compile(r"\b[hs]_rt[= ]+([\d:]+)")
 class GridEngine:
     kind = "gridengine"
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
+    def __init__(self, slave_spec: SlaveSpec) -> None:
+        self.slave_spec = slave_spec
 
     def submissions(self, count: int) -> list[Call]:
-        recipe = self.recipe
-        if odd := re.search(r"[,:$\n]", recipe.root):
+        slave_spec = self.slave_spec
+        if odd := re.search(r"[,:$\n]", slave_spec.root):
             raise FarmError(
                 f"Grid Engine cannot keep logs under a path with {odd[0]!r}. Rename it."
             )
         # -notify sends a signal ahead of a kill or a suspension, on which the slave hands back.
         argv = ["qsub", "-S", f"/bin/{SHELL}", "-notify", "-C", "", "-j", "y"]
-        argv += ["-o", f"{recipe.root}/{LOGS}/g$JOB_ID-$TASK_ID.log"]
-        if (recipe.slots or 1) > 1:
-            argv += ["-pe", recipe.parallel_environment, str(recipe.slots)]
-        if recipe.wall_seconds:
-            argv += ["-l", f"h_rt={ceil(recipe.wall_seconds)}"]
-        if recipe.queue:
-            argv += ["-q", recipe.queue]
-        argv += [*recipe.site_options, "-terse", "-N", recipe.job_name, "-t", f"1-{count}"]
-        return [Call(argv, recipe.script(f"--allocation={self.kind}"))]
+        argv += ["-o", f"{slave_spec.root}/{LOGS}/g$JOB_ID-$TASK_ID.log"]
+        if (slave_spec.slots or 1) > 1:
+            argv += ["-pe", slave_spec.parallel_environment, str(slave_spec.slots)]
+        if slave_spec.wall_seconds:
+            argv += ["-l", f"h_rt={ceil(slave_spec.wall_seconds)}"]
+        if slave_spec.queue:
+            argv += ["-q", slave_spec.queue]
+        argv += [*slave_spec.site_options, "-terse", "-N", slave_spec.job_name, "-t", f"1-{count}"]
+        return [Call(argv, slave_spec.script(f"--allocation={self.kind}"))]
 
     def submit(self, count: int) -> list[str]:
         [call] = self.submissions(count)
@@ -51,7 +51,7 @@ class GridEngine:
         # A job belongs to the user id, whatever $USER says. An sge_qstat file may hide states.
         owner = psutil.Process().username()
         jobs = _qstat("-g", "d", "-s", "prs", "-u", owner).iter("job_list")
-        return [_member(job) for job in jobs if job.findtext("JB_name") == self.recipe.job_name]
+        return [_member(job) for job in jobs if job.findtext("JB_name") == self.slave_spec.job_name]
 
     def cancellations(self, members: Sequence[Member]) -> list[Call]:
         jobs = [member.name for member in members if _JOB.fullmatch(member.name)]
@@ -59,7 +59,9 @@ class GridEngine:
 
     def idle_cpus(self) -> int:
         """In the queue that was named, else in all."""
-        queues = _qstat("-g", "c", *(["-q", self.recipe.queue] if self.recipe.queue else []))
+        queues = _qstat(
+            "-g", "c", *(["-q", self.slave_spec.queue] if self.slave_spec.queue else [])
+        )
         return sum(int(free.text or 0) for free in queues.iter("available"))
 
     @staticmethod

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from fsdispatch.core.messages import SlaveBeat
 from fsdispatch.errors import FarmError
-from fsdispatch.swarm.recipe import Recipe
+from fsdispatch.swarm.slave_spec import SlaveSpec
 
 PATIENCE_SECONDS = 120
 _MISLEADING_VARIABLES = (
@@ -71,7 +71,7 @@ class Allocation(NamedTuple):
 
 class Launcher(Protocol):
     kind: str
-    recipe: Recipe
+    slave_spec: SlaveSpec
 
     def submit(self, count: int) -> list[str]:
         """Returns the new members' names."""
@@ -84,7 +84,7 @@ class Launcher(Protocol):
 
 
 class BatchSystem(Launcher, Protocol):
-    def __init__(self, recipe: Recipe) -> None: ...
+    def __init__(self, slave_spec: SlaveSpec) -> None: ...
 
     def submissions(self, count: int) -> list[Call]: ...
 

@@ -11,10 +11,10 @@ from typing import NamedTuple
 from fsdispatch.core.messages import SlaveBeat
 from fsdispatch.core.state import State
 from fsdispatch.errors import FarmError
-from fsdispatch.share.launches import LOGS
-from fsdispatch.swarm.census import census, in_service
+from fsdispatch.share.slave_logs import LOGS
 from fsdispatch.swarm.demand import beyond_reach, slaves_wanted
 from fsdispatch.swarm.launcher import Launcher, Member, origin
+from fsdispatch.swarm.members import census, in_service
 
 log = logging.getLogger("fsdispatch")
 
@@ -44,8 +44,8 @@ class Scaler:
         try:
             members = census(self._launcher.kind, self._launcher.members(), beats)
             self._follow_up(state, members, now)
-            recipe, most = self._launcher.recipe, self._limits.most
-            wanted = slaves_wanted(state, beats, recipe, most) if has_master else 0
+            slave_spec, most = self._launcher.slave_spec, self._limits.most
+            wanted = slaves_wanted(state, beats, slave_spec, most) if has_master else 0
             self._resize(in_service(members), wanted, now, may_withdraw=has_master)
         except FarmError as error:
             self._back_off(str(error), now)
@@ -55,7 +55,7 @@ class Scaler:
             self._withdraw(self._own_queued(self._launcher.members()))
 
     def _tell_of_jobs_out_of_reach(self, state: State) -> None:
-        for job in beyond_reach(state, self._launcher.recipe):
+        for job in beyond_reach(state, self._launcher.slave_spec):
             if job.number not in self._out_of_reach:
                 self._out_of_reach.add(job.number)
                 log.warning(
@@ -80,7 +80,7 @@ class Scaler:
                 del self._awaited[name]
                 failed.append(member or Member(name, "leaving"))
         if failed:
-            where = failed[0].note or f"see {self._launcher.recipe.root}/{LOGS}"
+            where = failed[0].note or f"see {self._launcher.slave_spec.root}/{LOGS}"
             self._back_off(f"The slave of {failed[0].name} never joined the farm; {where}.", now)
 
     def _resize(
@@ -95,7 +95,7 @@ class Scaler:
             count = min(count, 0 if self._awaited or now < self._paused_until else 1)
         if count > 0 and self._limits.spare_cpus:
             queued = unlisted + sum(member.state == "queued" for member in members)
-            slots = self._launcher.recipe.slots or 1
+            slots = self._launcher.slave_spec.slots or 1
             count = min(count, self._limits.spare_cpus() // slots - queued)
         if count > 0 and (names := self._launcher.submit(count)):
             self._awaited.update(dict.fromkeys(names, 0))

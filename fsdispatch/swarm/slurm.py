@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from math import ceil
 
 from fsdispatch.errors import FarmError
-from fsdispatch.share.launches import LOGS
+from fsdispatch.share.slave_logs import LOGS
 from fsdispatch.swarm.launcher import Allocation, Call, Member, clock_seconds, submitted_job
-from fsdispatch.swarm.recipe import Recipe
+from fsdispatch.swarm.slave_spec import SlaveSpec
 
 LARGEST_ARRAY = 1000  # What the default MaxArraySize allows.
 _JOB = re.compile(r"\d+(_\d+)?")
@@ -17,31 +17,31 @@ _JOB = re.compile(r"\d+(_\d+)?")
 class Slurm:
     kind = "slurm"
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
+    def __init__(self, slave_spec: SlaveSpec) -> None:
+        self.slave_spec = slave_spec
 
     def submissions(self, count: int) -> list[Call]:
         return [self._submission(size) for size in _array_sizes(count)]
 
     def _submission(self, count: int) -> Call:
-        recipe = self.recipe
-        if "\\" in recipe.root:
+        slave_spec = self.slave_spec
+        if "\\" in slave_spec.root:
             raise FarmError("Slurm cannot keep logs under a path with a backslash. Rename it.")
         values = {
-            "output": f"{recipe.root.replace('%', '%%')}/{LOGS}/s%A-%a.log",
+            "output": f"{slave_spec.root.replace('%', '%%')}/{LOGS}/s%A-%a.log",
             "open-mode": "append",  # A job that was preempted and requeued keeps its log.
             "nodes": 1,
-            "cpus-per-task": recipe.slots or 1,
-            "mem": recipe.memory_mb and f"{recipe.memory_mb}M",
-            "gres": recipe.gpus and f"gpu:{recipe.gpus}",
-            "time": recipe.wall_seconds and ceil(recipe.wall_seconds / 60),
-            "partition": recipe.queue,
+            "cpus-per-task": slave_spec.slots or 1,
+            "mem": slave_spec.memory_mb and f"{slave_spec.memory_mb}M",
+            "gres": slave_spec.gpus and f"gpu:{slave_spec.gpus}",
+            "time": slave_spec.wall_seconds and ceil(slave_spec.wall_seconds / 60),
+            "partition": slave_spec.queue,
         }
         defaults = [f"--{name}={value}" for name, value in values.items() if value]
         # The last of two equal options wins, and these must.
-        fixed = ["--parsable", f"--job-name={recipe.job_name}", f"--array=1-{count}"]
-        script = recipe.script(f"--allocation={self.kind}")
-        return Call(["sbatch", *defaults, *recipe.site_options, *fixed], script)
+        fixed = ["--parsable", f"--job-name={slave_spec.job_name}", f"--array=1-{count}"]
+        script = slave_spec.script(f"--allocation={self.kind}")
+        return Call(["sbatch", *defaults, *slave_spec.site_options, *fixed], script)
 
     def submit(self, count: int) -> list[str]:
         names = []
@@ -52,7 +52,7 @@ class Slurm:
 
     def members(self) -> list[Member]:
         query = ["squeue", "--noheader", "--all", "--array", "--me", "--format=%i|%T|%r"]
-        lines = Call([*query, f"--name={self.recipe.job_name}"]).run().splitlines()
+        lines = Call([*query, f"--name={self.slave_spec.job_name}"]).run().splitlines()
         return [_member(*line.split("|", 2)) for line in lines if line.count("|") >= 2]
 
     def cancellations(self, members: Sequence[Member]) -> list[Call]:
@@ -61,7 +61,7 @@ class Slurm:
 
     def idle_cpus(self) -> int:
         """In the partition that was named, else in the default one."""
-        queue = self.recipe.queue or os.environ.get("SBATCH_PARTITION")
+        queue = self.slave_spec.queue or os.environ.get("SBATCH_PARTITION")
         query = ["sinfo", "--noheader", "--Node", "--format=%N %P %C"]
         said = Call([*query, f"--partition={queue}"] if queue else query).run()
         rows = re.findall(r"^(\S+) (\S+) \d+/(\d+)/", said, re.MULTILINE)

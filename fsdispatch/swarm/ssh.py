@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from fsdispatch.errors import FarmError
 from fsdispatch.swarm.launcher import Call, Member, origin
-from fsdispatch.swarm.recipe import SHELL, Recipe
+from fsdispatch.swarm.slave_spec import SHELL, SlaveSpec
 
 CONNECTIONS = 8  # Below sshd's default MaxStartups, in case all go through one jump host.
 _GREETING = "fsdispatch: the script has arrived"
@@ -56,23 +56,23 @@ class Ssh:
 
     def __init__(
         self,
-        recipe: Recipe,
+        slave_spec: SlaveSpec,
         hosts: Mapping[str, int | None] | None = None,
         taken: Callable[[], set[str]] = set,
     ) -> None:
         """`hosts` gives the slots of each, where they are known. The recipe's take precedence."""
-        self.recipe = recipe
+        self.slave_spec = slave_spec
         self._slots = hosts or {}
         self._hosts = list(self._slots)
         self._taken = taken
 
     def submission(self, host: str) -> Call:
         arguments = ["--background", f"--origin={origin(self.kind, host)}"]
-        if slots := self.recipe.slots or self._slots.get(host):
+        if slots := self.slave_spec.slots or self._slots.get(host):
             arguments.append(f"--slots={slots}")
-        recipe = self.recipe._replace(setup=(f"echo {_GREETING}", *self.recipe.setup))
+        slave_spec = self.slave_spec._replace(setup=(f"echo {_GREETING}", *self.slave_spec.setup))
         # A script on the input needs no quoting for the login shell, whichever that is.
-        return Call(self._ssh(host, SHELL, "-s"), recipe.script(*arguments))
+        return Call(self._ssh(host, SHELL, "-s"), slave_spec.script(*arguments))
 
     def start_on(self, hosts: Sequence[str]) -> Iterator[tuple[str, FarmError | None]]:
         def start(host: str) -> tuple[str, FarmError | None]:
@@ -111,4 +111,4 @@ class Ssh:
         # The first value that ssh is given for a setting wins.
         defaults = ["-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=15"]
         defaults += ["-o", "RemoteCommand=none"]  # With one configured, ssh refuses ours.
-        return ["ssh", *self.recipe.site_options, *defaults, "--", check_host(host), *command]
+        return ["ssh", *self.slave_spec.site_options, *defaults, "--", check_host(host), *command]

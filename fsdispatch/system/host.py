@@ -6,15 +6,15 @@ import time
 from collections.abc import Sequence
 from typing import TypeVar
 
-from fsdispatch.system import identity
-from fsdispatch.system.identity import ProcessId
+from fsdispatch.system import process_id
+from fsdispatch.system.process_id import ProcessId
 
 T = TypeVar("T")
 
 
 class Host:
     def __init__(self) -> None:
-        self.process = identity.this_process()
+        self.process = process_id.this_process()
         self._random = random.Random()
 
     def now(self) -> float:
@@ -38,7 +38,7 @@ class Host:
         return f"{int(self.wall_time() * 1000):011x}{os.urandom(5).hex()[:9]}"
 
     def is_local(self, process: ProcessId) -> bool:
-        return identity.is_local(process)
+        return process_id.is_local(process)
 
     def is_proven_dead(self, process: ProcessId) -> bool:
-        return process != self.process and identity.is_proven_dead(process)
+        return process != self.process and process_id.is_proven_dead(process)

@@ -12,7 +12,7 @@ from fsdispatch.errors import FarmError
 if sys.platform != "win32":
     import resource
 
-SLOTS_PER_KEEPER = 256
+SLOTS_PER_SUPERVISOR = 256
 _THREAD_STACK_BYTES = 4 << 20
 _M_ARENA_MAX = -8  # See mallopt(3).
 _OWN_FILES, _OWN_THREADS = 32, 12  # What `fsdispatch run` needs before it has any slot.
@@ -65,7 +65,7 @@ def check_room_for_slots(slots: int) -> None:
 
 def _files_for(slots: int) -> int:
     """A slave holds two pipes to each slot, and also their other ends while a keeper starts."""
-    return _OWN_FILES + 2 * slots + 2 * min(slots, SLOTS_PER_KEEPER)
+    return _OWN_FILES + 2 * slots + 2 * min(slots, SLOTS_PER_SUPERVISOR)
 
 
 def _processes_for(slots: int) -> int:

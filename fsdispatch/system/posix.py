@@ -166,7 +166,7 @@ def start_detached(
     )
 
 
-def become_keeper(niceness: int, lifeline: int) -> None:
+def become_supervisor(niceness: int, lifeline: int) -> None:
     """Lower this session's priority, and outlive the signals that a scheduler sends to all.
 
     A keeper that forks watches its `lifeline` itself.

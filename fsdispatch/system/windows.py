@@ -194,7 +194,7 @@ def start_detached(
         )
 
 
-def become_keeper(niceness: int, lifeline: int) -> None:
+def become_supervisor(niceness: int, lifeline: int) -> None:
     """It runs its one slot itself, so `wait_for` raises EOFError once the lifeline closes."""
     _lifelines.append(lifeline)
     if niceness > 0:  # Children inherit these two classes.

@@ -14,15 +14,15 @@ from rich.table import Table
 from rich.text import Text
 
 from fsdispatch.client import presence
-from fsdispatch.core.job import Job
-from fsdispatch.core.members import slave_id
+from fsdispatch.client.session import Session
+from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import SlaveBeat
 from fsdispatch.core.records import Record, SlaveGone, SlaveJoined
-from fsdispatch.service.session import Session
+from fsdispatch.core.slaves import slave_id
 from fsdispatch.views import overview
 from fsdispatch.views.overview import Counts, SlaveRow
 from fsdispatch.views.reporter import Ending, Reporter
-from fsdispatch.views.text import duration, inert, inert_block, plural, rate
+from fsdispatch.views.text import duration, escape_controls, escape_controls_in_lines, plural, rate
 
 FRAME_SECONDS = 0.2
 RATE_WINDOW_SECONDS = 30.0
@@ -44,7 +44,7 @@ _URGENCY = ("stuck", "set aside", "busy", "leaving", "lost", "idle", "resting", 
 
 class LiveConsole(Reporter):
     def __init__(
-        self, session: Session, jobs: Callable[[], list[Job]], *, on_stdout: bool = False
+        self, session: Session, jobs: Callable[[], list[JobState]], *, on_stdout: bool = False
     ) -> None:
         super().__init__(session, jobs)
         self.footer = ""
@@ -66,7 +66,7 @@ class LiveConsole(Reporter):
         self._first_seen: dict[tuple[str, str], float] = {}  # By slave and task.
 
     def say(self, text: str) -> None:
-        self._console.print(Text(inert_block(text)), soft_wrap=True)
+        self._console.print(Text(escape_controls_in_lines(text)), soft_wrap=True)
 
     def write(self, stream: str, data: bytes) -> None:
         if not self.streams[stream].is_terminal:
@@ -92,7 +92,7 @@ class LiveConsole(Reporter):
             jobs = self.jobs()
             counts = overview.count_tasks(jobs)
             rows = overview.slave_rows(session.state, self._beats, now - self._beats_read)
-            notice = inert(session.state.low_space) or self.hindrance() or self.footer
+            notice = escape_controls(session.state.low_space) or self.hindrance() or self.footer
         self._seen_present.update(row.id for row in rows if row.state not in overview.ABSENT)
         rows = [row for row in rows if row.id in self._seen_present]
         self._time_new_tasks(rows, now)
@@ -133,7 +133,7 @@ class LiveConsole(Reporter):
                 task.seconds = now - self._first_seen[key]
 
     def _frame(
-        self, jobs: list[Job], counts: Counts, rows: list[SlaveRow], notice: str, now: float
+        self, jobs: list[JobState], counts: Counts, rows: list[SlaveRow], notice: str, now: float
     ) -> RenderableType:
         still_failed = [e for e in self._failed if e.task in e.job.failures]
         above: list[RenderableType] = [self._title(jobs, counts), self._bar(counts, now)]
@@ -152,7 +152,7 @@ class LiveConsole(Reporter):
     def _printable(self, text: str) -> str:
         """Spelled as it will be written, so that its width is known."""
         encoding = self._console.encoding
-        return inert(text).encode(encoding, "backslashreplace").decode(encoding)
+        return escape_controls(text).encode(encoding, "backslashreplace").decode(encoding)
 
     def _short_name(self, name: str, cells: int = NAME_CELLS) -> str:
         """Without its middle, since the names of a job's tasks tend to differ at the end."""
@@ -167,7 +167,7 @@ class LiveConsole(Reporter):
         overflow: OverflowMethod = "crop" if plain else "ellipsis"
         return Text(self._printable(text), style, no_wrap=True, overflow=overflow)
 
-    def _title(self, jobs: list[Job], counts: Counts) -> Text:
+    def _title(self, jobs: list[JobState], counts: Counts) -> Text:
         what = (
             f"Job {jobs[0].number} ({self._short_name(jobs[0].spec.name, 24)})"
             if len(jobs) == 1

@@ -6,22 +6,22 @@ from typing import Any, NamedTuple
 from msgspec import to_builtins
 
 from fsdispatch.core import records
-from fsdispatch.core.job import Job
-from fsdispatch.core.members import slave_id
+from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Failure
+from fsdispatch.core.slaves import slave_id
 from fsdispatch.core.state import State
 from fsdispatch.core.tasks import FAILED
 from fsdispatch.share.packs import Store
 from fsdispatch.views import overview
 from fsdispatch.views.excerpts import stderr_tail
 from fsdispatch.views.overview import JobRow
-from fsdispatch.views.text import inert
+from fsdispatch.views.text import escape_controls
 
 
 class Event(NamedTuple):
     """Noted without reading any file. With neither `failure` nor `emitted`, it is an end."""
 
-    job: Job
+    job: JobState
     row: JobRow
     time: float
     failure: Failure | None = None
@@ -35,7 +35,7 @@ class _Told:
         self.failed = self.ended = False
 
 
-class Lookout:
+class EventDetector:
     """Compares jobs with what was told of them, so replaying a compacted ledger repeats nothing."""
 
     def __init__(self, tell: Callable[[Event], None], only_feed: str | None) -> None:
@@ -65,7 +65,7 @@ class Lookout:
             for job in state.jobs.values():
                 self._review(state, job)
 
-    def _review(self, state: State, job: Job) -> bool:
+    def _review(self, state: State, job: JobState) -> bool:
         """True if the job has ended."""
         ended = state.has_ended(job) or (job.cancelled and not job.lanes and not job.unpublished)
         told = self._told.get(job.token)
@@ -89,7 +89,7 @@ def messages(event: Event, store: Store) -> Iterator[dict[str, object]]:
     job, row = event.job, event.row
 
     def message(name: str, words: str, **facts: object) -> dict[str, object]:
-        summary = inert(f"Job {row.id} ({row.name}) {words}", 200)
+        summary = escape_controls(f"Job {row.id} ({row.name}) {words}", 200)
         common = {"time": event.time, "farm": store.farm.root, "job": to_builtins(row)}
         return {"event": name, "summary": summary, **common, **facts}
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from fsdispatch.client.results import Row, output
-from fsdispatch.core.job import Job
+from fsdispatch.core.job import JobState
 from fsdispatch.core.records import Completed
 from fsdispatch.errors import FarmError
 from fsdispatch.share.packs import Store
@@ -19,7 +19,7 @@ def tail_of(pieces: Iterable[bytes], limit: int) -> tuple[bytes, int]:
     return tail, size
 
 
-def stderr_tail(store: Store, job: Job, task: int, completion: Completed | None) -> str:
+def stderr_tail(store: Store, job: JobState, task: int, completion: Completed | None) -> str:
     """Of the attempt that `completion` accepted. Trouble in reading it is told in its place."""
     if completion is None:
         return ""

@@ -4,38 +4,40 @@ import shlex
 from collections.abc import Iterator
 from itertools import islice
 
+from fsdispatch.client.session import Session
 from fsdispatch.core import health, ranges
-from fsdispatch.core.job import Job
+from fsdispatch.core.job import JobState
 from fsdispatch.core.tasks import CANCELLED, FAILED
-from fsdispatch.service.session import Session
 from fsdispatch.views import overview
 from fsdispatch.views.reporter import FAILURES_NAMED
-from fsdispatch.views.text import duration, first_few, inert, plural
+from fsdispatch.views.text import duration, escape_controls, first_few, plural
 
 SKIPPED_NAMED = 4
 
 
-def opening_line(job: Job) -> str:
-    total = job.tasks.total
+def opening_line(job: JobState) -> str:
+    total, name = job.tasks.total, escape_controls(job.spec.name)
     return (
-        f"Job {job.number} ({inert(job.spec.name)}): {plural(total, 'task')}: {job.kept:,} already "
-        f"done, {job.adopted:,} still running, {total - job.kept - job.adopted:,} to run."
+        f"Job {job.number} ({name}): {plural(total, 'task')}: {job.kept:,} already done, "
+        f"{job.adopted:,} still running, {total - job.kept - job.adopted:,} to run."
     )
 
 
 def skipped_lines(skipped: dict[str, list[str]]) -> Iterator[str]:
     for reason, names in skipped.items():
-        yield inert(f"Skipped ({reason}): {first_few(names, SKIPPED_NAMED)}")
+        yield escape_controls(f"Skipped ({reason}): {first_few(names, SKIPPED_NAMED)}")
 
 
-def summary(session: Session, job: Job, seconds: float, farm_options: list[str]) -> Iterator[str]:
+def summary(
+    session: Session, job: JobState, seconds: float, farm_options: list[str]
+) -> Iterator[str]:
     """How a job ended. `farm_options` are what the user must type to reach this farm."""
     state, counts = session.state, overview.count_tasks([job])
     farm = "".join(f" {shlex.quote(word)}" for word in farm_options)
-    yield f"Job {job.number} ({inert(job.spec.name)}): {counts} in {duration(seconds)}."
+    yield f"Job {job.number} ({escape_controls(job.spec.name)}): {counts} in {duration(seconds)}."
     for task in islice(ranges.each(job.tasks.find(FAILED)), FAILURES_NAMED):
-        name = inert(overview.label_or_blank(session.store, job, task), 80)
-        yield f"  {name} failed: {inert(job.failures[task].reason)}"
+        name = escape_controls(overview.label_or_blank(session.store, job, task), 80)
+        yield f"  {name} failed: {escape_controls(job.failures[task].reason)}"
         yield f"    fsdispatch show {job.label(task)}{farm}"
     if counts.failed > FAILURES_NAMED:
         yield f"  To list all {counts.failed:,}: fsdispatch results {job.number} --failed{farm}"
@@ -44,7 +46,7 @@ def summary(session: Session, job: Job, seconds: float, farm_options: list[str])
     if job.paused == "interrupted" and job.tasks.unfinished:
         yield "Interrupted. Type the same command again to go on."
     elif job.tasks.unfinished:
-        yield f"The rest wait: {inert(health.why_waiting(state, job))}."
+        yield f"The rest wait: {escape_controls(health.why_waiting(state, job))}."
     elif not job.complete and not job.tasks.counts[CANCELLED]:
         yield "Its submitter stopped before all the inputs were in. Submit it again."
     if counts.failed:

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from msgspec import Struct, field
 
 from fsdispatch.core import health, ranges
-from fsdispatch.core.job import Job
-from fsdispatch.core.members import Slave, slave_id
+from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Profile, SlaveBeat
+from fsdispatch.core.slaves import Slave, slave_id
 from fsdispatch.core.state import State
 from fsdispatch.core.tasks import CANCELLED, DONE, FAILED, HELD
 from fsdispatch.share.packs import Store
-from fsdispatch.system.identity import is_proven_dead
+from fsdispatch.system.process_id import is_proven_dead
 
 ABSENT = ("lost", "left")
 
@@ -65,7 +65,7 @@ class JobRow(Struct):
     tasks: Counts
 
 
-def count_tasks(jobs: Iterable[Job]) -> Counts:
+def count_tasks(jobs: Iterable[JobState]) -> Counts:
     counts = Counts()
     for job in jobs:
         by_state = job.tasks.counts
@@ -79,7 +79,7 @@ def count_tasks(jobs: Iterable[Job]) -> Counts:
     return counts
 
 
-def job_state(state: State, job: Job) -> str:
+def job_state(state: State, job: JobState) -> str:
     counts = job.tasks.counts
     if job.tasks.unfinished and (obstacle := state.obstacle(job)):
         return job.paused or obstacle.partition(":")[0].partition(" ")[0]
@@ -92,14 +92,14 @@ def job_state(state: State, job: Job) -> str:
     return "done" if job.complete else "incomplete"
 
 
-def job_row(state: State, job: Job, *, has_master: bool = True) -> JobRow:
+def job_row(state: State, job: JobState, *, has_master: bool = True) -> JobRow:
     name = job_state(state, job)
     is_waiting = job.tasks.unfinished and not job.lanes
     note = health.why_waiting(state, job, has_master=has_master) if is_waiting else ""
     if name == "incomplete":
         note = "its submitter stopped before all the inputs were in"
     return JobRow(
-        job.number, job.spec.name, name, note, job.spec.terms.priority, count_tasks([job])
+        job.number, job.spec.name, name, note, job.spec.options.priority, count_tasks([job])
     )
 
 
@@ -123,7 +123,7 @@ def name_tasks(state: State, store: Store, rows: list[SlaveRow]) -> None:
         held.input = label_or_blank(store, state.jobs[held.job], held.index)
 
 
-def label_or_blank(store: Store, job: Job, task: int) -> str:
+def label_or_blank(store: Store, job: JobState, task: int) -> str:
     try:
         return store.label(job, task)
     except OSError:

@@ -5,13 +5,13 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from fsdispatch.client.session import Session
 from fsdispatch.core import health, ranges, records
-from fsdispatch.core.job import Job
-from fsdispatch.core.members import slave_id
-from fsdispatch.service.session import Session
+from fsdispatch.core.job import JobState
+from fsdispatch.core.slaves import slave_id
 from fsdispatch.views import overview
-from fsdispatch.views.history import Narrator
-from fsdispatch.views.text import DataStream, duration, inert, say
+from fsdispatch.views.log import LogPrinter
+from fsdispatch.views.text import DataStream, duration, escape_controls, say
 
 PROGRESS_SECONDS = 5.0
 STUCK_SECONDS = 2.0
@@ -19,7 +19,7 @@ FAILURES_NAMED = 50
 
 
 class Ending(NamedTuple):
-    job: Job
+    job: JobState
     task: int
     completion: records.Completed | None
     reason: str  # Empty for a success.
@@ -28,7 +28,7 @@ class Ending(NamedTuple):
 class Reporter:
     """Plain lines on standard error."""
 
-    def __init__(self, session: Session, jobs: Callable[[], list[Job]]) -> None:
+    def __init__(self, session: Session, jobs: Callable[[], list[JobState]]) -> None:
         self.session = session
         self.jobs = jobs  # Those to report on. Call it with the session's lock held.
         self.began = time.monotonic()
@@ -86,7 +86,7 @@ class Reporter:
                         health.lack_of_slaves(state, job) if state.has_master else health.NO_MASTER
                     )
                 if why:
-                    return inert(f"Job {job.number} waits: {why}.")
+                    return escape_controls(f"Job {job.number} waits: {why}.")
         return ""
 
     def digest(self, successes_per_record: int | None = None) -> Iterator[Ending]:
@@ -99,8 +99,8 @@ class Reporter:
         for record in news:
             if not isinstance(record, records.Completed):
                 if self.is_newsworthy(record):
-                    for line in Narrator(session.state, session.store).tell(record):
-                        self.say(inert(line))
+                    for line in LogPrinter(session.state, session.store).tell(record):
+                        self.say(escape_controls(line))
             elif (job := jobs.get(record.job)) and (
                 successes_per_record or job.spec.source == "folder"
             ):
@@ -109,7 +109,9 @@ class Reporter:
         yield from failed
 
     def name(self, ending: Ending) -> str:
-        return inert(overview.label_or_blank(self.session.store, ending.job, ending.task), 200)
+        return escape_controls(
+            overview.label_or_blank(self.session.store, ending.job, ending.task), 200
+        )
 
     def where(self, ending: Ending) -> str:
         if ending.completion is None:
@@ -121,7 +123,7 @@ class Reporter:
             return slave
         return f"{slave}, {duration(outcome.seconds)}"
 
-    def _new_failures(self, job: Job) -> list[Ending]:
+    def _new_failures(self, job: JobState) -> list[Ending]:
         told = self._failures_told.setdefault(job.number, set())
         if len(told) == len(job.failures) or not job.batches[job.listing_start :]:
             return []
@@ -139,5 +141,7 @@ class Reporter:
 
     def _line(self, ending: Ending) -> str:
         where = f" ({where})" if (where := self.where(ending)) else ""
-        verdict, why = ("FAILED", f": {inert(ending.reason)}") if ending.reason else ("done", "")
+        verdict, why = (
+            ("FAILED", f": {escape_controls(ending.reason)}") if ending.reason else ("done", "")
+        )
         return f"{verdict} {ending.job.label(ending.task)} {self.name(ending)}{where}{why}"

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from fsdispatch.client.results import Row, output
-from fsdispatch.core.job import Job
-from fsdispatch.core.members import slave_id
+from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import FIELD_SEPARATOR
+from fsdispatch.core.slaves import slave_id
 from fsdispatch.core.state import State
 from fsdispatch.core.tasks import DONE, STATE_NAMES
 from fsdispatch.share.codec import encode_text
 from fsdispatch.share.packs import Store, input_text
-from fsdispatch.views.text import inert, timestamp
+from fsdispatch.views.text import escape_controls, timestamp
 
 CSV_COLUMNS = (
     "task",
@@ -39,7 +39,7 @@ _FORMULA_WITHIN = re.compile(
 
 
 class ResultsView:
-    def __init__(self, state: State, store: Store, job: Job) -> None:
+    def __init__(self, state: State, store: Store, job: JobState) -> None:
         self._state = state
         self._store = store
         self._job = job
@@ -77,7 +77,7 @@ class ResultsView:
 
     def _failures(self, rows: Iterable[Row]) -> Iterator[bytes]:
         for facts in map(self._facts, rows):
-            cells = (inert(facts[key] or "") for key in ("task", "input", "reason"))
+            cells = (escape_controls(facts[key] or "") for key in ("task", "input", "reason"))
             yield "\t".join(cells).encode() + b"\n"
 
     def _jsonl(self, rows: Iterable[Row]) -> Iterator[bytes]:
@@ -125,7 +125,7 @@ class ResultsView:
             if row.completion is None or job.tasks[row.task] != DONE:
                 continue
             slave = self._state.slaves[row.completion.slave]
-            host, when = inert(slave.profile.process.host), timestamp(row.completion.time)
+            host, when = escape_controls(slave.profile.process.host), timestamp(row.completion.time)
             yield f"Data from {host} ({slave.id}) [{when}]\n".encode()
             text = input_text(job.spec, row.input).encode(errors="surrogateescape")
             for data in (text, b"".join(self._output(row, "out"))):

@@ -3,14 +3,14 @@
 from msgspec import Struct
 
 from fsdispatch.client import presence
-from fsdispatch.client.follower import Follower
 from fsdispatch.share import feeds
-from fsdispatch.share.farm import Farm
+from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.packs import Store
+from fsdispatch.share.replica import Replica
 from fsdispatch.system.host import Host
 from fsdispatch.views import overview
 from fsdispatch.views.overview import Counts, HeldTask, JobRow, SlaveRow
-from fsdispatch.views.text import duration, first_few, inert, plural, table
+from fsdispatch.views.text import duration, escape_controls, first_few, plural, table
 
 ENDED_JOBS_SHOWN = 10
 TASKS_SHOWN = 3
@@ -30,13 +30,13 @@ class Status(Struct):
     warnings: list[str]
 
 
-def read_status(farm: Farm) -> Status:
-    follower = Follower(farm)
-    state = follower.catch_up()
+def read_status(farm: FarmFolder) -> Status:
+    replica = Replica(farm)
+    state = replica.catch_up()
     master = presence.live_master(farm, Host())
     slaves = overview.slave_rows(state, presence.slave_beats(farm, state))
     overview.name_tasks(state, Store(farm), slaves)
-    warnings = [*follower.damage, *filter(None, [state.low_space])]
+    warnings = [*replica.damage, *filter(None, [state.low_space])]
     unread = set(feeds.announcements(farm).values()) - state.feeds.keys()
     if unread and not master:
         warnings.append(f"{plural(len(unread), 'request')} in the inbox, for the next master.")
@@ -90,4 +90,4 @@ def _holds(row: SlaveRow) -> str:
 def _held(task: HeldTask) -> str:
     facts = [] if task.seconds is None else [duration(task.seconds)]
     facts += [task.progress] if task.progress else []
-    return inert(task.input, 40) + (f" ({', '.join(facts)})" if facts else "")
+    return escape_controls(task.input, 40) + (f" ({', '.join(facts)})" if facts else "")

@@ -5,50 +5,57 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from fsdispatch.client import presence
-from fsdispatch.client.follower import Follower
 from fsdispatch.client.results import output, row_of
 from fsdispatch.core import health, ranges, records
-from fsdispatch.core.job import Job
-from fsdispatch.core.members import slave_id
+from fsdispatch.core.job import JobState
+from fsdispatch.core.slaves import slave_id
 from fsdispatch.core.state import State
 from fsdispatch.core.tasks import DONE, HELD, STATE_NAMES
-from fsdispatch.share.logs import read_pieces
+from fsdispatch.share.append_file import read_pieces
 from fsdispatch.share.packs import Store
+from fsdispatch.share.replica import Replica
 from fsdispatch.system.host import Host
 from fsdispatch.views import overview
 from fsdispatch.views.excerpts import tail_of
-from fsdispatch.views.text import DataStream, duration, inert, inert_block, say, timestamp
+from fsdispatch.views.text import (
+    DataStream,
+    duration,
+    escape_controls,
+    escape_controls_in_lines,
+    say,
+    timestamp,
+)
 
 TAIL_BYTES = 16_000
 EMISSIONS_SHOWN = 10
 FOLLOW_SECONDS = 0.25
 
 
-def describe_task(state: State, store: Store, job: Job, task: int) -> Iterator[str]:
-    yield f"Task      {job.label(task)} of job {job.number} ({inert(job.spec.name)})"
-    yield f"Input     {inert(store.label(job, task), 2000)}"
+def describe_task(state: State, store: Store, job: JobState, task: int) -> Iterator[str]:
+    yield f"Task      {job.label(task)} of job {job.number} ({escape_controls(job.spec.name)})"
+    yield f"Input     {escape_controls(store.label(job, task), 2000)}"
     if job.spec.command:
-        yield f"Action    {inert(job.spec.command, 2000)}"
-    yield f"State     {inert(_standing(state, store, job, task), 1000)}"
+        yield f"Action    {escape_controls(job.spec.command, 2000)}"
+    yield f"State     {escape_controls(_standing(state, store, job, task), 1000)}"
     for number, attempt in enumerate(_attempts(store, job.number, task), 1):
-        yield f"Attempt {number} {inert(attempt)}"
+        yield f"Attempt {number} {escape_controls(attempt)}"
     emitted = _emitted(store, job, task, 0)
     if len(emitted) > EMISSIONS_SHOWN:
         yield f"Emitted   {len(emitted) - EMISSIONS_SHOWN:,} earlier results, then:"
-    yield from (f"Emitted   {inert(text)}" for text in emitted[-EMISSIONS_SHOWN:])
+    yield from (f"Emitted   {escape_controls(text)}" for text in emitted[-EMISSIONS_SHOWN:])
     for stream in ("out", "err"):
         tail, size = tail_of(_output_so_far(store, job, task, stream, 0), TAIL_BYTES)
         if size:
             part = f" (the end of {size:,} bytes)" if size > TAIL_BYTES else ""
             yield f"\n--- std{stream}{part} ---"
-            yield inert_block(tail.decode(errors="surrogateescape")).removesuffix("\n")
+            yield escape_controls_in_lines(tail.decode(errors="surrogateescape")).removesuffix("\n")
 
 
-def follow_task(follower: Follower, store: Store, number: int, task: int) -> bool:
+def follow_task(replica: Replica, store: Store, number: int, task: int) -> bool:
     """Print the task's output as it comes, until it ends. True if it succeeded."""
     streams = {name: DataStream(name) for name in ("out", "err")}
     offsets, attempt, emitted, progress = dict.fromkeys(streams, 0), None, 0, ""
-    while job := follower.catch_up().jobs.get(number):
+    while job := replica.catch_up().jobs.get(number):
         if (current := _attempt_of(job, task)) not in (None, attempt):
             if attempt is not None:
                 say(f"--- attempt {job.attempts_of(task)} ---")
@@ -60,19 +67,19 @@ def follow_task(follower: Follower, store: Store, number: int, task: int) -> boo
             stream.flush()
         for text in _emitted(store, job, task, emitted):
             emitted += 1
-            say(f"emitted: {inert(text)}")
-        running = _running(follower.state, store, job, task)
+            say(f"emitted: {escape_controls(text)}")
+        running = _running(replica.state, store, job, task)
         if running and running[1].progress not in ("", progress):
             progress = running[1].progress
-            say(f"progress: {inert(progress)}")
+            say(f"progress: {escape_controls(progress)}")
         if job.tasks[task] >= DONE:
-            say(f"{job.label(task)} {inert(_standing(follower.state, store, job, task))}")
+            say(f"{job.label(task)} {escape_controls(_standing(replica.state, store, job, task))}")
             return job.tasks[task] == DONE
         Host().sleep(FOLLOW_SECONDS)
     return False
 
 
-def _standing(state: State, store: Store, job: Job, task: int) -> str:
+def _standing(state: State, store: Store, job: JobState, task: int) -> str:
     if failure := job.failures.get(task):
         return f"failed: {failure.reason}"
     if job.tasks[task] >= DONE:
@@ -90,20 +97,22 @@ def _standing(state: State, store: Store, job: Job, task: int) -> str:
 
 
 def _running(
-    state: State, store: Store, job: Job, task: int
+    state: State, store: Store, job: JobState, task: int
 ) -> tuple[overview.SlaveRow, overview.HeldTask] | None:
     rows = overview.slave_rows(state, presence.slave_beats(store.farm, state))
     return next(((r, held) for r in rows for held in r.tasks if held.task == job.label(task)), None)
 
 
-def _attempt_of(job: Job, task: int) -> tuple[str, int] | None:
+def _attempt_of(job: JobState, task: int) -> tuple[str, int] | None:
     if completion := job.completion_of(task):
         return completion.slave, completion.ticket
     holders = (t.record for t in job.tickets if ranges.contains(t.open, task))
     return next(((record.slave, record.ticket) for record in holders), None)
 
 
-def _output_so_far(store: Store, job: Job, task: int, stream: str, offset: int) -> Iterator[bytes]:
+def _output_so_far(
+    store: Store, job: JobState, task: int, stream: str, offset: int
+) -> Iterator[bytes]:
     raw = store.input_of(job, task)
     if job.completion_of(task):
         for data in output(store, job, row_of(store, job, task, raw), stream):
@@ -116,7 +125,7 @@ def _output_so_far(store: Store, job: Job, task: int, stream: str, offset: int) 
                 yield from read_pieces(store.farm, path, offset)
 
 
-def _emitted(store: Store, job: Job, task: int, skip: int) -> list[str]:
+def _emitted(store: Store, job: JobState, task: int, skip: int) -> list[str]:
     texts: list[str] = []
     for record in (each for each in job.emitted if each.task == task):
         if skip < record.count:
@@ -127,12 +136,12 @@ def _emitted(store: Store, job: Job, task: int, skip: int) -> list[str]:
 
 def _attempts(store: Store, number: int, task: int) -> list[str]:
     """The state keeps only the last attempt, so this reads the ledger again."""
-    follower = Follower(store.farm)
+    replica = Replica(store.farm)
     starts: dict[tuple[str, int], str] = {}
     ends: dict[tuple[str, int], str] = {}
 
     def note(record: records.Record) -> None:
-        state = follower.state
+        state = replica.state
         if isinstance(record, records.Allocated):
             if (
                 record.job == number
@@ -149,7 +158,7 @@ def _attempts(store: Store, number: int, task: int) -> list[str]:
             if ticket is None or not ranges.contains(ticket.open, task):
                 ends[key] = _how_it_ended(store, state.jobs.get(number), record, key, task)
 
-    follower.catch_up(note)
+    replica.catch_up(note)
     return [
         f"{start}: {ends.get(key, 'under way')}"
         for key, start in starts.items()
@@ -158,7 +167,7 @@ def _attempts(store: Store, number: int, task: int) -> list[str]:
 
 
 def _how_it_ended(
-    store: Store, job: Job | None, record: records.Record, key: tuple[str, int], task: int
+    store: Store, job: JobState | None, record: records.Record, key: tuple[str, int], task: int
 ) -> str:
     """Empty for a task that was handed back before it started."""
     match record:

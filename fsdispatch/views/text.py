@@ -20,20 +20,20 @@ def _spelled(match: re.Match[str]) -> str:
     return f"\\x{code - 0xDC00:02x}" if 0xDC80 <= code <= 0xDCFF else ascii(match[0])[1:-1]
 
 
-def inert(text: str, limit: int = 400) -> str:
+def escape_controls(text: str, limit: int = 400) -> str:
     """One line that can do nothing to a terminal."""
     shortened = text if len(text) <= limit else text[: limit - 3] + "..."
     return _ACTIVE_IN_LINE.sub(_spelled, _COLOUR.sub("", shortened))
 
 
-def inert_block(text: str) -> str:
+def escape_controls_in_lines(text: str) -> str:
     plain = _COLOUR.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
     return _ACTIVE_IN_BLOCK.sub(_spelled, plain)
 
 
 def say(text: str) -> None:
     """A message for people, on standard error."""
-    sys.stderr.write(inert_block(text) + "\n")
+    sys.stderr.write(escape_controls_in_lines(text) + "\n")
     sys.stderr.flush()
 
 
@@ -56,7 +56,7 @@ class DataStream:
     def write(self, data: bytes) -> None:
         try:
             if self.is_terminal:
-                self._stream.write(inert_block(self._decode(data)))
+                self._stream.write(escape_controls_in_lines(self._decode(data)))
                 return
             # Under PYTHONUNBUFFERED, a signal or a full pipe can cut a write short.
             while data := data[self._stream.buffer.write(data) or 0 :]:
@@ -115,6 +115,6 @@ def rate(per_second: float) -> str:
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    cells = [[inert(cell) for cell in row] for row in rows]
+    cells = [[escape_controls(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

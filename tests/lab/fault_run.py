@@ -22,7 +22,7 @@ from pathlib import Path
 
 from fsdispatch.core import ranges, records
 from fsdispatch.share.ledger import LedgerReader
-from fsdispatch.share.opening import open_farm
+from fsdispatch.share.locate import open_farm
 
 MASTERS, VICTIMS, WITNESS = ("c1", "c2"), ("c3", "c4"), "c5"
 SERVER = Path("/mnt/server")

@@ -12,8 +12,8 @@ from fsdispatch.core.tasks import DONE, FAILED, STATE_NAMES
 from fsdispatch.share.codec import encode_text
 from fsdispatch.share.ledger import LedgerReader
 from fsdispatch.share.packs import Store
-from simulation.crew import EMISSIONS
 from simulation.history import History
+from simulation.slot_pool import EMISSIONS
 from simulation.truth import require
 from simulation.users import SPACE, TASK_FOLDER
 from simulation.world import Violation
@@ -128,7 +128,7 @@ def _check_attempts(scenario, history):
         joined = state.slaves[key[2]].profile.process
         require(joined == attempt.process.process, "one incarnation per id", key)
         starts[key[:2]] += 1
-    once = {job.token for job in state.jobs.values() if job.spec.terms.at_most_once}
+    once = {job.token for job in state.jobs.values() if job.spec.options.at_most_once}
     for task, times in starts.items():
         allowed = 1 + history.requested_runs[task]
         require(task[0] not in once or times <= allowed, "at most once", task, "ran", times)

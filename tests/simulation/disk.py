@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from greenlet import GreenletExit, getcurrent
 
-from fsdispatch.core.silence import STALL_SECONDS
+from fsdispatch.core.heartbeat_timer import STALL_SECONDS
 from fsdispatch.share.disk import FULL, Disk
 from simulation.share import ABSENCE_SECONDS, RECALL_SECONDS, File, Folder, error
 

@@ -58,7 +58,7 @@ class History:
         return master.true_time(record.time)
 
     def _check_allocation(self, job, record):
-        allowed = (WAITING, PARKED, HELD) if job.spec.terms.speculate else (WAITING, PARKED)
+        allowed = (WAITING, PARKED, HELD) if job.spec.options.speculate else (WAITING, PARKED)
         for task in ranges.each(record.tasks):
             require(job.tasks[task] in allowed, "no needless rerun", record)
             self.allocations.add((job.token, task, record.slave, record.ticket))

@@ -4,17 +4,17 @@ import errno
 from functools import partial
 from typing import NamedTuple
 
-from fsdispatch.client.follower import Follower
 from fsdispatch.core.spec import Resources
 from fsdispatch.errors import FarmError
 from fsdispatch.master.election import MasterSettings
-from fsdispatch.service.master import MasterService
-from fsdispatch.service.slave import SlaveService
+from fsdispatch.master.thread import MasterThread
 from fsdispatch.share import feeds
 from fsdispatch.share.disk import FULL
 from fsdispatch.share.farm import MANIFEST
 from fsdispatch.share.ledger import list_terms
+from fsdispatch.share.replica import Replica
 from fsdispatch.slave.loop import SlaveSettings
+from fsdispatch.slave.thread import SlaveThread
 from simulation import users
 from simulation.audit import BesideWatch, audit, read_the_one_ledger
 from simulation.share import KINDS, Mount, Share
@@ -45,7 +45,7 @@ class Mix(NamedTuple):
     )
     victims: tuple = ("master", "master", "slave", "slave", "client")
     sources: tuple = ("folder", "folder", "list", "array", "python")
-    terms: tuple = users.TERMS
+    options: tuple = users.TERMS
 
 
 EVERYTHING = Mix()
@@ -64,7 +64,7 @@ class Scenario:
         for machine in self.machines:
             Mount(share, machine, local=machine is self.machines[0] and rng.random() < 0.25)
         self.farm = self.truth.farm_for(Mount(share, Machine(world, "observer"), local=True))
-        self.follower = Follower(self.farm)
+        self.replica = Replica(self.farm)
         self.beside = BesideWatch(share, self.truth)
         self._slaves = dict.fromkeys(rng.sample(SLAVE_IDS, rng.randint(1, 3)))
         self._create_farm()
@@ -107,7 +107,7 @@ class Scenario:
             world.sleep(1)
 
     def _what_is_unfinished(self):
-        state = self.follower.catch_up()
+        state = self.replica.catch_up()
         for job in state.jobs.values():
             if job.paused == "paused" and not self._running("operator"):
                 self._start_client(partial(users.resume, job.number), "operator")
@@ -177,12 +177,12 @@ class Scenario:
 
     def _start_master(self):
         settings = MasterSettings("master", LEASE_SECONDS, standby=self.rng.random() < 0.5)
-        self._start("master", partial(self._serve, MasterService, settings))
+        self._start("master", partial(self._serve, MasterThread, settings))
 
     def _stand_in(self):
         """The master that a command starts for as long as it runs, in case there is no other."""
         settings = MasterSettings(self.rng.choice(["clerk", "guest"]), LEASE_SECONDS, standby=True)
-        process = self._start("stand-in", partial(self._serve, MasterService, settings))
+        process = self._start("stand-in", partial(self._serve, MasterThread, settings))
 
         def stop_later():
             process.sleep(self.rng.uniform(0.5, 5))
@@ -192,7 +192,7 @@ class Scenario:
 
     def _start_slave(self, slave_id):
         settings = SlaveSettings(slave_id, Resources(cpus=self.rng.randint(2, 4)))
-        return self._start("slave", partial(self._serve, SlaveService, settings))
+        return self._start("slave", partial(self._serve, SlaveThread, settings))
 
     def _start_client(self, act, role="client"):
         self._start(role, lambda _: users.perform(self.truth, act))
@@ -200,11 +200,11 @@ class Scenario:
     def _plan_acts(self):
         rng, truth, acts = self.rng, self.truth, []
         for source in dict.fromkeys(rng.choices(self.mix.sources, k=2)):
-            terms = rng.choice(self.mix.terms)
+            options = rng.choice(self.mix.options)
             if source == "python":
-                acts.append((rng.uniform(0, 4), partial(users.make_calls, truth, rng, terms)))
+                acts.append((rng.uniform(0, 4), partial(users.make_calls, truth, rng, options)))
                 continue
-            command = users.Command(truth, rng, source, terms)
+            command = users.Command(truth, rng, source, options)
             acts.append((rng.uniform(0, 4), command.type))
             for _ in range(rng.choice([0, 1, 1, 2])):
                 acts.append((rng.uniform(2, STORM_SECONDS), command.edit_and_type))

@@ -1,6 +1,6 @@
 """What really happened in a run, for the checks to compare with what the farm says."""
 
-from fsdispatch.share.farm import FORMAT, Farm, Manifest
+from fsdispatch.share.farm import FORMAT, FarmFolder, Manifest
 from simulation.disk import FakeDisk
 from simulation.world import Violation
 
@@ -35,7 +35,7 @@ class Truth:
 
     def farm_for(self, mount, process=None):
         disk = FakeDisk(mount, process)
-        return Farm(f"{mount.point}/flags", Manifest(FORMAT, "simulated"), disk, self.key)
+        return FarmFolder(f"{mount.point}/flags", Manifest(FORMAT, "simulated"), disk, self.key)
 
     def begin(self, attempt):
         earlier = self.attempts.get(attempt.key)

@@ -2,6 +2,7 @@
 
 from itertools import count
 
+from fsdispatch.client.session import Session
 from fsdispatch.core import ranges
 from fsdispatch.core.messages import (
     Batch,
@@ -15,8 +16,7 @@ from fsdispatch.core.messages import (
     Withdraw,
 )
 from fsdispatch.core.promises import call_name
-from fsdispatch.core.spec import JobSpec, Place, Resources, Terms
-from fsdispatch.service.session import Session
+from fsdispatch.core.spec import JobOptions, JobSpec, PortablePath, Resources
 from simulation.world import this_process
 
 SPACE = "tokens"
@@ -24,15 +24,15 @@ RAW = [("str", "=raw"), ("str", None)]
 TASK_FOLDER = "tasks"
 _TRAITS = {"long": 0.3, "spills": 0.25, "emits": 0.15, "flaky": 0.15, "fails": 0.05}
 TERMS = (
-    Terms(),
-    Terms(),
-    Terms(retries=2),
-    Terms(at_most_once=True),
-    Terms(speculate=1),
-    Terms(shuffle=True, priority=1),
-    Terms(max_fails=2),
-    Terms(demand=Resources(cpus=2)),
-    Terms(after=("1",)),
+    JobOptions(),
+    JobOptions(),
+    JobOptions(retries=2),
+    JobOptions(at_most_once=True),
+    JobOptions(speculate=1),
+    JobOptions(shuffle=True, priority=1),
+    JobOptions(max_fails=2),
+    JobOptions(demand=Resources(cpus=2)),
+    JobOptions(after=("1",)),
 )
 
 
@@ -80,7 +80,7 @@ def _inputs(rng, number, *kinds):
 
 
 def _place(name):
-    return Place(f"/submitter/{name}", f"../{name}")
+    return PortablePath(f"/submitter/{name}", f"../{name}")
 
 
 def _wait(seconds):
@@ -100,10 +100,10 @@ def _await_end(session, serial):
 class Command:
     """A command line, which may be typed again after its inputs or its program have changed."""
 
-    def __init__(self, truth, rng, source, terms):
+    def __init__(self, truth, rng, source, options):
         self._truth, self._rng = truth, rng
         self._source = source
-        self._terms = terms
+        self._terms = options
         self._inputs = _inputs(rng, rng.randint(2, 10))
         if source != "folder":
             self._inputs += [b"quick"] * rng.choice([0, 2, 20])
@@ -129,7 +129,7 @@ class Command:
             cwd=_place(TASK_FOLDER),
             path={"folder": _place(TASK_FOLDER), "list": _place("list.txt")}.get(source),
             results={"folder": "beside", "list": "packed"}.get(source, "farm"),
-            terms=self._terms,
+            options=self._terms,
             again=rng.random() < 0.15,
             attached=rng.random() < 0.3,
             signature=source,
@@ -151,9 +151,9 @@ class Command:
             yield from _await_end(session, serial)
 
 
-def make_calls(truth, rng, terms, session):
+def make_calls(truth, rng, options, session):
     feed = session.feed.name
-    spec = JobSpec(name="calls", source="python", action="call", cwd=_place(""), terms=terms)
+    spec = JobSpec(name="calls", source="python", action="call", cwd=_place(""), options=options)
     inputs = truth.listings[feed] = _inputs(rng, rng.randint(2, 5), "spawns", "races", "takes", "f")
     links = [
         Link(position, needs=[call_name(feed, rng.randrange(position))])

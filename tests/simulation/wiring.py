@@ -10,14 +10,14 @@ from unittest.mock import patch
 
 from greenlet import getcurrent
 
-from fsdispatch.master.errands import attempt
-from fsdispatch.master.journal import Journal
-from simulation.crew import FakeCrew
+from fsdispatch.master.io_pool import attempt
+from fsdispatch.master.state_writer import StateWriter
 from simulation.share import Lock
+from simulation.slot_pool import FakeSlotPool
 from simulation.world import Event, this_process
 
 
-class FakeErrands:
+class FakeIoPool:
     def __init__(self, wake):
         self._wake = wake
         self._process = this_process()
@@ -29,7 +29,7 @@ class FakeErrands:
             then(attempt(call))
             return
         thread = self._idle.pop() if self._idle else self._process.spawn(self._work)
-        thread.errand = call, then
+        thread.io_call = call, then
         self._process.world.schedule(thread, self._process.world.now)
 
     def finish(self):
@@ -42,7 +42,7 @@ class FakeErrands:
     def _work(self):
         thread = getcurrent()
         while True:
-            call, then = thread.errand
+            call, then = thread.io_call
             thread.sees_no_mount = False
             self._results.append((attempt(call), then))
             self._wake()
@@ -50,7 +50,7 @@ class FakeErrands:
             thread.parent.switch()
 
 
-class WatchedJournal(Journal):
+class WatchedStateWriter(StateWriter):
     """Notes the last record that its master takes to be committed, and so will act on."""
 
     def __init__(self, truth, *arguments):
@@ -71,15 +71,15 @@ def wired(truth):
     threads = SimpleNamespace(Event=Event, Lock=threading.Lock, Condition=threading.Condition)
     replacements = {
         "filelock.FileLock": Lock,
-        "fsdispatch.share.watching.watch": lambda farm, names: lambda: None,
-        "fsdispatch.service.master.Errands": FakeErrands,
-        "fsdispatch.service.slave.Crew": partial(FakeCrew, truth),
+        "fsdispatch.share.file_events.watch": lambda farm, names: lambda: None,
+        "fsdispatch.master.thread.IoPool": FakeIoPool,
+        "fsdispatch.slave.thread.SlotPool": partial(FakeSlotPool, truth),
     }
-    replacements["fsdispatch.master.loop.Journal"] = partial(WatchedJournal, truth)
-    for module in ("master", "slave", "session"):
-        replacements[f"fsdispatch.service.{module}.Host"] = this_process
-    for module in ("master", "session", "threads"):
-        replacements[f"fsdispatch.service.{module}.threading"] = threads
+    replacements["fsdispatch.master.loop.StateWriter"] = partial(WatchedStateWriter, truth)
+    for module in ("master.thread", "slave.thread", "client.session"):
+        replacements[f"fsdispatch.{module}.Host"] = this_process
+    for module in ("master.thread", "client.session", "system.threads"):
+        replacements[f"fsdispatch.{module}.threading"] = threads
     with ExitStack() as stack:
         for target, replacement in replacements.items():
             stack.enter_context(patch(target, replacement))

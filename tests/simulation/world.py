@@ -13,7 +13,7 @@ from random import Random
 from greenlet import getcurrent, greenlet
 
 from fsdispatch.system.host import Host
-from fsdispatch.system.identity import ProcessId
+from fsdispatch.system.process_id import ProcessId
 
 
 class Violation(AssertionError):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from operator import attrgetter
 
-from fsdispatch.views.report.chronicle import Clock, Span
+from fsdispatch.views.report.history import Clock, Span
 from fsdispatch.views.report.markup import percent, tag, text
 from fsdispatch.views.text import duration
 

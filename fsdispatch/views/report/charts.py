@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from fsdispatch.views.report.axis import Axis
-from fsdispatch.views.report.chronicle import Span, Stay
+from fsdispatch.views.report.history import SlaveSession, Span
 from fsdispatch.views.report.markup import meter, note, percent, table, tag, text
 from fsdispatch.views.text import duration, plural, rate
 
@@ -49,10 +49,10 @@ def throughput(spans: list[Span], axis: Axis) -> str:
     return tag("div", "chart", tag("svg", "names", *scale, height=HEIGHT), plot, axis.labels())
 
 
-def machines(stays: list[Stay]) -> str:
+def machines(stays: list[SlaveSession]) -> str:
     """With only one machine to show, its slaves are compared instead."""
     alone = len({stay.slave.profile.process.host for stay in stays}) == 1
-    groups: dict[str, list[Stay]] = defaultdict(list)
+    groups: dict[str, list[SlaveSession]] = defaultdict(list)
     for stay in stays:
         host = stay.slave.profile.process.host
         groups[f"{stay.slave.id} on {host}" if alone else host].append(stay)
@@ -75,6 +75,6 @@ def machines(stays: list[Stay]) -> str:
     return shown
 
 
-def _work(stays: list[Stay]) -> tuple[float, int]:
+def _work(stays: list[SlaveSession]) -> tuple[float, int]:
     ended = [(s.completion.seconds, s.count) for stay in stays for s in stay.spans if s.completion]
     return sum(seconds for seconds, _ in ended), sum(count for _, count in ended)

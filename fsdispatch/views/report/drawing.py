@@ -6,7 +6,7 @@ from unicodedata import east_asian_width
 from fsdispatch.views.report.graph import Graph, Node
 from fsdispatch.views.report.layout import Box, Layout
 from fsdispatch.views.report.markup import styles, tag, text
-from fsdispatch.views.text import inert
+from fsdispatch.views.text import escape_controls
 
 TITLE_LENGTH = 26
 LETTER_WIDTH = 7.3  # Of a fixed-width font at 12 px.
@@ -55,7 +55,7 @@ def _quoted(raw: str) -> str:
 
 
 def _width(node: Node) -> float:
-    lines = (inert(node.title, TITLE_LENGTH), node.detail)
+    lines = (escape_controls(node.title, TITLE_LENGTH), node.detail)
     letters = max(sum(1 + (east_asian_width(c) in "WF") for c in line) for line in lines)
     return letters * LETTER_WIDTH + 22
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 from fsdispatch.core import promises, ranges
-from fsdispatch.core.job import Job
+from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Inputs, Value
 from fsdispatch.core.spec import Location
 from fsdispatch.core.state import State
@@ -60,7 +60,7 @@ class Grapher:
         graph.nodes = dict(sorted(graph.nodes.items(), key=lambda each: _job_of(each[0])))
         return graph
 
-    def _add_job(self, graph: Graph, state: State, job: Job, room: int) -> None:
+    def _add_job(self, graph: Graph, state: State, job: JobState, room: int) -> None:
         head, results = f"j{job.number}", f"r{job.number}"
         condition, done = overview.job_state(state, job), job.tasks.counts[DONE]
         title = f"Job {job.number}: {job.spec.name}"
@@ -78,31 +78,33 @@ class Grapher:
             "result", plural(done, "result"), "", "done" if done else "waiting"
         )
 
-    def _add_calls(self, graph: Graph, job: Job, ties: promises.Promises, room: int) -> int:
+    def _add_calls(
+        self, graph: Graph, job: JobState, dependencies: promises.Promises, room: int
+    ) -> int:
         """Returns how many values came out that no other call took in."""
         number, count = job.number, len(job.tasks)
-        if count + len(ties.free) <= room:
+        if count + len(dependencies.free) <= room:
             keys = [f"t{number}_{task}" for task in range(count)]
-            free = {name: f"p{number}_{index}" for index, name in enumerate(ties.free)}
+            free = {name: f"p{number}_{index}" for index, name in enumerate(dependencies.free)}
             graph.nodes |= {key: self._task(job, task) for task, key in enumerate(keys)}
             for name, key in free.items():
-                condition, detail = _promise_state(ties.free[name])
+                condition, detail = _promise_state(dependencies.free[name])
                 graph.nodes[key] = Node("promise", "promise", detail, condition)
         else:
             graph.is_merged = True
             keys = self._merge_calls(graph, job)
-            free = dict.fromkeys(ties.free, f"p{number}_0")
+            free = dict.fromkeys(dependencies.free, f"p{number}_0")
             if free:
-                states = {_promise_state(outcome)[0] for outcome in ties.free.values()}
+                states = {_promise_state(outcome)[0] for outcome in dependencies.free.values()}
                 title, worst = plural(len(free), "promise"), min(states, key=_URGENCY.index)
                 graph.nodes[f"p{number}_0"] = Node("promise", title, "", worst)
 
         def key_of(node: promises.Node) -> str | None:
             return keys[node] if isinstance(node, int) else free.get(node)
 
-        return _connect(graph, job, ties, key_of)
+        return _connect(graph, job, dependencies, key_of)
 
-    def _merge_calls(self, graph: Graph, job: Job) -> list[str]:
+    def _merge_calls(self, graph: Graph, job: JobState) -> list[str]:
         """A node per function. Returns each task's node."""
         names = [""] * len(job.tasks)
         for inputs in job.batches:
@@ -128,7 +130,7 @@ class Grapher:
                 graph.nodes[key] = Node("task", titles[key], detail, worst)
         return keys
 
-    def _functions(self, job: Job, inputs: Inputs) -> list[str]:
+    def _functions(self, job: JobState, inputs: Inputs) -> list[str]:
         if inputs.at not in self._functions_in:
             try:
                 raws = self._store.batch(inputs.at).inputs
@@ -139,50 +141,57 @@ class Grapher:
             self._functions_in[inputs.at] = list(map(sys.intern, names))
         return self._functions_in[inputs.at]
 
-    def _task(self, job: Job, task: int) -> Node:
+    def _task(self, job: JobState, task: int) -> Node:
         condition = STATE_NAMES[job.tasks[task]]
         title = overview.label_or_blank(self._store, job, task)
         return Node("task", title, f"{job.label(task)} {condition}", condition)
 
 
 def _connect(
-    graph: Graph, job: Job, ties: promises.Promises, key_of: Callable[[promises.Node], str | None]
+    graph: Graph,
+    job: JobState,
+    dependencies: promises.Promises,
+    key_of: Callable[[promises.Node], str | None],
 ) -> int:
     taken_in: set[promises.Node] = set()
     edges: dict[tuple[str | None, str | None], Tie] = {}
-    for task, link in ties.links.items():
-        if task in ties.parents:
-            edges.setdefault((key_of(ties.parents[task]), key_of(task)), "starts")
+    for task, link in dependencies.links.items():
+        if task in dependencies.parents:
+            edges.setdefault((key_of(dependencies.parents[task]), key_of(task)), "starts")
         for name in link.needs:
             # A task that returned a promise has no value of its own: draw from the one that has.
-            source = ties.root(ties.node(name))
+            source = dependencies.root(dependencies.node(name))
             taken_in.add(source)
             edges[key_of(source), key_of(task)] = "feeds"
         for name in link.senders:
             edges[key_of(task), key_of(name)] = "feeds"
-    for name, outcome in ties.free.items():
+    for name, outcome in dependencies.free.items():
         if isinstance(outcome, Value):
             edges[key_of(outcome.task), key_of(name)] = "feeds"
     head, results, values = f"j{job.number}", f"r{job.number}", 0
     for task in range(len(job.tasks)):
-        if task not in ties.parents and not (task in ties.links and ties.links[task].needs):
+        if task not in dependencies.parents and not (
+            task in dependencies.links and dependencies.links[task].needs
+        ):
             edges[head, key_of(task)] = "starts"
-    for node in _producers(job, ties):
+    for node in _producers(job, dependencies):
         if node not in taken_in:
             edges[key_of(node), results] = "feeds"
             if isinstance(node, int):
                 values += job.tasks[node] == DONE
             else:
-                values += isinstance(ties.free[node], Value)
+                values += isinstance(dependencies.free[node], Value)
     graph.edges |= {(a, b): tie for (a, b), tie in edges.items() if a and b}
     return values
 
 
-def _producers(job: Job, ties: promises.Promises) -> Iterator[promises.Node]:
+def _producers(job: JobState, dependencies: promises.Promises) -> Iterator[promises.Node]:
     for task in range(len(job.tasks)):
-        if task not in ties.forwards and not (task in ties.links and ties.links[task].senders):
+        if task not in dependencies.forwards and not (
+            task in dependencies.links and dependencies.links[task].senders
+        ):
             yield task
-    yield from ties.free
+    yield from dependencies.free
 
 
 def _promise_state(outcome: Value | promises.Broken | None) -> tuple[str, str]:

@@ -4,18 +4,18 @@ import re
 from html import escape
 from importlib.resources import files
 
-from fsdispatch.views.text import inert, inert_block
+from fsdispatch.views.text import escape_controls, escape_controls_in_lines
 
 JOB_COLOURS = 5
 _NOT_XML = re.compile("[\ufffe\uffff]")
 
 
 def text(raw: str, limit: int = 400) -> str:
-    return escape(_NOT_XML.sub("\ufffd", inert(raw, limit)))
+    return escape(_NOT_XML.sub("\ufffd", escape_controls(raw, limit)))
 
 
 def block(raw: str) -> str:
-    return escape(inert_block(raw))
+    return escape(escape_controls_in_lines(raw))
 
 
 def tag(name: str, classes: str = "", *content: str, **attributes: object) -> str:

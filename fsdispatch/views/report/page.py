@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from hashlib import sha256
 
 from fsdispatch.core.state import State
-from fsdispatch.share.farm import Farm
+from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.packs import Store
 from fsdispatch.views import overview
 from fsdispatch.views.overview import Counts, JobRow
 from fsdispatch.views.report import charts, drawing
 from fsdispatch.views.report.axis import Axis
-from fsdispatch.views.report.chronicle import Chronicle, Span, Stay
 from fsdispatch.views.report.graph import Grapher
+from fsdispatch.views.report.history import History, SlaveSession, Span
 from fsdispatch.views.report.markup import job_colour, meter, note, styles, table, tag, text
-from fsdispatch.views.report.notable import Notable
+from fsdispatch.views.report.slow_and_failed import SlowAndFailed
 from fsdispatch.views.report.timeline import timeline
 from fsdispatch.views.text import duration, first_few, plural, timestamp
 
@@ -48,20 +48,20 @@ _HEADLINES = {
 
 
 class Report:
-    def __init__(self, farm: Farm) -> None:
-        self.chronicle = Chronicle(farm)
+    def __init__(self, farm: FarmFolder) -> None:
+        self.history = History(farm)
         self._root = farm.root
         store = Store(farm)
-        self._notable, self._grapher = Notable(store), Grapher(store)
+        self._slow_and_failed, self._grapher = SlowAndFailed(store), Grapher(store)
 
     def render(self, form: str, *, reloads: bool = False) -> str:
         if form == ".html":
             return self._page(reloads=reloads)
-        graph = self._grapher.graph(self.chronicle.state, GRAPH_NODES[form])
+        graph = self._grapher.graph(self.history.state, GRAPH_NODES[form])
         return drawing.as_dot(graph) if form == ".dot" else drawing.as_svg(graph, standalone=True)
 
     def _page(self, *, reloads: bool) -> str:
-        state = self.chronicle.state
+        state = self.history.state
         rows = [overview.job_row(state, job) for job in state.jobs.values()]
         states = {row.state for row in rows}
         condition = next((each for each in _HEADLINES if each in states), "waiting")
@@ -92,10 +92,10 @@ class Report:
         )
 
     def _sections(self, rows: list[JobRow]) -> Iterator[str]:
-        chronicle, notable = self.chronicle, self._notable
-        state, stays = chronicle.state, chronicle.stays()
+        history, slow_and_failed = self.history, self._slow_and_failed
+        state, stays = history.state, history.stays()
         spans = [span for stay in stays for span in stay.spans]
-        axis = Axis(spans, chronicle.clock) if spans else None
+        axis = Axis(spans, history.clock) if spans else None
         if axis:
             # A slave that came and went while nothing ran had no part in this work.
             stays = [
@@ -105,16 +105,18 @@ class Report:
         yield from (tag("p", "warning", text(each)) for each in self._warnings(stays))
         yield _section("Jobs", _jobs(rows))
         if axis:
-            lanes = timeline(stays, axis, lambda s: notable.name(state.jobs[s.job], s.task))
+            lanes = timeline(stays, axis, lambda s: slow_and_failed.name(state.jobs[s.job], s.task))
             yield _section("Timeline", lanes, ("Throughput", charts.throughput(spans, axis)))
-        yield _section("Failures", notable.failures(state))
+        yield _section("Failures", slow_and_failed.failures(state))
         shares = _section("Share of the work", charts.machines(stays))
-        yield tag("div", "pair", shares, _section("Slowest tasks", notable.slowest(state, spans)))
+        yield tag(
+            "div", "pair", shares, _section("Slowest tasks", slow_and_failed.slowest(state, spans))
+        )
         yield _section("Tasks, promises and results", self._graph(state))
 
-    def _warnings(self, stays: list[Stay]) -> Iterator[str]:
-        state = self.chronicle.state
-        yield from self.chronicle.follower.damage[:LOSSES_NAMED]
+    def _warnings(self, stays: list[SlaveSession]) -> Iterator[str]:
+        state = self.history.state
+        yield from self.history.replica.damage[:LOSSES_NAMED]
         yield from filter(None, [state.low_space])
         if state.term_ended and not state.all_have_ended:
             yield "No master is running, so no more tasks start."
@@ -143,7 +145,7 @@ class Report:
         return tag("div", "scroll", drawing.as_svg(graph, standalone=False)) + note(words)
 
     def _footer(self, *, reloads: bool) -> str:
-        clock = self.chronicle.clock
+        clock = self.history.clock
         words = f"This page reloads every {RELOAD_SECONDS} seconds. " if reloads else ""
         if clock.now:
             wall = clock.wall(clock.now)
@@ -162,7 +164,7 @@ def _progress(counts: Counts) -> str:
     return meter(*((kind, getattr(counts, kind) / max(counts.total, 1)) for kind in kinds))
 
 
-def _figures(stays: list[Stay], spans: list[Span], axis: Axis) -> str:
+def _figures(stays: list[SlaveSession], spans: list[Span], axis: Axis) -> str:
     work = sum(span.completion.seconds for span in spans if span.completion)
     hosts = {stay.slave.profile.process.host for stay in stays}
     slaves = {(stay.slave.id, stay.slave.profile.process.host) for stay in stays}

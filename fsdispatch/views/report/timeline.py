@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from itertools import groupby
 
 from fsdispatch.views.report.axis import Axis
-from fsdispatch.views.report.chronicle import Span, Stay
+from fsdispatch.views.report.history import SlaveSession, Span
 from fsdispatch.views.report.markup import job_colour, legend, note, percent, tag, text
 from fsdispatch.views.text import duration, first_few, plural
 
@@ -30,7 +30,7 @@ Namer = Callable[[Span], str]
 
 
 class Lane:
-    def __init__(self, stays: list[Stay]) -> None:
+    def __init__(self, stays: list[SlaveSession]) -> None:
         self.stays = stays
         self.spans = [span for stay in stays for span in stay.spans]
         slots = {stay.slave.id: stay.slave.profile.capacity.cpus for stay in stays}
@@ -49,7 +49,7 @@ class Lane:
         return f"Slave {self.name} on {self.host}{origin}: {slots}, {done:,} done"
 
 
-def timeline(stays: list[Stay], axis: Axis, name: Namer) -> str:
+def timeline(stays: list[SlaveSession], axis: Axis, name: Namer) -> str:
     lanes = _lanes(stays)
     roomy = len(lanes) <= ROOMY_LANES
     few = roomy and sum(span.width for lane in lanes for span in lane.spans) <= MOST_BARS
@@ -73,8 +73,8 @@ def timeline(stays: list[Stay], axis: Axis, name: Namer) -> str:
     return chart + _legend(lanes, plot) + hint
 
 
-def _lanes(stays: list[Stay]) -> list[Lane]:
-    by_slave: dict[tuple[str, int, str], list[Stay]] = defaultdict(list)
+def _lanes(stays: list[SlaveSession]) -> list[Lane]:
+    by_slave: dict[tuple[str, int, str], list[SlaveSession]] = defaultdict(list)
     for stay in stays:
         by_slave[stay.slave.profile.process.host, len(stay.slave.id), stay.slave.id].append(stay)
     groups = [by_slave[key] for key in sorted(by_slave)]

@@ -1,0 +1,208 @@
+"""Telling, without pickling it, that a function is still as it was.
+
+A function that travels by value takes along its globals, closure, defaults and attributes, and all
+that those hold. While every place in that graph holds the very same object, nothing has changed.
+A client then sends the same pickle again, and a worker calls the same copy again.
+"""
+
+import gc
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from enum import Enum
+from functools import partial
+from itertools import chain, repeat
+from operator import attrgetter, is_
+from pathlib import PurePath
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from fsdispatch.calls import generators
+from fsdispatch.calls.bytecode import names_in, uses_in
+
+IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, range})
+# These never change, or travel by name. They are named so that nothing has to be imported.
+_CONSTANT_TYPES = frozenset(
+    {
+        *("builtins.code", "builtins.object", "builtins.ellipsis", "builtins.method_descriptor"),
+        *("builtins.member_descriptor", "builtins.getset_descriptor", "_abc._abc_data"),
+        *("_collections._tuplegetter", "collections._tuplegetter"),
+        *("datetime.date", "datetime.time", "datetime.datetime", "datetime.timedelta"),
+        *("decimal.Decimal", "fractions.Fraction", "re.Pattern"),
+        *("dataclasses.Field", "dataclasses._DataclassParams"),
+        *("logging.Logger", "logging.RootLogger"),
+        *("numpy.ufunc", "numpy._ArrayFunctionDispatcher", "numpy.bool", "numpy.str_"),
+        *("numpy.int32", "numpy.int64", "numpy.float32", "numpy.float64", "numpy.complex128"),
+    }
+)
+_FIXED_PARTS: dict[type, Callable[[Any], Iterable[object]]] = {
+    tuple: iter,
+    frozenset: iter,
+    MethodType: attrgetter("__func__", "__self__"),
+    BuiltinFunctionType: lambda method: [method.__self__],
+    property: attrgetter("fget", "fset", "fdel"),
+    staticmethod: lambda method: [method.__func__],
+    classmethod: lambda method: [method.__func__],
+}
+_CONTAINERS = (list, set, dict)
+_METHODS = (MethodType, BuiltinFunctionType)
+_PICKLING_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs_ex__")
+_MISSING = object()
+_END = (_MISSING,)  # Without it, an item could move unseen from one list to the next.
+
+
+def travels_by_name(value: object) -> bool:
+    if isinstance(value, ModuleType):
+        return sys.modules.get(value.__name__) is value and not _is_sent_by_value(value.__name__)
+    if not isinstance(value, FunctionType | BuiltinFunctionType | type):
+        return False
+    module = value.__module__
+    if not module or module == "__main__" or _is_sent_by_value(module):
+        return False
+    found: object = sys.modules.get(module)
+    for part in value.__qualname__.split("."):
+        found = getattr(found, part, None)
+    return found is value
+
+
+def unchanged_test(
+    function: object, *, is_copy: bool, max_items: int = sys.maxsize
+) -> Callable[[], bool] | None:
+    """A call that is True for as long as the function, with all that it takes along, is as now.
+
+    None if some part could change unnoticed, or if more than `max_items` would have to be looked
+    at. With `is_copy` it was unpickled, so that only its own code can change it.
+    """
+    graph, pending, seen, items = _Graph(is_copy), [function], set(), 0
+    if is_copy and type(function) is FunctionType and not travels_by_name(function):
+        pending = graph.add_variables(function)  # Its attributes count only if it can reach itself.
+    while pending:
+        value = pending.pop()
+        if type(value) in IMMUTABLE or id(value) in seen:
+            continue
+        seen.add(id(value))
+        items += len(value) if type(value) in _CONTAINERS else 1  # type: ignore[arg-type]
+        if items > max_items or (parts := graph.add(value)) is None:
+            return None
+        pending += parts
+    views, holders = graph.views, graph.holders
+    if not (views or holders):
+        return lambda: True
+    flatten, referents = chain.from_iterable, gc.get_referents
+    before = [*referents(*holders), *flatten(views)]
+
+    def is_unchanged() -> bool:
+        now = referents(*holders)
+        now += flatten(views)
+        return len(now) == len(before) and all(map(is_, now, before))
+
+    return is_unchanged
+
+
+class _Graph:
+    """The places that can change, among the objects added so far."""
+
+    def __init__(self, is_copy: bool) -> None:
+        self.views: list[Iterable[object]] = []  # Each shows its container as it is at the time.
+        self.holders: list[object] = []  # The garbage collector lists what these refer to.
+        self._is_copy = is_copy
+
+    def add(self, value: Any) -> Iterable[object] | None:
+        """Returns the objects that the value holds, or None if it cannot be watched."""
+        kind = type(value)
+        if f"{kind.__module__}.{kind.__name__}" in _CONSTANT_TYPES or travels_by_name(value):
+            return ()
+        if generators.name_of(value.__self__ if kind in _METHODS else value):
+            return ()
+        if kind in _FIXED_PARTS:
+            return _FIXED_PARTS[kind](value)
+        if kind is dict:
+            self._watch_mapping(value)
+            return _items(value)
+        if kind in _CONTAINERS:
+            self.views += value, _END
+            return _items(value)
+        if kind is CellType:
+            self.holders.append(value)
+            return gc.get_referents(value)
+        if kind is FunctionType:
+            attributes, _ = vars(value), value.__annotations__  # Python makes both on first use.
+            self.holders.append(value)
+            return [attributes, *self.add_variables(value)]
+        if kind is partial:
+            return value.func, value.args, value.keywords, vars(value)
+        if isinstance(value, type):
+            return self._add_class(value)
+        if isinstance(value, Enum):
+            return kind, vars(value)
+        if isinstance(value, PurePath):
+            return [kind]
+        if isinstance(value, tuple) and not hasattr(value, "__dict__"):  # A named tuple.
+            return [kind, *value]
+        return (kind, vars(value)) if _is_plain_instance(value) else None
+
+    def add_variables(self, function: FunctionType) -> list[object]:
+        """Returns what the function's defaults, globals and closure hold."""
+        code, namespace = function.__code__, function.__globals__
+        parts: list[object] = [function.__defaults__, function.__kwdefaults__]
+        names, cells = names_in(code), function.__closure__ or ()
+        if not self._is_copy:
+            self.views.append(used := _Lookups(namespace, names))
+            return [*parts, *used, *cells]
+        uses = uses_in(code)
+        if uses.sets_globals or uses.reaches_any:
+            self._watch_mapping(namespace)
+        if uses.reaches_any or "len" in namespace:
+            # cloudpickle adds the builtins, which belong to the process.
+            return [*parts, *cells, *(it for n, it in namespace.items() if n != "__builtins__")]
+        self.holders += cells
+        variables = [(name, namespace[name]) for name in names & namespace.keys()]
+        for name, cell in zip(code.co_freevars, cells, strict=True):
+            variables += ((name, value) for value in gc.get_referents(cell))
+        for name, value in variables:
+            is_only_read = type(value) in _CONTAINERS and name not in uses.may_change
+            parts += _items(value) if is_only_read else [value]
+        return parts
+
+    def _add_class(self, kind: type) -> Iterable[object]:
+        """What Python and `dataclasses` note in a class under double underscores is no state."""
+        self._watch_mapping(vars(kind))
+        parts = [it for name, it in vars(kind).items() if callable(it) or not name.endswith("__")]
+        return [*parts, type(kind), *kind.__bases__]
+
+    def _watch_mapping(self, mapping: Any) -> None:
+        self.views += mapping, mapping.values()
+
+
+class _Lookups:
+    def __init__(self, namespace: dict[str, object], names: set[str]) -> None:
+        self._get = namespace.get
+        self._names = names
+
+    def __iter__(self) -> Iterator[object]:
+        return map(self._get, self._names, repeat(_MISSING))
+
+
+def _items(container: Any) -> list[object]:
+    return [*container, *container.values()] if type(container) is dict else [*container]
+
+
+def _is_plain_instance(value: object) -> bool:
+    """Its pickle holds its class and its `__dict__`, and nothing else."""
+    kind = type(value)
+    return (
+        kind.__dictoffset__ != 0
+        and not isinstance(value, list | dict | ModuleType)
+        and not any(vars(base).get("__slots__") for base in kind.__mro__)
+        and not hasattr(kind, "__getnewargs__")
+        and all(
+            getattr(kind, hook, None) is getattr(object, hook, None) for hook in _PICKLING_HOOKS
+        )
+    )
+
+
+def _is_sent_by_value(module: str) -> bool:
+    return any(
+        f"{module}.".startswith(f"{each}.") for each in cloudpickle.list_registry_pickle_by_value()
+    )

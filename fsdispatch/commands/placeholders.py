@@ -1,0 +1,165 @@
+"""What the braces in a command template stand for. `template` puts the values in safely."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+from fsdispatch.commands.scanner import Place
+from fsdispatch.errors import FarmError
+
+NUMBER, SLOT = -1, -2  # The positions of `{#}` and `{%}`.
+BRACES = re.compile(r"(?<!\$)\{(-?\d*=.*?=|[^{}]*)\}", re.DOTALL)
+_POSITION = re.compile(r"-?[1-9][0-9]{0,5} *")
+LIKE_A_NAME = re.compile(r" *[^\W\d](?:[\w -]|\.\w)*(?:/\.|//|/|\.)?")
+
+# GNU parallel's other placeholders, after an optional position. The second kind takes text, as
+# ${v%text} does in a shell, and other languages have braces that look the same.
+_PARALLEL_FIXED = r"=.*=|##|0?[#%]|/?\.\.\.?|\+/|\+\.{1,3}|\.\s*|/[/.]?"
+_PARALLEL_WITH_TEXT = r":-.+|:\d+(?::\d+)?|[#%^]\S.*|,,?[^\d,].*|/[^\s,][^,]*/[^,]*"
+_PARALLEL_NAMES = r"0\d*|slot|host|sshlogin|hgrp|agrp|uniq|choose_k"
+
+
+def _without_extension(path: str) -> str:
+    return os.path.splitext(path)[0]
+
+
+def _base_name(path: str) -> str:
+    return os.path.basename(path.rstrip("/")) or path
+
+
+MODIFIERS: dict[str, Callable[[str], str]] = {
+    "": str,
+    "/.": lambda path: _without_extension(_base_name(path)),
+    "//": lambda path: os.path.dirname(path.rstrip("/") or path) or ".",
+    "/": _base_name,
+    ".": _without_extension,
+}
+
+
+class Field(NamedTuple):
+    position: int  # Among the values that fill the template, or NUMBER or SLOT.
+    modifier: str
+
+
+class Vocabulary(Protocol):
+    """The placeholders of one kind of template, and its words for a mistake in them."""
+
+    subject: str  # What messages call the template.
+    appends_values: bool  # A template with no placeholder gets `{}` at its end.
+
+    def fields(self, inside: str) -> list[Field] | None:
+        """For the text between braces. Empty for an unknown placeholder, and None for no such."""
+
+    def why_unknown(self, braces: str) -> str: ...
+
+    def why_several(self, count: int) -> str:
+        """For a placeholder of `count` values where only one fits."""
+
+
+class Columns:
+    """For `--command`. `names` is a table's header, and `width` the values in each input."""
+
+    subject = "--command"
+    appends_values = True
+
+    def __init__(self, names: Sequence[str] = (), width: int = 1) -> None:
+        self._names = names
+        self._width = len(names) or width
+
+    def fields(self, inside: str) -> list[Field] | None:
+        if inside in ("#", "%"):
+            return [Field(NUMBER if inside == "#" else SLOT, "")]
+        if inside in MODIFIERS:
+            return [Field(position, inside) for position in range(self._width)]
+        for name, modifier in readings(inside):
+            matches = positions_of(name, self._names)
+            if len(matches) > 1:
+                choices = " or ".join(f"{{{n + 1}}}" for n in matches)
+                raise FarmError(
+                    f"{{{name}}} in --command fits {len(matches)} columns of the table. "
+                    f"Rename one, or write {choices}."
+                )
+            if matches:
+                return [Field(matches[0], modifier)]
+            if _POSITION.fullmatch(name):
+                if abs(number := int(name)) > self._width:
+                    return []
+                return [Field(number - 1 if number > 0 else self._width + number, modifier)]
+        is_mistyped = self._names and LIKE_A_NAME.fullmatch(inside)
+        return [] if is_mistyped or self._is_from_parallel(inside) else None
+
+    def _is_from_parallel(self, inside: str) -> bool:
+        columns = "".join(f"|(?i:{re.escape(name)})" for name in self._names if name)
+        edits = f"(?:{_PARALLEL_FIXED}|{_PARALLEL_WITH_TEXT})"
+        pattern = rf"(?:-?\d*{columns}){edits}|{_PARALLEL_NAMES}"
+        return bool(re.fullmatch(pattern, inside, re.DOTALL))
+
+    def why_unknown(self, braces: str) -> str:
+        if self._is_from_parallel(braces[1:-1]):
+            return (
+                "fsdispatch does not have that placeholder of GNU parallel. Use {}, {.}, {/}, "
+                "{//}, {/.}, {#} or {%}, or edit the value in the shell, as in "
+                'v={}; echo "${v%%.*}".'
+            )
+        if _POSITION.match(braces[1:]):
+            values = "1 value" if self._width == 1 else f"{self._width} values"
+            return f"each input has only {values}. Use a lower number."
+        names = ", ".join(f"{{{name}}}" for name in self._names if name)
+        return f"the table has no such column. Use one of {names}."
+
+    def why_several(self, count: int) -> str:
+        return f"each input has {count} values. Name them singly, as in {{1}}-{{2}}."
+
+
+def has_another_meaning(braces: str, place: Place, before: str) -> bool:
+    """Whether braces that look like an unknown placeholder belong to the shell or a program.
+
+    `before` is the command up to them.
+    """
+    in_code = place.in_other_language
+    inside = braces[1:-1]
+    if re.fullmatch(rf"-?\d*(?:{_PARALLEL_FIXED})", inside, re.DOTALL):
+        return False
+    if "," in inside and not place.is_quoted:  # The shell expands them, as in a{,.bak}.
+        return not re.match(r"-?\d*(,,|[^\w,])", inside)
+    if inside.isdigit():  # A count in a regular expression, or Python's first format field.
+        return before.endswith(("]", ")", r"\d", r"\w")) or (in_code and inside[0] == "0")
+    if inside == "print" or before.endswith(("%", "@")):  # For awk, curl and git.
+        return True
+    if place.is_quoted and re.fullmatch(r"%[\d.]*[sdfg]", inside):  # A format of printf.
+        return True
+    if any(rule.is_in_string for rule in place.rules) and re.match(r"\d*([#%^/]|:-)", inside):
+        return False
+    return in_code and not _POSITION.fullmatch(inside)
+
+
+def columns_named(command: str, header: Sequence[str]) -> set[int]:
+    """The columns that the command's braces name. A number is a position, and names none."""
+    names = (name for inside in BRACES.findall(command) for name, _ in readings(inside))
+    return {
+        at for name in names if not _POSITION.fullmatch(name) for at in positions_of(name, header)
+    }
+
+
+def columns_used(command: str, header: Sequence[str]) -> set[int]:
+    """The columns that the command may be given, which with no placeholder is all of them."""
+    fields = map(Columns(header).fields, BRACES.findall(command))
+    used = {field.position for each in fields for field in each or ()}
+    return used or set(range(len(header)))
+
+
+def readings(inside: str) -> Iterator[tuple[str, str]]:
+    """Each way to split the text between braces into a name and a modifier."""
+    return ((inside.removesuffix(end), end) for end in MODIFIERS if inside.endswith(end))
+
+
+def positions_of(name: str, names: Sequence[str]) -> list[int]:
+    """Of the exact matches, else of those that differ only in case, spaces or a leading `#`."""
+    wanted = name.strip().casefold()
+    if not wanted:
+        return []
+    exact = [n for n, each in enumerate(names) if each == name]
+    return exact or [
+        n for n, each in enumerate(names) if each.lstrip("#").strip().casefold() == wanted
+    ]

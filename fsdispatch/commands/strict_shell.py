@@ -1,0 +1,170 @@
+"""Rewrites a shell script so that it fails when any command in it fails.
+
+`set -e` does most of that. It misses the early parts of a pipe, substitutions and background jobs.
+`set -o pipefail` is no remedy, because it also fails `sort | head`, whose reader only stopped
+early. So a `cat` goes between each two parts of a pipe. SIGPIPE kills it exactly when its reader
+left input unread, and that excuses the part before it, however that program reports a closed pipe.
+"""
+
+import re
+from dataclasses import dataclass, field
+
+from fsdispatch.commands.scanner import Block, Scanner, Token
+from fsdispatch.commands.scripts import on_path
+from fsdispatch.commands.shell import Invocation, word_set
+
+# It names the file that gets the exit code of a substitution or background job that fails.
+FAILURE_FILE_VARIABLE = "FSDISPATCH_FAILURE_FILE"
+
+# It is one line, so that bash's messages give the user's own line numbers.
+_PREAMBLE = (
+    "set -e; shopt -s inherit_errexit 2>/dev/null || :; "
+    '_check_pipe() { set -- "${PIPESTATUS[@]}"; while [ $# -gt 1 ]; do '
+    '[ "$1" = 0 ] || [ "$2" = 141 ] || return "$1"; shift 2; done; return "${1-0}"; }; '
+    f'_note_failure() {{ case $? in 0|141) ;; *) echo $? >>"${FAILURE_FILE_VARIABLE}";; esac; }}; '
+)
+_WATCH = " trap _note_failure EXIT; "
+_CASE_ENDS = word_set(";; ;& ;;&")
+_LIST_OPERATORS = {";", "&", "&&", "||", "\n", *_CASE_ENDS}
+_CONDITIONS = word_set("if elif while until")
+_OPENERS = word_set("if while until { for select case")
+_CLOSERS = word_set("fi done } esac")
+_BEFORE_A_COMMAND = word_set("if while until { time")
+# A shell around a background job would get the signals that the script means for the job.
+_MANAGES_ITS_JOBS = re.compile(r"\$\{?!|\bkill\b")
+_ASSIGNMENT = re.compile(r"\w+\+?=")
+
+
+def strict(invocation: Invocation) -> Invocation:
+    """One that runs a single program, with no shell, is strict already."""
+    if invocation.argv[:2] != [on_path("bash") or "/bin/sh", "-c"] or len(invocation.argv) != 3:
+        return invocation
+    return invocation._replace(argv=["bash", "-c", strict_script(invocation.argv[2])])
+
+
+def strict_script(script: str) -> str:
+    scanner = Scanner(script)
+    scanner.scan()
+    insertions: list[tuple[int, str]] = []
+    _Rewriter(script, insertions, is_tested=False).rewrite(scanner.blocks[-1])
+    parts, copied = [_PREAMBLE], 0
+    for position, text in sorted(insertions, key=lambda each: each[0]):
+        parts += script[copied:position], text
+        copied = position
+    return "".join(parts) + script[copied:]
+
+
+@dataclass
+class _Pipeline:
+    is_tested: bool  # The script looks at its status, so a failure in it is the script's to handle.
+    tokens: list[Token] = field(default_factory=list)
+    bars: list[Token] = field(default_factory=list)
+    blocks: list[tuple[Block, bool]] = field(default_factory=list)  # True if its status is lost.
+
+
+class _Rewriter:
+    """Goes through one block. Each open compound command has a pipeline on the stack."""
+
+    def __init__(self, script: str, insertions: list[tuple[int, str]], *, is_tested: bool) -> None:
+        self._script, self._insertions = script, insertions
+        self._is_tested = is_tested
+        self._stack = [_Pipeline(is_tested)]
+        self._in_condition = [False]
+        self._at_command = True
+        self._skip_to: tuple[str, ...] = ()  # In a test or a pattern, `|` is no pipe.
+        self._awaits = ""  # The keyword `case` or `function`, until its name has gone by.
+
+    def rewrite(self, block: Block) -> None:
+        for token in block.tokens:
+            self._read(token, self._script[token.start : token.end])
+        self._end_pipeline("")
+
+    def _read(self, token: Token, text: str) -> None:
+        text, pipeline = "\n" if text[0] == "\n" else text, self._stack[-1]
+        if self._skip_to:
+            self._skip(token, text)
+        elif text in ("|", "|&"):
+            pipeline.bars.append(token)
+            self._at_command = True
+        elif text == "\n" and pipeline.bars and self._at_command:
+            pass
+        elif text in _LIST_OPERATORS:
+            self._end_pipeline(text)
+            self._skip_to = (")", "esac") if text in _CASE_ENDS else ()
+        elif self._at_command and text in ("then", "do", "else", "elif", "!"):
+            if text != "!":
+                self._in_condition[-1] = text in _CONDITIONS
+                self._end_pipeline("")
+        elif self._at_command and text in _CLOSERS:
+            self._close(token)
+        else:
+            self._add(token, text)
+
+    def _skip(self, token: Token, text: str) -> None:
+        if "]]" in self._skip_to:
+            self._stack[-1].tokens.append(token)
+        is_whole_pattern = ")" in self._skip_to and text[0] == "(" and self._is_apart(token)
+        if text in self._skip_to or is_whole_pattern:
+            self._skip_to, self._at_command = (), text != "]]"
+            if text == "esac":
+                self._close(token)
+
+    def _add(self, token: Token, text: str) -> None:
+        pipeline, is_command = self._stack[-1], self._at_command
+        is_assignment = is_command and bool(_ASSIGNMENT.match(text))
+        pipeline.tokens.append(token)
+        if text[0] != "(":
+            pipeline.blocks += ((block, not is_assignment) for block in token.blocks)
+        elif self._script[token.start - 1 : token.start] in ("<", ">"):
+            pipeline.blocks += ((block, True) for block in token.blocks)
+        elif is_command and self._is_apart(token):  # Else it is an array or a pattern.
+            pipeline.blocks += ((block, False) for block in token.blocks)
+        is_function_name = self._awaits == "function" or re.fullmatch(r"\(\s*\)", text)
+        self._at_command = bool(is_function_name) or (is_command and text in _BEFORE_A_COMMAND)
+        if self._awaits == "case" and text == "in":
+            self._skip_to, self._awaits = (")", "esac"), ""
+            self._stack[-1] = _Pipeline(pipeline.is_tested)
+        elif is_command and text in ("case", "function"):
+            self._awaits = text
+        elif self._awaits == "function":
+            self._awaits = ""
+        if is_command and text in ("[[", "[", "test"):
+            pipeline.is_tested, self._skip_to = True, ("]]",) if text == "[[" else ()
+        elif is_command and text in _OPENERS:
+            self._in_condition.append(text in _CONDITIONS)
+            self._stack.append(self._new_pipeline())
+
+    def _is_apart(self, token: Token) -> bool:
+        return not re.search(r"[^\s;&|(!{]$", self._script[: token.start][-1:])
+
+    def _new_pipeline(self) -> _Pipeline:
+        return _Pipeline(self._is_tested or any(self._in_condition))
+
+    def _close(self, token: Token) -> None:
+        self._end_pipeline("")
+        if len(self._stack) > 1:
+            self._stack.pop()
+            self._in_condition.pop()
+        self._stack[-1].tokens.append(token)
+        self._at_command = False
+
+    def _end_pipeline(self, operator: str) -> None:
+        pipeline, insert = self._stack.pop(), self._insertions.append
+        self._stack.append(self._new_pipeline())
+        self._at_command = True
+        is_watched_job = operator == "&" and not _MANAGES_ITS_JOBS.search(self._script)
+        if pipeline.tokens and (pipeline.bars or is_watched_job):
+            insert((pipeline.tokens[0].start, "{ " + _WATCH * is_watched_job))
+            self._insertions.extend((bar.end, " cat |") for bar in pipeline.bars)
+            insert((pipeline.tokens[-1].end, "; _check_pipe; }"))
+        is_tested = pipeline.is_tested or operator == "||"
+        for block, is_status_lost in pipeline.blocks:
+            # `$(<file)` reads the file only while nothing else stands in it.
+            is_command = any(self._script[token.start] != "<" for token in block.tokens)
+            is_watched = is_status_lost and is_command and not is_tested
+            is_read = self._script.startswith("<(", block.start - 2)
+            if is_watched:
+                insert((block.start, _WATCH + "{ " * is_read))
+            _Rewriter(self._script, self._insertions, is_tested=is_tested).rewrite(block)
+            if is_watched and is_read:
+                insert((block.end, "\n} | cat; _check_pipe"))

@@ -1,0 +1,230 @@
+"""Command templates, in which a value is always one literal argument.
+
+A template is compiled once. Each placeholder becomes a one-character mark, and `find_places` reads
+the text as a shell would, to learn which quotes, backticks and nested shells surround each mark.
+A simple command then has its values put straight into its arguments. Anything else becomes a fixed
+script that refers to environment variables, so no shell ever parses a value. Where a value
+becomes part of some code all the same, it must pass that place's rules, or its task fails.
+"""
+
+import re
+import shlex
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fsdispatch.commands.placeholders import (
+    BRACES,
+    MODIFIERS,
+    NUMBER,
+    SLOT,
+    Columns,
+    Field,
+    Vocabulary,
+    has_another_meaning,
+)
+from fsdispatch.commands.places import find_places
+from fsdispatch.commands.scanner import FIRST_MARK, MARK, MAX_MARKS, Place, single_quoted
+from fsdispatch.commands.scripts import POSIX_SHELLS, WINDOWS, program_name
+from fsdispatch.commands.shell import Invocation, direct_words, line_invocation
+from fsdispatch.errors import FarmError
+
+_ONE_VALUE = Columns()
+_PLAIN_VALUE = re.compile(r"[\w./-]+")
+
+
+class _Braces(NamedTuple):
+    text: str
+    fields: list[Field]  # empty if the braces name a value that does not exist
+
+
+class Template:
+    def __init__(self, text: str, vocabulary: Vocabulary = _ONE_VALUE) -> None:
+        self._vocabulary = vocabulary
+        if not text.strip():
+            raise self._refusal("is empty. Give a command, as in --command 'gzip -k {}'.")
+        self._braces: dict[str, _Braces] = {}
+        self._locate(text)
+        if not self._places and vocabulary.appends_values:
+            self._append_values(text)
+        self._fields = list(
+            dict.fromkeys(field for mark in self._places for field in self._braces[mark].fields)
+        )
+        self.positions_used = {field.position for field in self._fields}
+        self.uses_number = NUMBER in self.positions_used
+        self._getters = [(field.position, MODIFIERS[field.modifier]) for field in self._fields]
+        self._variables = [f"FSDISPATCH_VALUE_{n + 1}" for n in range(len(self._fields))]
+        self._checks = [
+            (self._fields.index(field), self._braces[mark].text, rule)
+            for mark, place in self._places.items()
+            for rule in place.rules
+            for field in self._braces[mark].fields
+        ]
+        self._argument_formats = self._compile_arguments()
+        if not self._argument_formats:
+            self._script = self._compile_script()
+
+    def fill(self, values: Sequence[str], number: int, slot: int = 1) -> Invocation:
+        """Raises FarmError for a value that could change the code that it lands in."""
+        texts = self._texts(values, number, slot)
+        if self._argument_formats:
+            argv = [argument.format(*texts) for argument in self._argument_formats]
+            return Invocation(argv, {}, argv[0])
+        variables = dict(zip(self._variables, texts, strict=True))
+
+        def pasted(mark: re.Match[str]) -> str:
+            return " ".join(texts[self._fields.index(f)] for f in self._braces[mark[0]].fields)
+
+        *shell, script = self._script.argv
+        script = MARK.sub(pasted, script) if self._checks else script
+        return Invocation([*shell, script], variables, self._script.program)
+
+    def preview(self, values: Sequence[str], number: int) -> str:
+        """A line that does the same as the task when pasted into a shell."""
+        if self._argument_formats:
+            return shlex.join(self.fill(values, number).argv)
+        texts = dict(zip(self._fields, self._texts(values, number, 1), strict=True))
+
+        def literal(mark: re.Match[str]) -> str:
+            words = [texts[field] for field in self._braces[mark[0]].fields]
+            before, after = self._marked[: mark.start()], self._marked[mark.end() :]
+            would_merge = re.search(r"[$~]\w*$|\.\.$", before) or after.startswith(("<", ">"))
+            is_plain = len(words) == 1 and _PLAIN_VALUE.fullmatch(words[0])
+            place = self._places[mark[0]]
+            if place.is_pasted or (is_plain and not would_merge):
+                return " ".join(words)
+            return place.embed(" ".join(map(single_quoted, words)))
+
+        return MARK.sub(literal, self._marked)
+
+    def _texts(self, values: Sequence[str], number: int, slot: int) -> list[str]:
+        texts = [
+            modify(values[at]) if at >= 0 else str(slot if at == SLOT else number)
+            for at, modify in self._getters
+        ]
+        for index, braces, rule in self._checks:
+            if not rule.allows(text := texts[index]):
+                raise self._refusal(
+                    f"has {braces} in {rule.where}, which the value {text[:60]!r} could change. "
+                    f"Only {rule.allowed} is filled in there. " + rule.remedy.replace("{}", braces)
+                )
+        return texts
+
+    def _locate(self, text: str) -> None:
+        """Find the placeholders in the text, and where each one stands."""
+        self._braces.clear()
+        marked = BRACES.sub(self._mark, text)
+        try:
+            places = _windows_places(marked) if WINDOWS else find_places(marked)
+        except FarmError as error:
+            raise self._refusal(str(error)) from None
+        self._places: dict[str, Place] = {}
+        for mark, braces in self._braces.items():
+            place = places.get(mark)
+            if place and braces.fields:
+                self._refuse_if_unsafe(braces, place, marked.partition(mark)[0])
+                self._places[mark] = place
+                continue
+            if place:
+                self._refuse_if_mistyped(braces.text, place, marked.partition(mark)[0])
+            marked = marked.replace(mark, braces.text)
+        self._marked = marked
+
+    def _append_values(self, text: str) -> None:
+        self._locate(text.rstrip() + " {}")
+        if not self._places or any(place.is_command for place in self._places.values()):
+            raise self._refusal(
+                "has no placeholder, and an argument cannot be added at its end. "
+                "Write {} where the value belongs."
+            )
+
+    def _mark(self, match: re.Match[str]) -> str:
+        fields = self._vocabulary.fields(match[1])
+        if fields is None:
+            return match[0]
+        if len(self._braces) == MAX_MARKS:
+            raise self._refusal(f"has over {MAX_MARKS} placeholders. Move it to a script.")
+        mark = chr(FIRST_MARK + len(self._braces))
+        self._braces[mark] = _Braces(match[0], fields)
+        return mark
+
+    def _refuse_if_mistyped(self, text: str, place: Place, before: str) -> None:
+        if not has_another_meaning(text, place, before):
+            raise self._refusal(
+                f"uses {text}, but {self._vocabulary.why_unknown(text)} "
+                f"For literal braces, break them up with empty quotes: {{''{text[1:]}."
+            )
+
+    def _refuse_if_unsafe(self, braces: _Braces, place: Place, before: str) -> None:
+        if place.is_pasted and (variable := re.search(r"\$(\w+)$", before)):
+            raise self._refusal(
+                f"has {braces.text} right after {variable[0]}, where it would become part of "
+                f"that name. Write ${{{variable[1]}}}."
+            )
+        if place.takes_one_word and len(braces.fields) > 1:
+            raise self._refusal(
+                f"has {braces.text} in a redirection, an assignment or code, where one word fits, "
+                f"but {self._vocabulary.why_several(len(braces.fields))}"
+            )
+
+    def _refusal(self, complaint: str) -> FarmError:
+        return FarmError(f"{self._vocabulary.subject} {complaint}")
+
+    def _compile_arguments(self) -> list[str]:
+        """A format string for each argument, or none if the values must travel as variables."""
+        words = direct_words(self._marked)
+        if not words or any(place.is_nested for place in self._places.values()):
+            return []
+        if WINDOWS and _reaches_a_shell(words):
+            return []
+
+        def slots(mark: re.Match[str]) -> str:
+            fields = self._braces[mark[0]].fields
+            return "\0".join(f"{{{self._fields.index(field)}}}" for field in fields)
+
+        escaped = "\0".join(words).replace("{", "{{").replace("}", "}}")
+        return MARK.sub(slots, escaped).split("\0")
+
+    def _compile_script(self) -> Invocation:
+        if WINDOWS:
+            raise self._refusal(
+                "needs a shell, and on Windows none can keep a value literal. "
+                "Move it to a script, and pass that the values, as in 'python script.py {}'."
+            )
+        # With `?`, a nested shell that lost the variables stops, and never runs with empty values.
+        references = {
+            field: f"${{{name}?}}"
+            for field, name in zip(self._fields, self._variables, strict=True)
+        }
+
+        def reference(mark: re.Match[str]) -> str:
+            place, fields = self._places[mark[0]], self._braces[mark[0]].fields
+            if place.is_pasted:
+                return mark[0]
+            return place.embed(" ".join(f'"{references[field]}"' for field in fields))
+
+        return line_invocation(MARK.sub(reference, self._marked))
+
+
+def _windows_places(marked: str) -> dict[str, Place]:
+    """Windows splits a line in its own way, but the same arguments are code there."""
+    words = direct_words(marked)
+    places = find_places(shlex.join(words)) if words else {}
+    return {mark: places.get(mark, Place()) for mark in MARK.findall(marked)}
+
+
+def _reaches_a_shell(words: list[str]) -> bool:
+    """Whether a shell among these words would take one of the later ones as its code."""
+    for position, word in enumerate(words):
+        program, rest = program_name(word), words[position + 1 :]
+        first = next((n for n, each in enumerate(rest) if MARK.search(each)), None)
+        if first is None:
+            break
+        options = [each.lower() for each in rest[:first]]
+        is_code = any(re.fullmatch(r"-[a-z]*c[a-z]*", option) for option in options)
+        if (
+            program in ("cmd", "ssh", "wsl")
+            or (program in ("powershell", "pwsh") and "-file" not in options)
+            or (program in POSIX_SHELLS and is_code)
+        ):
+            return True
+    return False

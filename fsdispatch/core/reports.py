@@ -1,0 +1,95 @@
+"""Which of a slave's reported results count: those of attempts that the ledger still holds."""
+
+from collections.abc import Iterator
+
+from fsdispatch.core import ranges
+from fsdispatch.core.job import OpenTicket
+from fsdispatch.core.messages import Finished, Posted, Report, Returned
+from fsdispatch.core.records import (
+    Completed,
+    Emitted,
+    HandedBack,
+    Record,
+    SlaveGone,
+    SlaveLeaving,
+)
+from fsdispatch.core.slaves import Slave
+
+
+def judge(slave: Slave, report: Report, line: int) -> Iterator[Record]:
+    """The records to add. Each must be applied to the state before the next is drawn."""
+    entries: list[Posted | Finished | Returned] = [
+        *report.posted,
+        *report.finished,
+        *report.returned,
+    ]
+    for entry in entries:
+        ticket = slave.tickets.get(entry.ticket)
+        if ticket is None:
+            continue
+        match entry:
+            case Posted():
+                yield from _posted(ticket, entry, line)
+            case Finished():
+                yield from _finished(ticket, entry, line)
+            case Returned():
+                yield from _returned(ticket, entry, line)
+    if report.presence == "left":
+        yield SlaveGone(slave=slave.key)
+    elif report.presence == "leaving" and not slave.leaving:
+        yield SlaveLeaving(slave=slave.key)
+
+
+def _posted(ticket: OpenTicket, entry: Posted, line: int) -> Iterator[Record]:
+    job = ticket.stint.job
+    skip = job.emitted_counts.get(entry.task, 0) - entry.first
+    if ranges.contains(ticket.open, entry.task) and 0 <= skip < entry.count:
+        yield Emitted(
+            job=job.number,
+            slave=ticket.record.slave,
+            ticket=entry.ticket,
+            line=line,
+            task=entry.task,
+            at=entry.at,
+            skip=skip,
+            count=entry.count - skip,
+        )
+
+
+def _finished(ticket: OpenTicket, entry: Finished, line: int) -> Iterator[Record]:
+    job = ticket.stint.job
+    accepted, stale = ranges.split(entry.tasks, ticket.open)
+    if not accepted:
+        return
+    failures = [each for each in entry.failures if not ranges.contains(stale, each.task)]
+    effects = [each for each in entry.effects if not ranges.contains(stale, each.task)]
+    retries = job.spec.options.retries
+    spawned = any(effect.children for effect in effects)
+    yield Completed(
+        job=job.number,
+        slave=ticket.record.slave,
+        ticket=entry.ticket,
+        line=line,
+        at=entry.at,
+        seconds=entry.seconds,
+        done=ranges.split(accepted, ranges.of(sorted(each.task for each in failures)))[1],
+        failed=[each for each in failures if job.retries_used.get(each.task, 0) >= retries],
+        retried=[each for each in failures if job.retries_used.get(each.task, 0) < retries],
+        effects=effects,
+        children=entry.children if spawned else None,
+        first_child=len(job.tasks) if spawned else 0,
+    )
+
+
+def _returned(ticket: OpenTicket, entry: Returned, line: int) -> Iterator[Record]:
+    if tasks := ranges.split(entry.tasks, ticket.open)[0]:
+        yield HandedBack(
+            job=ticket.record.job,
+            slave=ticket.record.slave,
+            ticket=entry.ticket,
+            line=line,
+            tasks=tasks,
+            started=entry.started,
+            unable=entry.unable,
+            outlasted_seconds=entry.outlasted_seconds,
+        )

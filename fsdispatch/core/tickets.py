@@ -1,0 +1,42 @@
+"""The ticket that goes with an allocation. Any master can write it again from the ledger."""
+
+from fsdispatch.core import ranges
+from fsdispatch.core.job import OpenTicket
+from fsdispatch.core.messages import Ticket, Work
+from fsdispatch.core.slaves import Slave
+from fsdispatch.core.state import State
+from fsdispatch.core.tasks import FAILED
+
+
+def ticket_for(state: State, slave: Slave) -> Ticket:
+    record = slave.last_offer
+    assert record is not None
+    held = slave.tickets.get(record.ticket)
+    return Ticket(
+        number=record.ticket,
+        nonce=slave.profile.nonce,
+        work=_work(state, held) if held else None,
+        stop=record.stop,
+        recall=record.recall,
+    )
+
+
+def _work(state: State, ticket: OpenTicket) -> Work:
+    job, tasks = ticket.stint.job, ticket.open
+    tried = [span for span in tasks if any(job.earlier[span[0] : span[1]])]
+    max_fails = job.spec.options.max_fails
+    return Work(
+        job=job.number,
+        token=job.token,
+        edition=job.feed,
+        spec=job.spec,
+        tasks=tasks,
+        inputs=job.inputs_of(tasks),
+        lanes=ticket.record.lanes,
+        refill_at=ticket.record.refill_at,
+        earlier={task: job.earlier[task] for task in ranges.each(tried) if job.earlier[task]},
+        values=job.promises.values_for(tasks) if job.promises else {},
+        fails_left=max_fails and max(1, max_fails - job.tasks.counts[FAILED]),
+        unattended=all(state.feeds[feed].closed for feed in job.feeds),
+        load=state.load(),
+    )

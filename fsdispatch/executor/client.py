@@ -1,0 +1,294 @@
+"""One Executor's job: sending its calls, and standing behind their promises."""
+
+import logging
+import pickle
+import threading
+from collections.abc import Callable, Iterator
+from itertools import count
+from typing import Any
+
+from fsdispatch.calls.encoding import Blobs, Encoder
+from fsdispatch.calls.errors import add_note
+from fsdispatch.calls.pickle_refs import Dependencies
+from fsdispatch.calls.promise import OpenPromise, Promise
+from fsdispatch.calls.shared_session import SHUT_DOWN
+from fsdispatch.core import health
+from fsdispatch.core.job import JobState
+from fsdispatch.core.messages import Control
+from fsdispatch.core.promises import call_name
+from fsdispatch.core.spec import JobSpec
+from fsdispatch.core.tasks import BLOCKED, HELD
+from fsdispatch.errors import FarmError
+from fsdispatch.executor.callbacks import Callbacks
+from fsdispatch.executor.collector import Collector
+from fsdispatch.executor.connection import Connection
+from fsdispatch.executor.held_promises import HeldPromises
+from fsdispatch.executor.loader import Loader, LoaderThread, Loading
+from fsdispatch.executor.outbox import Outbox
+from fsdispatch.executor.own_modules import JobCode
+from fsdispatch.share.packs import JobFiles
+
+log = logging.getLogger("fsdispatch")
+STUCK_SECONDS = 5.0
+
+
+class Client:
+    """With `durable`, each call is on the share before `submit` returns."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        spec: JobSpec,
+        attached: JobState | None = None,
+        *,
+        durable: bool,
+    ) -> None:
+        self.connection = connection
+        self.session = session = connection.session
+        self.feed = session.feed.name
+        self.error: BaseException | None = None  # It fails every future, and every later call.
+        self.is_closing = self.is_closed = False
+        self._token = attached.token if attached else self.feed
+        blobs = Blobs(JobFiles(connection.farm, self._token, spec), self.feed)
+        self.outbox = Outbox(session, blobs)
+        self.flush = self.outbox.make_durable if durable else self.outbox.flush
+        self.code = JobCode(connection.farm, spec, self.outbox, has_job=attached is not None)
+        self.encoder = Encoder(self._token, blobs, connection.farm, self.code.keep_up)
+        self.holds = HeldPromises(self.outbox)
+        self.loader = Loader(self.promise_named, self._wake_if_closing)
+        self.collector = Collector(session, self.loader)
+        self.callbacks = Callbacks()
+        self._durable = durable
+        self._promise_serials = count(1)
+        self._stuck_since: float | None = None
+        self.callbacks.start()
+        session.on_step = self._step
+
+    @property
+    def job(self) -> JobState:
+        job = self.session.job
+        assert job is not None
+        return job
+
+    # ---- Calls and their results
+
+    def submit(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Promise[Any]:
+        encoder = self.encoder
+        return self.submit_encoded(lambda: encoder.encode(encoder.head(function), args, kwargs))
+
+    def submit_encoded(self, encode: Callable[[], tuple[bytes, Dependencies]]) -> Promise[Any]:
+        was_idle = self.collector.is_idle
+        try:
+            call = encode()
+        except Exception as error:
+            return self.unsendable(error)
+        promise = self._watched(call_name(self.feed, self.send([call])))
+        if was_idle or self._durable or self.outbox.is_heavy:
+            self.flush()
+        else:
+            self.session.wake()  # Its thread sends this call with those that follow closely.
+        return promise
+
+    def send(self, calls: list[tuple[bytes, Dependencies]]) -> int:
+        """Put calls in the outbox. Returns the serial number of the first."""
+        self.check()
+        first = self.outbox.add_calls(calls)
+        if self.holds.dependants:
+            for serial, (_, dependencies) in enumerate(calls, first):
+                self.holds.note_call(call_name(self.feed, serial), dependencies.needs)
+        return first
+
+    def unsendable(self, error: Exception) -> Promise[Any]:
+        """The failed future of a call that cannot be pickled."""
+        if isinstance(error, FarmError):
+            raise error
+        promise: Promise[Any] = Promise("", "", self)
+        if not isinstance(error, pickle.PicklingError):
+            add_note(error, "Raised while a call's function and arguments were being pickled.")
+        promise.set_exception(error)
+        return promise
+
+    def promise_named(self, name: str) -> Promise[Any]:
+        promise = self._watched(name)
+        self.session.wake()  # The ledger may have its result already.
+        return promise
+
+    def open_promise(self) -> OpenPromise[Any]:
+        name = f"{self.feed}-p{next(self._promise_serials)}"
+        promise: OpenPromise[Any] = OpenPromise(self._token, name, self)
+        self.holds.hold(name)
+        self.collector.watch(promise)
+        return promise
+
+    def futures(self) -> list[Promise[Any]]:
+        self.outbox.flush()
+        if not self.code.has_job:
+            return []
+        self.wait_until(self.is_answered)
+        with self.session.changed:
+            counts = dict(self.job.promises.call_counts) if self.job.promises else {}
+        names = (call_name(feed, n) for feed, calls in counts.items() for n in range(calls))
+        return list(map(self.promise_named, names))
+
+    def emitted(self, timeout: float | None) -> Iterator[Any]:
+        session, seen = self.session, 0
+
+        def has_news() -> bool:
+            return session.job is not None and len(session.job.emitted) > seen
+
+        while self.wait_until(lambda: has_news() or self.has_ended() or self._stalls(), timeout):
+            with session.changed:
+                record = self.job.emitted[seen] if has_news() else None
+                stalls = self._stalls()
+            if record:
+                for each in session.store.emissions(self.job, record):
+                    yield (
+                        Loading(self.loader, each.pickled).result(timeout)
+                        if each.pickled
+                        else each.text
+                    )
+                seen += 1
+            elif stalls:
+                self.holds.let_go_of_all()
+            else:
+                return
+        raise TimeoutError(f"No task has emitted anything for {timeout} s.")
+
+    def update_code(self) -> None:
+        self.code.take_again()
+        self.outbox.flush()
+        self.session.await_answer(self.session.feed.serial)
+
+    def _watched(self, name: str) -> Promise[Any]:
+        promise: Promise[Any] = Promise(self._token, name, self)
+        if self.holds.dependants:
+            promise._notice_waiters()
+        self.collector.watch(promise)
+        if self.is_closed or self.error:
+            promise._fail(self.error or RuntimeError(SHUT_DOWN))
+        return promise
+
+    # ---- How the job stands
+
+    def is_answered(self) -> bool:
+        feed = self.session.feed
+        return self.outbox.is_sent and (not feed.serial or self.session.is_answered())
+
+    def has_ended(self) -> bool:
+        """Every task so far has ended. Call it with the session's lock held."""
+        job = self.session.job
+        return self.is_answered() and (job is None or not job.tasks.unfinished)
+
+    def is_settled(self) -> bool:
+        """Every result has come home. Call it with the session's lock held."""
+        # The collector and the loader give each other work, so the first is asked twice.
+        collector = self.collector
+        return (
+            self.is_answered() and collector.is_idle and self.loader.is_idle and collector.is_idle
+        )
+
+    def wait_until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        met = self.session.wait_until(lambda: self.error or condition(), timeout)
+        self.check()
+        return met
+
+    def check(self) -> None:
+        if self.error:
+            raise self.error
+
+    def running_tasks(self) -> list[int]:
+        """Call it with the session's lock held."""
+        stints = self.job.stints.values()
+        return [task for stint in stints for _, tasks in stint.running() for task in tasks]
+
+    def _wake_if_closing(self) -> None:
+        if self.is_closing:
+            self.session.wake()
+
+    def _stalls(self) -> bool:
+        """Only this client could give the job anything to run. Hold the session's lock."""
+        job = self.session.job
+        return (
+            bool(self.holds.dependants)
+            and self.is_answered()
+            and job is not None
+            and 0 < job.tasks.unfinished == job.tasks.counts[BLOCKED]
+        )
+
+    # ---- As its promises' `Keeper`
+
+    def is_running(self, promise: Promise[Any]) -> bool:
+        with self.session.changed:
+            task = self._task_of(promise)
+            if task is None:
+                return False
+            if self.job.tasks[task] != HELD:
+                return self.job.completion_of(task) is not None
+            return task in self.running_tasks()
+
+    def cancelled(self, promise: Promise[Any]) -> None:
+        feed, _, serial = promise._name.rpartition(":")
+        if feed == self.feed:  # The ledger need not know this call yet.
+            self.outbox.add(Control("cancel", calls=[(int(serial), int(serial) + 1)]))
+            return
+        self.let_go(promise)
+        if (task := self._task_of(promise)) is not None:
+            self.outbox.add(Control("cancel", tasks=[(task, task + 1)]))
+
+    def about_to_wait(self, promise: Promise[Any]) -> None:
+        if self.holds.dependants:
+            self.holds.about_to_wait(promise._name)
+
+    def let_go(self, promise: Promise[Any]) -> None:
+        self.holds.let_go(promise._name)
+
+    def call_back(self, callback: Callable[[Any], object], promise: Promise[Any]) -> None:
+        thread = threading.current_thread()
+        if thread is self.session or isinstance(thread, LoaderThread):
+            self.callbacks.add(lambda: callback(promise))
+        else:
+            callback(promise)
+
+    def _task_of(self, promise: Promise[Any]) -> int | None:
+        with self.session.changed:
+            job = self.session.job
+            node = job.promises.node(promise._name) if job and job.promises else None
+        return node if isinstance(node, int) else None
+
+    # ---- On the session's thread
+
+    def _step(self) -> None:
+        try:
+            self.session.check()
+            self.connection.check()
+            self.connection.work_in_own_task()
+            self.session.check_refusal()
+            self.outbox.flush()
+            self.collector.step()
+            self.loader.watch()
+            self._mind_lack_of_slaves()
+        except Exception as error:
+            self.error = self.error or error
+        if self.error:
+            for promise in self.collector.unsettled():
+                promise._fail(self.error)
+            self.loader.close()
+        if self.error or self.is_closing:  # Its waits are for more than the ledger.
+            with self.session.changed:
+                self.session.changed.notify_all()
+
+    def _mind_lack_of_slaves(self) -> None:
+        job, now = self.session.job, self.session.host.now()
+        if job is None or job.lanes or not job.tasks.unfinished:
+            self._stuck_since = None
+            return
+        self._stuck_since = self._stuck_since or now
+        if now - self._stuck_since > STUCK_SECONDS:
+            self._stuck_since = float("inf")
+            why = health.lack_of_slaves(self.session.state, job)
+            if why and self.connection.is_private and self.session.state.live:
+                raise FarmError(f"The calls cannot run on this machine: {why}.")
+            if why:
+                log.warning("Job %d waits: %s.", job.number, why)

@@ -1,0 +1,164 @@
+"""Giving a client's futures their results as the ledger names them."""
+
+import codecs
+import pickle
+import sys
+from collections import deque
+from concurrent.futures import InvalidStateError
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from fsdispatch.calls.encoding import pickle_in
+from fsdispatch.calls.errors import BrokenPromise, TaskError, add_note, unpack_exception
+from fsdispatch.calls.promise import Promise
+from fsdispatch.client.results import Row, output
+from fsdispatch.client.session import Session
+from fsdispatch.core import ranges
+from fsdispatch.core.job import JobState
+from fsdispatch.core.messages import Value
+from fsdispatch.core.promises import Broken, Node, Promises
+from fsdispatch.core.slaves import slave_id
+from fsdispatch.executor.loader import Loader, runs_no_code
+from fsdispatch.share.packs import SUCCESS, Outcome
+from fsdispatch.views.text import escape_controls_in_lines
+
+
+class _Due(NamedTuple):
+    promise: Promise[Any]
+    own: Node  # The promise's own, where `outcome` may be of one that it was forwarded to.
+    outcome: Value | Broken
+
+
+class Collector:
+    """`step` runs on the session's thread. `watch` may be called from any."""
+
+    def __init__(self, session: Session, loader: Loader) -> None:
+        self._session = session
+        self._loader = loader
+        self._job: JobState | None = None
+        self._unplaced: deque[Promise[Any]] = deque()  # The ledger does not know them yet.
+        self._waiting: dict[Node, list[tuple[Promise[Any], Node]]] = {}  # By what must end.
+        self._due: deque[_Due] = deque()  # Their results are yet to be read.
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._unplaced or self._waiting or self._due)
+
+    def watch(self, promise: Promise[Any]) -> None:
+        self._unplaced.append(promise)
+
+    def unsettled(self) -> list[Promise[Any]]:
+        with self._session.changed:
+            placed = [promise for each in self._waiting.values() for promise, _ in each]
+            return [*placed, *self._unplaced.copy(), *(due.promise for due in self._due.copy())]
+
+    def step(self) -> None:
+        with self._session.changed:
+            job = self._session.job
+            if job is None or job.promises is None or not self._session.has_caught_up:
+                return
+            self._collect(job, job.promises)
+        while self._due:
+            try:
+                self._settle(job, self._due[0])
+            except OSError as error:
+                if self._session.farm.will_pass(error):
+                    return
+                self._due[0].promise._fail(TaskError(f"Its result cannot be read: {error}"))
+            self._due.popleft()
+
+    def _collect(self, job: JobState, promises: Promises) -> None:
+        if job is not self._job:  # The first look, or the ledger was read anew.
+            self._unplaced.extendleft(p for each in self._waiting.values() for p, _ in each)
+            self._job, self._waiting, job.news, promises.news = job, {}, [], []
+        ended, job.news = job.news or [], []
+        settled, promises.news = promises.news or [], []
+        nodes: list[Node] = [*ranges.each(ended), *settled] if self._waiting else []
+        for node in nodes:
+            for promise, own in self._waiting.pop(node, ()):
+                self._place(promises, promise, own, node)
+        for _ in range(len(self._unplaced)):
+            promise = self._unplaced[0]
+            node = promises.node(promise._name)
+            if isinstance(node, int) or node in promises.free or self._is_void(job, node):
+                self._place(promises, promise, node, node)
+            else:
+                self._unplaced.append(promise)
+            self._unplaced.popleft()
+
+    def _is_void(self, job: JobState, name: str) -> bool:
+        """An attempt emitted this promise, and was then not accepted."""
+        return not (job.tasks.unfinished or name.startswith(self._session.feed.name))
+
+    def _place(self, promises: Promises, promise: Promise[Any], own: Node, node: Node) -> None:
+        root = promises.root(node) if promises.forwards else node
+        outcome = promises.outcome(root)
+        if outcome is None:
+            self._waiting.setdefault(root, []).append((promise, own))
+        else:
+            self._due.append(_Due(promise, own, outcome))
+
+    def _settle(self, job: JobState, due: _Due) -> None:
+        promise, own, outcome = due
+        if isinstance(outcome, Broken):
+            self._settle_broken(job, promise, own, outcome.cause)
+            return
+        stored = self._session.store.frame(job, outcome.at).outcome(outcome.task)
+        if stored.stdout or stored.detail is not SUCCESS:
+            self._relay_output(job, outcome.task, stored)
+        pickled = pickle_in(stored, outcome)
+        if runs_no_code(pickled):
+            _resolve(promise, pickle.loads(pickled), None)
+        else:
+            self._loader.add(pickled, partial(_resolve, promise))
+
+    def _settle_broken(self, job: JobState, promise: Promise[Any], own: Node, cause: Node) -> None:
+        if isinstance(cause, str):
+            why = "Every task that could deliver the promise ended without doing so."
+            promise._fail(BrokenPromise(why))
+            return
+        failure, completion = job.failures.get(cause), job.completion_of(cause)
+        if failure is None:
+            promise._mark_cancelled()
+            return
+        where = f"task {job.label(cause)}"
+        stored = self._session.store.outcome(job, completion, cause) if completion else None
+        if completion and stored:
+            where += f" on slave {slave_id(completion.slave)}"
+            if own == cause:
+                self._relay_output(job, cause, stored)
+
+        def fail(raised: BaseException, problem: BaseException | None = None) -> None:
+            error = raised
+            if problem is not None:
+                error = TaskError(f"{failure.reason} (which cannot be loaded: {problem!r})")
+            if own != cause:
+                add_note(error, f"Raised by {where}, which this call depends on.")
+            promise._fail(error)
+
+        if stored and stored.value:
+            self._loader.add(stored.value, fail, partial(unpack_exception, where=where))
+        else:
+            fail(TaskError(f"T{where[1:]} failed: {failure.reason}"))
+
+    def _relay_output(self, job: JobState, task: int, outcome: Outcome) -> None:
+        """Print here what the call printed, as a local pool would have."""
+        row = Row(task, b"", job.completion_of(task), outcome)
+        for name, stream in (("out", sys.stdout), ("err", sys.stderr)):
+            if name == "out" or not outcome.detail.reason:  # The exception has the traceback.
+                pieces = output(self._session.store, job, row, name)
+                for text in codecs.iterdecode(pieces, "utf-8", "replace"):
+                    # A stream that is closed, absent or full is no fault of the call.
+                    with suppress(ValueError, AttributeError, OSError):
+                        stream.write(escape_controls_in_lines(text) if stream.isatty() else text)
+
+
+def _resolve(promise: Promise[Any], value: object, error: BaseException | None) -> None:
+    if error is not None:
+        promise._fail(error)
+        return
+    try:
+        promise.set_result(value)
+    except InvalidStateError:  # It was cancelled here meanwhile.
+        return

@@ -1,0 +1,78 @@
+"""The farm as a joblib backend."""
+
+import copy
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
+
+from joblib.parallel import AutoBatchingMixin, ParallelBackendBase
+
+from fsdispatch.calls.encoding import Encoder, Head
+from fsdispatch.calls.pickle_refs import Dependencies
+from fsdispatch.calls.promise import Promise
+from fsdispatch.calls.task import Batch
+
+if TYPE_CHECKING:
+    from fsdispatch.executor.executor import Executor
+
+
+class FarmBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
+    supports_retrieve_callback = True
+    default_n_jobs = -1
+
+    def __init__(self, executor: "Executor") -> None:
+        super().__init__(nesting_level=0)
+        self._executor = executor
+        self._pending: dict[Promise[Any], Any] = {}  # With the `Parallel` that sent each.
+
+    def effective_n_jobs(self, n_jobs: int | None) -> int:
+        if n_jobs == 0:
+            raise ValueError("n_jobs == 0 in Parallel has no meaning")
+        if n_jobs is not None and n_jobs > 0:
+            return n_jobs
+        # With one, joblib would run the calls in this process.
+        return max(2, self._executor._max_workers)
+
+    def submit(
+        self, func: Any, callback: Callable[[Future[Any]], None] | None = None
+    ) -> Future[Any]:
+        client = self._executor._open_client()
+        future = client.submit_encoded(lambda: _encode(client.encoder, func))
+        parallel = self._pending[future] = getattr(callback, "parallel", None)
+        future.add_done_callback(self._forget)
+        if callback:
+            future.add_done_callback(callback)
+        if getattr(parallel, "_aborting", False):  # Another thread gave up meanwhile.
+            future._kill()
+        return future
+
+    def retrieve_result_callback(self, future: Future[Any]) -> Any:
+        return future.result()[0]
+
+    def abort_everything(self, ensure_ready: bool = True) -> None:
+        """Several `Parallel`s may share this backend, and joblib does not say which gave up."""
+        for future, parallel in self._pending.copy().items():
+            if getattr(parallel, "_aborting", True):
+                future._kill()
+
+    def terminate(self) -> None:
+        self.reset_batch_stats()
+
+    def _forget(self, future: Any) -> None:
+        del self._pending[future]
+
+
+def _encode(encoder: Encoder, calls: Any) -> tuple[bytes, Dependencies]:
+    """joblib's own batch would have its calls share one copy of their function and arguments."""
+    inputs, dependencies = [], Dependencies()
+    heads: dict[int, Head] = {}
+    unchanging: dict[int, Any] = {}
+    for function, args, kwargs in calls.items:
+        if id(function) not in heads:
+            heads[id(function)] = encoder.head(function)
+        raw, own = encoder.encode(heads[id(function)], args, kwargs, unchanging)
+        inputs.append(raw)
+        dependencies.add(own)
+    batch = copy.copy(calls)  # It sets the backend for nested uses of joblib.
+    batch.items = [(Batch(inputs, dependencies), (), {})]
+    return encoder.encode(encoder.head(batch), (), None)

@@ -1,0 +1,155 @@
+"""Unpickling results on a thread of their own, since a pickle can run any code.
+
+A result whose unpickling exits, or never ends, fails alone. The others go on without it.
+"""
+
+import pickle
+import threading
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+from fsdispatch.calls.errors import one_line
+from fsdispatch.calls.pickle_refs import pickle_context, unpickle
+from fsdispatch.calls.promise import Promise
+
+HOLD_UP_SECONDS = 0.5  # After this, a new thread takes over the results that wait behind one.
+LIMIT_SECONDS = 60.0
+SLOWEST_BYTES_PER_SECOND = 1 << 20
+_LONGEST_STEP_SECONDS = 1.0  # A longer gap means that this process was suspended or starved.
+
+Receiver = Callable[[Any, BaseException | None], None]
+
+
+class _Load(NamedTuple):
+    pickled: bytes
+    receivers: list[Receiver]  # The thread that pops the only one gives the answer.
+    how: Callable[[bytes], Any]
+
+
+class LoaderThread(threading.Thread):
+    def __init__(self, serve: Callable[["LoaderThread"], None]) -> None:
+        super().__init__(name="loader", target=serve, args=[self], daemon=True)
+        self.load: _Load | None = None
+        self.timed: tuple[_Load | None, float] = None, 0.0  # How long that load has taken.
+
+
+class Loader:
+    """`watch` must be called a few times a second. Any thread may `add`."""
+
+    def __init__(self, promise_named: Callable[[str], Promise[Any]], on_idle: Callable[[], None]):
+        self._promise_named = promise_named
+        self._on_idle = on_idle
+        self._queue: SimpleQueue[_Load | None] = SimpleQueue()
+        self._unanswered: dict[int, _Load] = {}
+        self._is_closed = False
+        self._watched_at = time.monotonic()
+        self._held_up: list[LoaderThread] = []
+        self._thread = LoaderThread(self._serve)
+        self._thread.start()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._unanswered
+
+    def add(
+        self, pickled: bytes, receive: Receiver, how: Callable[[bytes], Any] = unpickle
+    ) -> None:
+        """`receive` is called once, with the value or with the error."""
+        load = _Load(pickled, [receive], how)
+        self._unanswered[id(load)] = load
+        self._queue.put(load)
+        if self._is_closed:
+            self.close()
+
+    def watch(self) -> None:
+        now = time.monotonic()
+        step, self._watched_at = min(now - self._watched_at, _LONGEST_STEP_SECONDS), now
+        self._held_up = [thread for thread in self._held_up if thread.is_alive()]
+        for thread in (*self._held_up, self._thread):
+            load, (earlier, seconds) = thread.load, thread.timed
+            seconds = seconds + step if load is earlier else 0.0
+            thread.timed = load, seconds
+            if load is None:
+                continue
+            if seconds > LIMIT_SECONDS + len(load.pickled) / SLOWEST_BYTES_PER_SECOND:
+                self._give_up(load, f"it had not finished after {seconds:.0f} s")
+            if seconds > HOLD_UP_SECONDS and thread is self._thread:
+                self._held_up.append(thread)
+                self._thread = LoaderThread(self._serve)
+                self._thread.start()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._queue.put(None)
+        for load in self._unanswered.copy().values():
+            self._give_up(load, "the Executor was stopped first")
+
+    def _serve(self, thread: LoaderThread) -> None:
+        pickle_context.promise_named = self._promise_named
+        while thread is self._thread:
+            if (load := self._queue.get()) is None:
+                self._queue.put(None)  # A thread that was just replaced may be waiting too.
+                return
+            thread.load, value, error = load, None, None
+            try:
+                value = load.how(load.pickled)
+            except Exception as problem:
+                error = problem
+            except BaseException as problem:  # Raised again as itself, it would end the client.
+                error = _cannot_load(f"that raised {one_line(problem)}")
+                error.__cause__ = problem
+            thread.load = None
+            self._answer(load, value, error)
+            del load, value, error
+
+    def _give_up(self, load: _Load, why: str) -> None:
+        self._answer(load, None, _cannot_load(why))
+
+    def _answer(self, load: _Load, value: object, error: BaseException | None) -> None:
+        try:
+            receive = load.receivers.pop()
+        except IndexError:
+            return
+        try:
+            receive(value, error)
+        finally:
+            del self._unanswered[id(load)]
+        if not self._unanswered:
+            self._on_idle()
+
+
+class Loading:
+    """A value on its way through the loader. It costs far less than a future."""
+
+    __slots__ = ("_error", "_pending", "_value")
+
+    def __init__(self, loader: Loader, pickled: bytes) -> None:
+        self._pending = threading.Lock()
+        self._pending.acquire()
+        loader.add(pickled, self._receive)
+
+    def result(self, timeout: float | None) -> Any:
+        """It may be called once."""
+        if not self._pending.acquire(timeout=-1 if timeout is None else timeout):
+            raise TimeoutError
+        if self._error is not None:
+            raise self._error
+        return self._value
+
+    def _receive(self, value: object, error: BaseException | None) -> None:
+        self._value, self._error = value, error
+        self._pending.release()
+
+
+def runs_no_code(pickled: bytes) -> bool:
+    """From protocol 4 on, a pickle reaches a function or a class only through this opcode."""
+    return pickle.STACK_GLOBAL not in pickled
+
+
+def _cannot_load(why: str) -> pickle.UnpicklingError:
+    return pickle.UnpicklingError(
+        f"The call's result cannot be unpickled: {why}. "
+        "Check the __reduce__ and __setstate__ of its classes, or return plain data."
+    )

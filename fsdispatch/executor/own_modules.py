@@ -1,0 +1,195 @@
+"""Finding the user's own modules, and getting a snapshot of them into the job.
+
+A module is the user's own unless it is part of Python or of an installed package.
+"""
+
+import dis
+import importlib.util
+import os
+import pickle
+import re
+import sys
+import sysconfig
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from importlib.machinery import FileFinder, ModuleSpec, SourceFileLoader
+from pathlib import Path
+from types import CodeType, FunctionType
+
+from msgspec import structs
+
+from fsdispatch.calls.bytecode import code_objects
+from fsdispatch.calls.code_bundle import Module, Snapshot, SnapshotImporter
+from fsdispatch.core.messages import Control, Submit
+from fsdispatch.core.spec import Code, JobSpec
+from fsdispatch.errors import FarmError
+from fsdispatch.executor.outbox import Outbox
+from fsdispatch.share.append_file import read_frame
+from fsdispatch.share.farm import FarmFolder
+
+MAX_BYTES = 64 << 20
+_IMPORT = re.compile(
+    r"(?:^|[:;])[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+(\([^)]*|[\w.,* \t]+)", re.MULTILINE
+)
+_STANDARD = tuple(os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "platstdlib"))
+
+
+class JobCode:
+    """The first snapshot opens the job, so a client of tuple spaces alone has no job."""
+
+    def __init__(self, farm: FarmFolder, spec: JobSpec, outbox: Outbox, *, has_job: bool) -> None:
+        self.has_job = has_job
+        self._farm = farm
+        self._spec = spec
+        self._outbox = outbox
+        self._lock = threading.RLock()
+        self._modules_seen = 0
+        earlier = pickle.loads(read_frame(farm, spec.code.at)) if spec.code else None
+        self._finder = _Finder(farm, earlier)
+
+    def keep_up(self, function: object = None) -> None:
+        """See that the job has the modules in use by now, and those that `function` imports."""
+        if function is None and self._modules_seen == len(sys.modules):
+            return
+        if SnapshotImporter.importing:  # Each worker would start workers of its own, without end.
+            raise RuntimeError(
+                f"The module {SnapshotImporter.importing[-1]} submits calls when it is imported, "
+                "and slaves must import it. Move that code into a function or the main script."
+            )
+        with self._lock:
+            modules = len(sys.modules)  # Another thread may be importing more.
+            grown = self._modules_seen != modules and self._finder.look()
+            grown = (function is not None and self._finder.look(function)) or grown
+            if grown or not self.has_job:
+                self._send()
+            self._modules_seen = modules
+
+    def take_again(self) -> None:
+        with self._lock:
+            names = list(self._finder.snapshot.modules)
+            self._finder = _Finder(self._farm)
+            self._finder.take(names)
+            self._finder.look()
+            self._send()
+
+    def _send(self) -> None:
+        snapshot, outbox = self._finder.snapshot, self._outbox
+        code = Code(snapshot.digest, outbox.blobs.store(pickle.dumps(snapshot)))
+        if self.has_job:
+            outbox.add(Control("upgrade", code=code))
+        else:
+            outbox.add(Submit(structs.replace(self._spec, code=code)))
+            self.has_job = True
+
+
+class _Finder:
+    """Adds to a snapshot as more modules come into use. What it has taken stays as it was."""
+
+    def __init__(self, farm: FarmFolder, earlier: Snapshot | None = None) -> None:
+        self._farm = farm
+        own = (os.path.abspath(folder) for folder in sys.path)
+        folders = [farm.place(f) for f in own if _is_own(f) and os.path.isdir(f)]
+        self.snapshot = earlier or Snapshot({}, folders)
+        self._considered = {"__main__", "__mp_main__", "fsdispatch"}
+        self._scanned: set[CodeType] = set()
+        self._bytes = 0
+
+    def look(self, function: object = None) -> bool:
+        """True if the snapshot has grown."""
+        before = len(self.snapshot.modules)
+        if function is None:
+            self.take(list(sys.modules))
+        if function is None or self._scan(getattr(function, "func", function)):
+            for each in list(vars(sys.modules["__main__"]).values()):
+                if issubclass(type(each), FunctionType | type) and each.__module__ == "__main__":
+                    for member in list(vars(each).values()) if isinstance(each, type) else [each]:
+                        self._scan(getattr(member, "__func__", member))
+        return len(self.snapshot.modules) > before
+
+    def _scan(self, function: object) -> bool:
+        """Take what a function imports only when it is called. True if its code is new."""
+        code = getattr(function, "__code__", None)
+        if not isinstance(code, CodeType) or code in self._scanned:
+            return False
+        self._scanned.add(code)
+        self.take(_imports_of_code(code))
+        return True
+
+    def take(self, names: Iterable[str]) -> None:
+        for name in names:
+            if not name or name in self._considered or name in self.snapshot.modules:
+                continue
+            self.take([name.rpartition(".")[0]])
+            if name in sys.modules:  # Any other may yet be found, once `sys.path` has changed.
+                self._considered.add(name)
+            with suppress(ImportError, ValueError, AttributeError, OSError):
+                if name not in self.snapshot.modules and (spec := self._find(name)):
+                    self._take_spec(name, spec)
+
+    def _find(self, name: str) -> ModuleSpec | None:
+        """It imports nothing, not even the module's package."""
+        parent = name.rpartition(".")[0]
+        above = self.snapshot.modules.get(parent)
+        if not parent or (above and name in sys.modules):
+            return importlib.util.find_spec(name)
+        if above and (folder := above.folder_at(above.place.absolute)):
+            return FileFinder(folder, (SourceFileLoader, [".py"])).find_spec(name)
+        return None
+
+    def _take_spec(self, name: str, spec: ModuleSpec) -> None:
+        """A real package is taken whole; of a bare folder, only what is used."""
+        folder = next(iter(spec.submodule_search_locations or ()), None)
+        if spec.origin is None and folder and _is_own(folder):
+            self.snapshot.modules[name] = Module(self._farm.place(folder), None)
+        elif spec.origin and spec.origin.endswith(".py") and _is_own(spec.origin):
+            files = _package_files(name, folder) if folder else {name: spec.origin}
+            sources = {each: self._read(each, path) for each, path in files.items()}
+            for each, source in sources.items():
+                package = each if files[each].endswith("__init__.py") else each.rpartition(".")[0]
+                self.take(_imports_of_source(source.decode(errors="replace"), package))
+
+    def _read(self, name: str, path: str) -> bytes:
+        source = Path(path).read_bytes()
+        self._bytes += len(source)
+        if self._bytes > MAX_BYTES:
+            raise FarmError(
+                f"Your own modules, such as {name}, come to more than {MAX_BYTES >> 20} MB. "
+                "Install the large ones with pip, here and on the slaves."
+            )
+        self.snapshot.modules[name] = Module(self._farm.place(path), source)
+        return source
+
+
+def _imports_of_code(code: CodeType) -> Iterator[str]:
+    """What follows `from x import` may be a module too."""
+    module = ""
+    for instruction in (i for each in code_objects(code) for i in dis.get_instructions(each)):
+        if instruction.opname == "IMPORT_NAME":
+            yield (module := instruction.argval)
+        elif instruction.opname == "IMPORT_FROM" and module:
+            yield f"{module}.{instruction.argval}"
+
+
+def _imports_of_source(source: str, package: str) -> Iterator[str]:
+    for origin, listed in _IMPORT.findall(source):
+        with suppress(ImportError):
+            prefix = origin and importlib.util.resolve_name(origin, package) + "."
+            for words in map(str.split, re.sub(r"#.*|\(", "", listed).split(",")):
+                yield from (prefix + word for word in words[:1])
+
+
+def _package_files(package: str, folder: str) -> dict[str, str]:
+    files = {}
+    for entry in os.scandir(folder):
+        stem, suffix = os.path.splitext(entry.name)
+        if suffix == ".py" and stem.isidentifier():
+            files[package if stem == "__init__" else f"{package}.{stem}"] = entry.path
+        elif entry.name.isidentifier() and os.path.exists(os.path.join(entry.path, "__init__.py")):
+            files |= _package_files(f"{package}.{entry.name}", entry.path)
+    return files
+
+
+def _is_own(path: str) -> bool:
+    installed = "site-packages" in path or "dist-packages" in path
+    return not installed and not os.path.join(path, "").startswith(_STANDARD)

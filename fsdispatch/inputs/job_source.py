@@ -1,0 +1,340 @@
+"""From what the user typed to a job's specification and its batches of inputs.
+
+Everything that can be checked is checked here, before a farm is touched or a task runs.
+"""
+
+import os
+import shlex
+import stat
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from hashlib import file_digest
+from itertools import chain
+from typing import Literal, NamedTuple
+from zlib import crc32
+
+from fsdispatch.commands.placeholders import Columns
+from fsdispatch.commands.scripts import is_script, script_command
+from fsdispatch.commands.stamps import content_stamp
+from fsdispatch.commands.template import Template
+from fsdispatch.core.messages import FIELD_SEPARATOR, Batch
+from fsdispatch.core.spec import Action, JobOptions, JobSpec, Source
+from fsdispatch.errors import FarmError
+from fsdispatch.inputs import sweeps
+from fsdispatch.inputs.commands import DIRECTIVE, read_commands
+from fsdispatch.inputs.folder import FolderScan, FoundFile
+from fsdispatch.inputs.lines import (
+    BATCH_BYTES,
+    BATCH_LINES,
+    is_stream,
+    name_of,
+    opened,
+    read_lines,
+)
+from fsdispatch.inputs.named_files import NamedFiles
+from fsdispatch.inputs.program_stamps import ProgramStamper
+from fsdispatch.inputs.table import read_table
+from fsdispatch.share.farm import FarmFolder
+from fsdispatch.system.files import can_create_files_in, is_smb, list_afresh
+
+SAMPLE_SIZE = 16
+
+
+class JobRequest(NamedTuple):
+    """The options of `master`, `run` and `submit` that describe a job."""
+
+    inputs: Sequence[str] = ()
+    array: str | None = None
+    table: str | None = None
+    table_has: Sequence[str] = ()
+    globs: Sequence[str] = ()
+    recursive: bool = False
+    null: bool = False
+    command: str | None = None
+    filter: str | None = None
+    interpreter: str | None = None
+    name: str | None = None
+    env: Sequence[str] = ()
+    preload: Sequence[str] = ()
+    again: bool = False
+    watch: bool = False
+    options: JobOptions = JobOptions()
+
+    @property
+    def has_inputs(self) -> bool:
+        return bool(self.inputs) or self.array is not None or self.table is not None
+
+    @property
+    def has_program(self) -> bool:
+        """Whether the inputs are values for a program, and not commands or scripts themselves."""
+        return bool(self.command or self.filter)
+
+
+class JobSource:
+    def __init__(self, request: JobRequest) -> None:
+        self.request = request
+        self.path: str | None = None
+        self.scan: FolderScan | None = None
+        self.columns: tuple[str, ...] = ()
+        self.width = 1
+        self.count = 0  # Inputs batched so far.
+        self._env = parse_environment(request.env)
+        self._file_stamps: dict[bytes, str] = {}
+        self._subfolders: set[str] = set()  # Those that hold inputs.
+        self._named_files = NamedFiles()
+        self.kind, self._groups = self._open()
+        self.action = self._choose_action()
+        columns = Columns(self.columns, self.width)
+        self.template = Template(request.command, columns) if request.command else None
+        command = request.command or request.filter or ""
+        self._stamper = ProgramStamper(command, self.template, self.columns, self.values)
+        self._opening = next(self._groups, [])
+        if not self._opening and self.kind not in ("folder", "stdin"):
+            raise FarmError(f"{self.path} holds no tasks. Add some, or name another file.")
+
+    @property
+    def picks_up_files(self) -> bool:
+        """Not by default with a command, whose own output files would become tasks in turn."""
+        request = self.request
+        plain_scripts = self.action == "script" and request.interpreter is None
+        return self.scan is not None and (plain_scripts or (request.watch and bool(request.globs)))
+
+    @property
+    def skipped(self) -> dict[str, list[str]]:
+        """A folder's names that are not tasks, by reason."""
+        return self.scan.skipped if self.scan else {}
+
+    def spec(self, farm: FarmFolder, *, attached: bool, waits_for_slaves: bool) -> JobSpec:
+        request, path = self.request, self.path
+        typed = (request.name, *request.globs, *request.table_has, request.recursive)
+        if path is None:
+            typed += (*request.inputs, request.array, content_stamp(b"\n".join(self._opening)))
+        return JobSpec(
+            name=request.name or self._default_name(),
+            source=self.kind,
+            action=self.action,
+            cwd=farm.place(os.getcwd()),
+            path=farm.place(path) if path else None,
+            prefix=self._prefix(),
+            command=request.command or request.filter or request.interpreter or "",
+            columns=self.columns,
+            width=self.width,
+            env=self._env,
+            preload=tuple(name for names in request.preload for name in names.split(",")),
+            results=self._results_place(),
+            options=request.options,
+            again=request.again,
+            attached=attached,
+            waits_for_slaves=waits_for_slaves,
+            signature=content_stamp(ascii(typed).encode()),
+            sample=self._sample(),
+        )
+
+    def batches(self) -> Iterator[Batch]:
+        return map(self._batch, filter(None, chain([self._opening], self._groups)))
+
+    def late_batches(self, now: float) -> list[Batch]:
+        """For files that have been dropped into the folder since."""
+        found = self.scan.later(now) if self.scan and self.picks_up_files else []
+        return [self._batch(group) for group in self._note_found(found)]
+
+    def values(self, raw: bytes) -> list[str]:
+        if self.kind == "folder":
+            prefix = self._prefix()
+            return [os.path.join(str(self.path) if prefix is None else prefix, os.fsdecode(raw))]
+        return [os.fsdecode(value) for value in raw.split(FIELD_SEPARATOR)]
+
+    def _open(self) -> tuple[Source, Iterator[list[bytes]]]:
+        request = self.request
+        given = [request.array is not None, request.table is not None, bool(request.inputs)]
+        several_paths = len(request.inputs) > 1 and request.inputs[0] not in sweeps.SEPARATORS
+        if sum(given) != 1 or several_paths:
+            raise FarmError(
+                "Give one source of inputs: a folder, a file, - for standard input, --array, "
+                "--table or ::: VALUES. To use several files as inputs, put ::: before them, "
+                "and give the program with --command."
+            )
+        if request.table_has and request.table is None:
+            raise FarmError("--table-has goes with a table. Name one with --table.")
+        if request.array is not None:
+            return "array", _grouped((value,) for value in sweeps.parse_array(request.array))
+        if request.table is not None:
+            has = [word for words in request.table_has for word in words.split(",")]
+            header, rows = read_table(request.table, has, request.command or "")
+            self.columns, self.width = tuple(header), len(header)
+            self.path = None if is_stream(request.table) else request.table
+            return "table" if self.path else "stdin", _grouped(rows, _as_saved)
+        if request.inputs[0] in sweeps.SEPARATORS:
+            self.width, combinations = sweeps.parse_sweep(request.inputs, self._values_in)
+            return "sweep", _grouped(combinations)
+        return self._open_path(request.inputs[0])
+
+    def _values_in(self, path: str) -> list[str]:
+        values = [os.fsdecode(line) for batch in self._lines(path) for line in batch]
+        if not values:
+            raise FarmError(f"{name_of(path)} holds no values. Add some, or name another file.")
+        return values
+
+    def _open_path(self, path: str) -> tuple[Source, Iterator[list[bytes]]]:
+        request = self.request
+        if path == "-":
+            return "stdin", self._lines(path)
+        try:
+            mode = os.stat(path).st_mode
+        except OSError as error:
+            raise FarmError(
+                f"Cannot read {path}: {error.strerror}. "
+                "Check the path, and that the share is mounted."
+            ) from None
+        if not stat.S_ISDIR(mode):
+            if is_stream(path):
+                return "stdin", self._lines(path)
+            self.path = path
+            self._refuse_a_script(path)
+            sweeps.check_count(sum(map(len, self._lines(path))), path)
+            return "list", self._lines(path)
+        self.path = path
+        self.scan = FolderScan(
+            path,
+            scripts_only=not request.has_program,
+            interpreter_given=request.interpreter is not None,
+            globs=request.globs,
+            recursive=request.recursive,
+            list_folder=list_afresh,
+        )
+        found = self.scan.first(allow_empty=request.watch)
+        if not request.filter:
+            _refuse_case_twins(path, [file.name for file in found])
+        return "folder", self._note_found(found)
+
+    def _lines(self, path: str) -> Iterator[list[bytes]]:
+        with opened(path) as stream:
+            if self.request.has_program or self.request.null:
+                yield from read_lines(stream, name_of(path), null=self.request.null)
+            else:
+                yield from read_commands(stream, name_of(path))
+
+    def _note_found(self, found: list[FoundFile]) -> Iterator[list[bytes]]:
+        self._subfolders.update(file.name.rpartition("/")[0] for file in found)
+        self._file_stamps.update((os.fsencode(file.name), file.stamp) for file in found)
+        return _grouped((file.name,) for file in found)
+
+    def _choose_action(self) -> Action:
+        request = self.request
+        chosen = [request.command, request.filter, request.interpreter]
+        if sum(each is not None for each in chosen) > 1:
+            raise FarmError("Give only one of --command, --filter and --interpreter.")
+        if any(each is not None and not each.strip() for each in chosen):
+            raise FarmError("The program to run is empty. Check the quotes around it.")
+        if self.kind != "folder" and (request.globs or request.recursive or request.interpreter):
+            raise FarmError("--glob, --recursive and --interpreter go with a folder. Name one.")
+        if request.interpreter:
+            script_command("", b"", request.interpreter)  # Raises if it cannot be split into words.
+        runs_scripts = self.kind == "folder" and not request.has_program
+        if request.preload and not runs_scripts:
+            raise FarmError("--preload goes with a folder of Python scripts. Name one.")
+        if request.has_program:
+            return "command" if request.command else "filter"
+        if self.kind == "array" or self.columns or self.width > 1:
+            raise FarmError("Say what to do with these values, as in --command './simulate {}'.")
+        return "script" if runs_scripts else "shell"
+
+    def _batch(self, inputs: list[bytes]) -> Batch:
+        batch = Batch(inputs, self.count)
+        self.count += len(inputs)
+        sweeps.check_count(self.count, self.path or "The input")
+        if self.action == "filter" and b"\n" in b"".join(inputs):
+            raise FarmError("An input holds a newline, which a filter cannot take. Use --command.")
+        if self.kind == "folder":
+            batch.files = [self._file_stamps.pop(raw) for raw in inputs]
+        elif self.action != "shell":
+            batch.files = self._named_files.stamps(inputs)
+        self._stamper.stamp(batch, as_shell_lines=self.action == "shell")
+        return batch
+
+    def _results_place(self) -> Literal["beside", "packed", "farm"]:
+        """Inputs in a folder that cannot be written to get their results in the farm."""
+        path = str(self.path)
+        if self.kind == "folder" and self.action != "filter":
+            folders = (os.path.join(path, name) for name in self._subfolders or [""])
+            return "beside" if all(map(can_create_files_in, folders)) else "farm"
+        if self.path and self.kind in ("list", "table"):
+            results = f"{os.path.realpath(path)}.results"
+            folder = results if os.path.lexists(results) else os.path.dirname(results)
+            return "packed" if can_create_files_in(folder) else "farm"
+        return "farm"
+
+    def _sample(self) -> tuple[int, ...]:
+        if self.path is None:
+            return tuple(map(crc32, self._opening[:SAMPLE_SIZE]))
+        if self.kind == "folder":
+            return ()
+        with open(self.path, "rb") as file:
+            return (crc32(file_digest(file, "sha256").digest()),)
+
+    def _refuse_a_script(self, path: str) -> None:
+        """Its lines would run one by one and out of order, each in a shell of its own."""
+        if self.request.has_program:
+            return
+        with opened(path) as stream:
+            head = next(read_lines(stream, path, null=self.request.null), None)
+        if not head or any(map(DIRECTIVE.match, head)):  # Reading the commands names a directive.
+            return
+        folder, name = os.path.split(path)
+        if is_script(name.lower().removesuffix(".sh"), head[0]):
+            raise FarmError(
+                f"{path} is a script, not a list of commands. To run it as one task, give its "
+                f"folder: {shlex.join([folder or '.', '--glob', name])}. If each line is a "
+                "command of its own, save them as a .txt file with no #! line."
+            )
+
+    def _prefix(self) -> str | None:
+        if self.kind != "folder" or os.path.isabs(str(self.path)):
+            return None
+        folder = os.path.normpath(str(self.path)).replace(os.sep, "/")
+        return f"./{folder}" if folder.startswith("-") else folder
+
+    def _default_name(self) -> str:
+        if self.path:
+            return os.path.basename(os.path.abspath(self.path))
+        return self.kind
+
+
+def _refuse_case_twins(folder: str, names: list[str]) -> None:
+    """They can be made on the server, but their results would be the same files over SMB."""
+    first_spelling: dict[str, str] = {}
+    twins = ((first_spelling.setdefault(name.lower(), name), name) for name in names)
+    if (pair := next((pair for pair in twins if pair[0] != pair[1]), None)) and is_smb(folder):
+        raise FarmError(
+            f"{pair[0]} and {pair[1]} in {folder} differ only in letter case, so SMB cannot keep "
+            "their results apart. Rename one."
+        )
+
+
+def _as_saved(cells: str) -> bytes:
+    """A table is UTF-8 whatever the locale, which may have no way to write its text."""
+    return cells.encode(errors="surrogateescape")
+
+
+def _grouped(
+    rows: Iterable[Sequence[str]], encode: Callable[[str], bytes] = os.fsencode
+) -> Iterator[list[bytes]]:
+    group: list[bytes] = []
+    size = 0
+    for row in rows:
+        group.append(encode("\0".join(row)))
+        size += len(group[-1])
+        if len(group) == BATCH_LINES or size > BATCH_BYTES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def parse_environment(settings: Sequence[str]) -> dict[str, str]:
+    env = {}
+    for setting in settings:
+        name, equals, value = setting.partition("=")
+        if not name or (not equals and name not in os.environ):
+            raise FarmError(f"--env {setting}: no such variable is set. Write --env NAME=VALUE.")
+        env[name] = value if equals else os.environ[name]
+    return env

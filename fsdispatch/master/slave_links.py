@@ -1,0 +1,102 @@
+"""Finding slaves, and taking turns among them."""
+
+from fsdispatch.core.scheduler import ReadySlave
+from fsdispatch.master.shared import MasterContext
+from fsdispatch.master.slave_link import SlaveLink
+from fsdispatch.share import slaves
+from fsdispatch.share.slaves import Incarnation
+
+LISTING_SECONDS = 0.4
+LOOKS_PER_SECOND = 1000  # At busy slaves, all together. Heartbeats come on top.
+
+
+class SlaveLinks:
+    def __init__(self, context: MasterContext) -> None:
+        self._context = context
+        self._links = {
+            key: SlaveLink(context, Incarnation.of(key), is_new=False) for key in context.state.live
+        }
+        self._by_id: dict[str, SlaveLink] = {}
+        self._seen = set(self._links)
+        self._has_listed = False
+        self._next_listing = 0.0
+        self._dismissing = False
+
+    @property
+    def next_look(self) -> float:
+        looks = (each.next_look for each in self._links.values() if not each.is_busy)
+        return min([self._next_listing, *looks])
+
+    @property
+    def is_at_rest(self) -> bool:
+        return not any(
+            each.has_unclaimed_offer or (each.slave and each.slave.to_stop)
+            for each in self._links.values()
+            if not each.is_overdue
+        )
+
+    @property
+    def all_have_left(self) -> bool:
+        """Those that can hear, that is."""
+        dismissed = (each for each in self._links.values() if each.serves_everyone)
+        return all(each.is_overdue and each.was_told for each in dismissed)
+
+    def hear(self, name: str) -> bool:
+        if name.startswith("flag"):
+            link = self._by_id.get(name.removeprefix("flag").removesuffix(".txt"))
+        elif name.endswith("/report.jsonl"):
+            link = self._links.get(name.split("/")[1])
+        else:
+            return False
+        if link is None or link.is_over:
+            self._next_listing = 0.0
+        else:
+            link.next_look = 0.0
+        return True
+
+    def look(self, now: float) -> None:
+        if now >= self._next_listing:
+            self._next_listing = now + self._context.host.jitter(LISTING_SECONDS)
+            self._discover()
+        for key, link in list(self._links.items()):
+            if not link.is_busy and not link.is_over and now >= link.next_look:
+                link.look(now)
+            if link.is_over:
+                del self._links[key]
+
+    def ready_slaves(self) -> list[ReadySlave]:
+        return [ready_slave for each in self._links.values() if (ready_slave := each.ready_slave)]
+
+    def act(self, now: float) -> None:
+        for link in self._links.values():
+            if not link.is_busy and not link.is_over and now >= link.next_act:
+                link.act()
+
+    def dismiss_all(self) -> None:
+        self._dismissing, self._next_listing = True, 0.0
+        for link in self._links.values():
+            link.dismiss()
+
+    def close(self) -> None:
+        for link in self._links.values():
+            link.close()
+
+    def _discover(self) -> None:
+        context = self._context
+        newest = slaves.newest_incarnations(context.farm)
+        for who in newest.values():
+            known = context.state.slaves.get(who.key)
+            has_left = known is not None and known.gone is not None and not known.gone.lost
+            if who.key not in self._seen and not has_left:
+                self._links[who.key] = SlaveLink(context, who, is_new=self._has_listed)
+                if self._dismissing:
+                    self._links[who.key].dismiss()
+            self._seen.add(who.key)
+        for link in self._links.values():
+            who = link.who
+            if newest.get(who.id.lower(), who).number <= who.number:
+                self._by_id[who.id] = link
+            elif not link.superseded:
+                link.superseded, link.next_look = True, 0.0
+        self._has_listed = True
+        context.shortest_pause = len(self._links) / LOOKS_PER_SECOND

@@ -1,1 +1,0 @@
-"""Masters, slaves and clients as running threads of one process."""

@@ -1,0 +1,57 @@
+"""A farm's state, rebuilt from its ledger. Masters, clients and `clean` all read it this way."""
+
+from collections.abc import Callable
+
+from fsdispatch.core.records import Record
+from fsdispatch.core.state import State
+from fsdispatch.share.farm import FarmFolder
+from fsdispatch.share.ledger import LedgerReader, Rewritten
+
+
+class Replica:
+    def __init__(self, farm: FarmFolder, now: float = 0.0) -> None:
+        self.farm = farm
+        self.state = State(now)
+        self._reader = LedgerReader(farm)
+
+    @property
+    def position(self) -> tuple[int, int] | None:
+        """The term and offset up to which the ledger has been read."""
+        return (self._reader.term, self._reader.offset) if self._reader.term else None
+
+    @property
+    def damage(self) -> list[str]:
+        return list(dict.fromkeys(self._reader.damage))
+
+    def read(self) -> list[Record]:
+        """New records, not yet applied, so that the caller holds no lock if the share hangs."""
+        found: list[Record] = []
+        try:
+            for record in self._reader.read():
+                found.append(record)
+        except OSError:
+            if not found:
+                raise
+        return found
+
+    def catch_up(
+        self, each: Callable[[Record], None] | None = None, before_term: int | None = None
+    ) -> State:
+        """Apply the new records, passing each to `each` once it has been applied.
+
+        A new master passes its own term, which fences off all later writes of older masters.
+        """
+        try:
+            for record in self._reader.read(before_term):
+                self.state.apply(record)
+                if each:
+                    each(record)
+        except Rewritten:
+            self.start_over()
+            return self.catch_up(each, before_term)
+        return self.state
+
+    def start_over(self) -> None:
+        listener = self.state.spaces.listener
+        self.state, self._reader = State(self.state.now), LedgerReader(self.farm)
+        self.state.spaces.listener = listener

@@ -1,0 +1,261 @@
+"""A slot's turn at one chunk: its clock, its output, and its ear for the slave.
+
+Short tasks cost one message for the whole chunk. Once a chunk has run for a tick, the slot
+reports what is done and gives back what has not started, so that nothing waits behind a task
+that turned out to be long.
+"""
+
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from fsdispatch.core.messages import Detail, Emission
+from fsdispatch.slot.channel import Channel
+from fsdispatch.slot.progress_file import ProgressFile
+from fsdispatch.slot.protocol import Chunk, Stop, Update
+from fsdispatch.system import processes
+
+TICK_SECONDS = 0.1
+FIRST_TICK_SECONDS = 0.03  # A little longer than a slave means a chunk to take.
+SPILL_AFTER_SECONDS = 1.0
+SPILL_BYTES = 1 << 17
+MAX_UNSENT_BYTES = 1 << 22
+REASON_CHARACTERS = 300
+TIMED_OUT = 124  # The exit code that timeout(1) gives.
+_LIMIT_SIGNALS = {
+    "SIGXFSZ": " at the limit on a file's size; raise `ulimit -f`",
+    "SIGXCPU": " at the limit on CPU time; raise `ulimit -t`",
+}
+
+
+class Interrupted(Exception):
+    """The running task must be killed, and then passed to `Turn.abandon`."""
+
+    def __init__(self, *, timed_out: bool) -> None:
+        self.timed_out = timed_out
+
+
+class Stderr(NamedTuple):
+    """The standard error of a task whose result is held."""
+
+    unsent: bytes
+    is_spilled: bool
+
+
+class ChunkRun:
+    def __init__(self, channel: Channel, posts: ProgressFile, chunk: Chunk) -> None:
+        self.setup = chunk.setup
+        self.chunk = chunk
+        self.position = 0  # Of the running task, or the next.
+        self.limit = len(chunk.items)  # No task from here on is to start.
+        self.started = time.monotonic()  # When the running task did.
+        self.update = Update()
+        # A runner whose program works ahead by itself sets this. It must stop that program from
+        # starting more, and bring `position` up to date.
+        self.catch_up: Callable[[], None] | None = None
+        self.is_muted = False
+        self._channel = channel
+        self._posts = posts
+        self._next_tick = self.started + (FIRST_TICK_SECONDS if self.limit > 1 else TICK_SECONDS)
+        self._output = {"out": bytearray(), "err": bytearray()}
+        self._stderr_tail = b""
+        self._spilled: dict[str, str] = {}
+        self._announced = -1
+        self._bytes_held = 0
+
+    @property
+    def has_more(self) -> bool:
+        return self.position < self.limit
+
+    @property
+    def task(self) -> int:
+        return self.chunk.items[self.position][0]
+
+    def wait(
+        self, fds: Sequence[int], seconds: float | None = None, writable: int | None = None
+    ) -> list[int]:
+        """Those of `fds` that are ready. It may return none early. Raises Interrupted."""
+        channel, now = self._channel, time.monotonic()
+        if now >= self._next_tick:
+            self._tick(now)
+        limit = self.setup.spec.options.timeout_seconds
+        if limit is not None and now - self.started >= limit and self.has_more:
+            position = self.position
+            self.trim()
+            if position == self.position:
+                raise Interrupted(timed_out=True)
+        pause = self._next_tick - now if seconds is None else min(seconds, self._next_tick - now)
+        if len(channel.unsent) > MAX_UNSENT_BYTES:
+            fds = ()  # The share is slow or hung. Let the task wait at its own output.
+        ready = processes.wait_for(
+            [channel.reader, *fds], pause, channel.writer if channel.unsent else writable
+        )
+        if channel.unsent:
+            channel.send_more()
+        if channel.reader in ready:
+            stops: list[Stop] = channel.receive()
+            self.trim()
+            if self.has_more and any(self.task in stop.tasks for stop in stops):
+                raise Interrupted(timed_out=False)
+        return ready
+
+    def output(self, stream: str, data: bytes) -> None:
+        """Add to the running task's "out" or "err"."""
+        buffer = self._output[stream]
+        buffer += data
+        if stream == "err":
+            self._stderr_tail = (self._stderr_tail + data)[-4 * REASON_CHARACTERS :]
+        if len(buffer) >= SPILL_BYTES:
+            self._spill(stream)
+            self.send()
+
+    def remark(self, line: str) -> None:
+        """Add a line of our own to the task's stderr. It never becomes the reason for a failure."""
+        start = b"" if self._stderr_tail[-1:] in (b"", b"\n") else b"\n"
+        self._output["err"] += start + line.encode(errors="backslashreplace") + b"\n"
+
+    def finish(
+        self,
+        exit_code: int | None = 0,
+        reason: str = "",
+        *,
+        seen: str = "",
+        seconds: float | None = None,
+        value: bytes = b"",
+    ) -> None:
+        """End the running task. Without a `reason`, a failure's is its last line of stderr."""
+        now, task, results = time.monotonic(), self.task, self.update.results
+        self._collect_posts()
+        self._posts.empty()
+        for stream in self._spilled:
+            self._spill(stream)
+        stdout, stderr = bytes(self._output["out"]), bytes(self._output["err"])
+        if exit_code and not reason:
+            reason = describe_exit(exit_code, self.last_error_line)
+        if reason or stderr or seen or self._spilled:
+            reason = reason[:REASON_CHARACTERS].encode(errors="backslashreplace").decode()
+            results.details[task] = Detail(exit_code, reason, stderr, seen, self._spilled)
+        results.tasks.append(task)
+        results.seconds.append(now - self.started if seconds is None else seconds)
+        results.stdout.append(stdout)
+        if self.setup.spec.action == "call":
+            results.values.append(value)
+        self._bytes_held += len(stdout) + len(stderr) + len(value)
+        self._advance(now)
+        if self._bytes_held > MAX_UNSENT_BYTES or (reason and self.setup.spec.options.max_fails):
+            self._next_tick = now
+            if not self.catch_up:
+                self.give_back(self.position)
+
+    def hold(self, seconds: float) -> Stderr:
+        """Go on to the next task, and leave this one to be resumed and finished in a later turn."""
+        self._collect_posts()
+        self._posts.empty()
+        self.update.held[self.task] = seconds
+        stderr = Stderr(bytes(self._output["err"]), "err" in self._spilled)
+        self._advance(time.monotonic())
+        return stderr
+
+    def resume(self, stderr: Stderr) -> None:
+        self._output["err"] += stderr.unsent
+        if stderr.is_spilled:
+            self._spilled["err"] = ""
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """For while a program works on other tasks than the running one. Its posts are dropped."""
+        self._collect_posts()
+        was_muted, self.is_muted = self.is_muted, True
+        try:
+            yield
+        finally:
+            self._collect_posts()
+            self.is_muted = was_muted
+
+    def refuse(self, reason: str) -> None:
+        """The task cannot start on this machine, though it might on another."""
+        self.update.refused.append((self.task, reason))
+        self._advance(time.monotonic())
+
+    def abandon(self, interruption: Interrupted) -> None:
+        if interruption.timed_out:
+            self.finish(TIMED_OUT, self.timeout_reason)
+        else:
+            self._posts.collect()
+            self._posts.empty()
+            self._advance(time.monotonic())
+
+    @property
+    def last_error_line(self) -> str:
+        return last_line(self._stderr_tail)
+
+    @property
+    def timeout_reason(self) -> str:
+        return f"timed out after {self.setup.spec.options.timeout_seconds:g} s"
+
+    def trim(self) -> None:
+        """Give back every task after the running one."""
+        if self.limit > self.position + 1:
+            if self.catch_up:
+                self.catch_up()
+            self.give_back(self.position + 1)
+
+    def send(self, *, idle: bool = False) -> None:
+        update, self.update = self.update, Update()
+        update.idle = idle
+        if self.has_more:
+            update.running, update.running_seconds = self.task, time.monotonic() - self.started
+            self._announced = self.position
+        self._channel.send(update)
+
+    def give_back(self, limit: int) -> None:
+        self.update.unstarted += [item[0] for item in self.chunk.items[limit : self.limit]]
+        self.limit = min(limit, self.limit)
+
+    def _advance(self, now: float) -> None:
+        self.position += 1
+        self.started = now
+        self._output["out"].clear()
+        self._output["err"].clear()
+        self._stderr_tail, self._spilled = b"", {}
+
+    def _tick(self, now: float) -> None:
+        self._next_tick = now + TICK_SECONDS
+        self.trim()
+        if not self.has_more:
+            return
+        self._collect_posts()
+        if now - self.started >= SPILL_AFTER_SECONDS:
+            for stream in (name for name, buffer in self._output.items() if buffer):
+                self._spill(stream)
+        update = self.update
+        if self._announced != self.position or update.output or update.emitted or update.progress:
+            self.send()
+
+    def _spill(self, stream: str) -> None:
+        self._spilled[stream] = ""
+        self.update.output.append((self.task, stream, bytes(self._output[stream])))
+        self._output[stream].clear()
+
+    def _collect_posts(self) -> None:
+        progress, results = self._posts.collect()
+        if self.is_muted:
+            return
+        self.update.progress = progress or self.update.progress
+        self.update.emitted += [(self.task, Emission(*result)) for result in results]
+
+
+def last_line(text: bytes) -> str:
+    lines = text.decode(errors="replace").strip().splitlines()
+    return lines[-1].strip() if lines else ""
+
+
+def describe_exit(exit_code: int, last_words: str) -> str:
+    what = f"exit {exit_code}"
+    if exit_code < 0:
+        known = -exit_code in set(signal.Signals)
+        name = signal.Signals(-exit_code).name if known else str(-exit_code)
+        what = f"killed by {name}{_LIMIT_SIGNALS.get(name, '')}"
+    return f"{what}: {last_words}" if last_words else what

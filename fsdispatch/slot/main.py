@@ -1,0 +1,115 @@
+"""One slot: takes chunks from its slave and hands each to the job's runner."""
+
+import os
+
+from fsdispatch.errors import FarmError
+from fsdispatch.slot.channel import Channel
+from fsdispatch.slot.chunk_run import ChunkRun, Interrupted
+from fsdispatch.slot.commands import CommandRunner
+from fsdispatch.slot.progress_file import ProgressFile
+from fsdispatch.slot.protocol import Chunk, Setup, Update
+from fsdispatch.slot.runner import Runner, SlotContext
+from fsdispatch.slot.scripts import ScriptRunner
+from fsdispatch.slot.spawn import CannotStart
+from fsdispatch.system import processes
+from fsdispatch.system.limits import limit_behind
+
+IDLE_SECONDS = 5.0
+WARM_IDLE_SECONDS = 600.0  # For a slot that keeps a program warm.
+RUNNERS_KEPT = 3
+
+
+def _runner_class(setup: Setup) -> type[Runner]:
+    if setup.spec.action == "call":
+        from fsdispatch.slot.calls import CallRunner
+
+        return CallRunner
+    if setup.spec.action == "filter":
+        from fsdispatch.slot.filters import FilterRunner
+
+        return FilterRunner
+    return ScriptRunner if setup.spec.action == "script" else CommandRunner
+
+
+class Slot:
+    def __init__(self, channel: Channel, scratch: str) -> None:
+        self._channel = channel
+        self._slot_context = SlotContext(scratch)
+        self._posts = ProgressFile(self._slot_context.posts)
+        self._runners: dict[object, Runner] = {}
+
+    def serve(self) -> None:
+        """Until it has been idle for long. Raises EOFError or BrokenPipeError if the slave goes."""
+        wait = 0.0
+        while True:
+            patience = WARM_IDLE_SECONDS if self._slot_context.residents else IDLE_SECONDS
+            messages = self._channel.await_messages(wait or patience)
+            if not messages:
+                if not wait:
+                    return
+                self._channel.send(Update(waits=False))
+                wait = 0.0
+            for index, message in enumerate(messages):
+                if isinstance(message, Chunk):
+                    wait = self._run_chunk(message, stopped=index + 1 < len(messages))
+
+    def close(self) -> None:
+        while self._runners:
+            self._runners.popitem()[1].close()
+
+    def _run_chunk(self, chunk: Chunk, *, stopped: bool) -> float:
+        """Returns how long to wait for another chunk, if the slot holds results."""
+        self._slot_context.slot = chunk.slot
+        run = ChunkRun(self._channel, self._posts, chunk)
+        if stopped:
+            run.give_back(0)
+        while run.has_more:
+            try:
+                self._runner(chunk).run(run)
+            except Interrupted as interruption:
+                run.abandon(interruption)
+            except CannotStart as lack:
+                run.refuse(str(lack))
+            except FarmError as error:
+                run.finish(None, str(error))
+            except BrokenPipeError:
+                raise
+            except (OSError, UnicodeError, MemoryError) as error:
+                limit = limit_behind(error, starting_process=True)
+                run.refuse(f"this machine failed to start it: {limit or error}")
+        os.chdir(self._slot_context.scratch)  # So that the share can be unmounted.
+        latest = next(reversed(self._runners.values()), None)
+        wait = latest.seconds_to_wait() if latest else 0.0
+        run.update.waits = bool(wait)
+        run.send(idle=True)
+        return wait
+
+    def _runner(self, chunk: Chunk) -> Runner:
+        setup, spec = chunk.setup, chunk.setup.spec
+        key: object = (setup.token, setup.slave, setup.edition, chunk.gpus)
+        if spec.action == "call":  # A client that attaches to the job keeps its workers.
+            key = (setup.token, spec.code and spec.code.digest, chunk.gpus)
+        runner = self._runners.pop(key, None)
+        if runner is None:
+            # A program that holds a GPU must not linger once that GPU may be another's.
+            for old, each in list(self._runners.items()):
+                if len(self._runners) >= RUNNERS_KEPT or each.setup.spec.options.demand.gpus:
+                    self._runners.pop(old).close()
+            runner = _runner_class(setup)(self._slot_context, setup, chunk.gpus)
+        self._runners[key] = runner
+        return runner
+
+
+def serve_slot(channel: Channel, scratch: str) -> bool:
+    """True if the slot ended for lack of work, and its pipes can serve another."""
+    os.makedirs(scratch, exist_ok=True)
+    processes.become_parent_of_orphans()
+    slot = Slot(channel, scratch)
+    try:
+        slot.serve()
+    except (EOFError, BrokenPipeError):
+        return False
+    finally:
+        processes.kill_strays()
+        slot.close()  # Without fork, this process goes on to serve again.
+    return True

@@ -1,0 +1,38 @@
+"""A thread whose failure its owner can see."""
+
+import threading
+from collections.abc import Generator
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class BackgroundThread(threading.Thread):
+    def __init__(self, name: str) -> None:
+        # A daemon, because a call on a hung share cannot be interrupted.
+        super().__init__(name=name, daemon=True)
+        self.error: BaseException | None = None
+        self.stopping = threading.Event()
+
+    def serve(self) -> None:
+        raise NotImplementedError
+
+    def run(self) -> None:
+        try:
+            self.serve()
+        except BaseException as error:
+            self.error = error
+
+    def check(self) -> None:
+        if self.error:
+            raise self.error
+
+    def see_through(self, steps: Generator[float, None, T]) -> T | None:
+        """Run a procedure that yields its pauses. None if this service is stopped first."""
+        try:
+            while not self.stopping.wait(next(steps)):
+                pass
+        except StopIteration as end:
+            result: T = end.value
+            return result
+        return None

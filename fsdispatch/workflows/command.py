@@ -1,0 +1,44 @@
+"""A step's command: a template in which a name can stand for several paths."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
+
+from fsdispatch.commands.placeholders import LIKE_A_NAME, Field, positions_of, readings
+from fsdispatch.commands.shell import Invocation
+from fsdispatch.commands.template import Template
+
+
+def names_used(command: str, counts: Mapping[str, int]) -> list[str]:
+    """`counts` says how many paths each name stands for. A mistake raises FarmError."""
+    names = _StepNames(counts)
+    used = Template(command, names).positions_used
+    return [name for name, span in zip(counts, names.spans, strict=True) if span.start in used]
+
+
+def filled(command: str, paths: Mapping[str, Sequence[str]]) -> Invocation:
+    names = _StepNames({name: len(each) for name, each in paths.items()})
+    return Template(command, names).fill([path for each in paths.values() for path in each], 0)
+
+
+class _StepNames:
+    """The `Vocabulary` of a step: the names of its inputs and outputs."""
+
+    subject = "the command"
+    appends_values = False
+
+    def __init__(self, counts: Mapping[str, int]) -> None:
+        self._names = list(counts)
+        self.spans = [range(*ends) for ends in pairwise(accumulate(counts.values(), initial=0))]
+
+    def fields(self, inside: str) -> list[Field] | None:
+        for name, modifier in readings(inside):
+            if len(matches := positions_of(name, self._names)) == 1:
+                return [Field(position, modifier) for position in self.spans[matches[0]]]
+        return [] if LIKE_A_NAME.fullmatch(inside) else None
+
+    def why_unknown(self, braces: str) -> str:
+        names = ", ".join(f"{{{name}}}" for name in self._names)
+        return "the step has no such input or output." + (names and f" Use one of {names}.")
+
+    def why_several(self, count: int) -> str:
+        return "it stands for several files. Pass them as arguments, or use `each`."

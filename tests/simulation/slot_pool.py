@@ -1,0 +1,157 @@
+"""Plays a slave's slots. The words in a task's input say what it does."""
+
+from fsdispatch.core.messages import AttemptId, Detail, Effect, Emission, Link
+from fsdispatch.slot.protocol import Stop, Update
+from simulation import users
+from simulation.truth import Attempt
+from simulation.world import Event, Process, this_process
+
+EMISSIONS = 3
+MISHAP_CHANCE = 0.01
+
+
+class FakeSlotPool:
+    def __init__(self, truth, slots, niceness):
+        self.truth = truth
+        self.slave = this_process()
+        self.keeper = Process(self.slave.machine, "keeper")  # It runs on if the slave is frozen.
+        self.slave.on_death.append(self.dismiss)
+        self._turns = {}
+        self._updates = []
+        self._wake_reader = Event()
+
+    def send(self, slot, message):
+        if isinstance(message, Stop):
+            self._turns[slot].stop(message.tasks)
+        else:
+            self._turns[slot] = turn = ChunkRun(self, slot, message)
+            self.keeper.spawn(turn.run)
+
+    def tell(self, slot, update):
+        self._updates.append((slot, update))
+        self._wake_reader.set()
+
+    def wait(self, seconds, *, listen=True):
+        self._wake_reader.wait(seconds)
+        self._wake_reader.clear()
+        updates, self._updates = self._updates, []
+        return updates
+
+    def wake(self):
+        self._wake_reader.set()
+
+    def dismiss(self):
+        self.keeper.kill()
+
+    close = dismiss
+
+
+class ChunkRun:
+    """One slot at one chunk."""
+
+    def __init__(self, slot_pool, slot, chunk):
+        self._slot_pool, self._slot, self._chunk = slot_pool, slot, chunk
+        self._world = slot_pool.slave.world
+        self._items = list(chunk.items)
+        self._update = Update()
+        self._stopped = set()
+        self._ear = Event()
+
+    def stop(self, tasks):
+        self._stopped |= tasks
+        self._ear.set()
+
+    def run(self):
+        rng, started = self._world.rng, []
+        while self._items:
+            attempt = Attempt(self._slot_pool.slave, self._chunk, self._items.pop(0))
+            if rng.random() < MISHAP_CHANCE:
+                self._update.refused.append((attempt.task, "no such program"))
+                continue
+            self._slot_pool.truth.begin(attempt)
+            started.append(attempt)
+            if rng.random() < MISHAP_CHANCE:
+                for each in started:
+                    each.lost_its_slot = True
+                self._slot_pool.tell(self._slot, None)
+                return
+            self._perform(attempt)
+        self._update.idle = True
+        self._slot_pool.tell(self._slot, self._update)
+
+    def _perform(self, attempt):
+        world, task = self._world, attempt.task
+        words, began = attempt.words, world.now
+        spilled = {"out": ""} if "spills" in words else {}
+        pause = world.rng.uniform(0.1, 1.5) if "long" in words else 0
+        for step in range(EMISSIONS):
+            text = f"{attempt.name} {task} {step}\n".encode()
+            attempt.output["out"] += text
+            if spilled:
+                self._update.output.append((task, "out", text))
+            if "emits" in words:
+                self._update.emitted.append((task, Emission(str(step))))
+            if pause:
+                self._announce(task)
+                self._ear.wait(pause)
+                self._ear.clear()
+                if task in self._stopped:
+                    return
+        if self._chunk.setup.spec.action == "call":
+            attempt.effect = self._call(attempt, words)
+        failed = "fails" in words or ("flaky" in words and world.rng.random() < 0.5)
+        attempt.succeeded = not failed
+        if failed:
+            attempt.output["err"] = f"{attempt.name} went wrong\n".encode()
+        self._finish(attempt, spilled, world.now - began + 0.001)
+
+    def _announce(self, task):
+        """As a real slot does after a tick: give back the rest, and say what runs."""
+        update, self._update = self._update, Update()
+        update.unstarted, self._items = [item[0] for item in self._items], []
+        update.running = task
+        self._slot_pool.tell(self._slot, update)
+
+    def _finish(self, attempt, spilled, seconds):
+        update, task, effect = self._update, attempt.task, attempt.effect
+        results = update.results
+        results.tasks.append(task)
+        results.seconds.append(seconds)
+        results.stdout.append(b"" if spilled else attempt.output["out"])
+        if not attempt.succeeded:
+            results.details[task] = Detail(1, "exit 1", attempt.output["err"], spilled=spilled)
+        elif spilled:
+            results.details[task] = Detail(spilled=spilled)
+        if effect is None:
+            return
+        results.values.append(attempt.name.encode())
+        if attempt.succeeded and effect != Effect(task):
+            for link in effect.children:
+                link.position = len(update.children)
+                update.children.append(link.promise.encode())
+            update.effects.append(effect)
+
+    def _call(self, attempt, words):
+        """A child's input is the name of its promise."""
+        effect, stem = Effect(attempt.task), f"{attempt.name}/{attempt.task}/"
+        prize = f"{stem}prize"
+        if "spawns" in words:
+            parts = [
+                f"{stem}left-long",
+                f"{stem}right-{self._world.rng.choice(['flaky', 'emits'])}",
+            ]
+            effect.forward = f"{stem}join"
+            effect.children = [*(Link(0, part) for part in parts), Link(0, effect.forward, parts)]
+        elif "races" in words:
+            effect.promises, effect.forward = [prize], prize
+            for racer in (f"{stem}racer-{kind}" for kind in ("long", "long-flaky", "fails")):
+                effect.children.append(Link(0, racer, [], [prize]))
+        elif "racer" in words:
+            effect.delivers = [attempt.input.decode().rpartition("/")[0] + "/prize"]
+        elif "takes" in words:
+            self._announce(attempt.task)
+            setup = self._chunk.setup
+            owner = AttemptId(setup.job, attempt.task, setup.slave, self._chunk.ticket)
+            if token := users.take_in_task(self._slot_pool.truth, owner):
+                effect.puts.append((users.SPACE, users.worked_on(token)))
+        return effect

@@ -1,0 +1,182 @@
+"""The scheduler and the state, driven by records alone."""
+
+from collections import Counter
+
+from fsdispatch.core import health, ranges, records
+from fsdispatch.core.messages import Failure, Finished, Profile, Report
+from fsdispatch.core.reports import judge
+from fsdispatch.core.scheduler import ReadySlave, Scheduler
+from fsdispatch.core.spec import JobOptions, JobSpec, Location, PortablePath, Resources
+from fsdispatch.core.state import State
+from fsdispatch.core.tasks import DONE, FAILED
+from fsdispatch.system.process_id import ProcessId
+
+NOWHERE = Location("file", 0, 0)
+
+
+class Model:
+    def __init__(self, **slots):
+        self.state = State()
+        self.tickets = 0
+        self.pause_seconds = 0  # That pass before each round of tickets.
+        self.scheduler = Scheduler(self.state, 1.0, lambda job: True)
+        for name, cpus in slots.items():
+            self.join(name, cpus)
+
+    def join(self, name, cpus, incarnation=1):
+        process = ProcessId(name, "", incarnation, "")
+        profile = Profile(process=process, nonce=name, capacity=Resources(cpus))
+        self.state.apply(records.SlaveJoined(slave=f"{name}.{incarnation}", profile=profile))
+
+    def submit(self, count, **options):
+        job = self.state.last_job + 1
+        feed = f"feed{job}"
+        spec = JobSpec(
+            name=feed,
+            source="array",
+            action="command",
+            cwd=PortablePath("/"),
+            options=JobOptions(**options),
+        )
+        for record in (
+            records.JobOpened(feed=feed, serial=1, job=job, token=feed, spec=spec),
+            records.TasksListed(feed=feed, serial=2, job=job, at=NOWHERE, tasks=[(0, count)]),
+            records.ListingClosed(feed=feed, serial=3, job=job),
+        ):
+            self.state.apply(record)
+        return self.state.jobs[job]
+
+    def hand_out(self):
+        self.state.now += self.pause_seconds
+        before = None
+        while before != (before := self.tickets):
+            ready_slaves = [ReadySlave(slave, ready=True) for slave in self.state.live.values()]
+            for record in self.scheduler.plan(ready_slaves):
+                self.state.apply(record)
+                self.tickets += 1
+
+    def finish(self, name, *, count=None, seconds=60.0, reason=""):
+        """The slave reports tasks of its oldest ticket, if it has one."""
+        slave = self.state.live[f"{name}.1"]
+        for number, ticket in list(slave.tickets.items())[:1]:
+            tasks = list(ranges.each(ticket.open))[:count]
+            entry = Finished(
+                ticket=number,
+                tasks=ranges.of(tasks),
+                at=NOWHERE,
+                seconds=seconds * len(tasks),
+                failures=[Failure(task, 1, reason) for task in tasks if reason],
+            )
+            for record in judge(slave, Report(number, finished=[entry]), 0):
+                self.state.apply(record)
+        self.hand_out()
+
+
+def test_a_late_job_gets_an_equal_share_and_a_higher_priority_gets_all():
+    model = Model(a=8)
+    first = model.submit(1000)
+    model.hand_out()
+    second = model.submit(1000)
+    lanes = Counter()
+    for _ in range(100):
+        model.finish("a", count=1)
+        lanes[first.lanes, second.lanes] += 1
+    assert lanes.most_common(1)[0][0] == (4, 4)
+    urgent = model.submit(1000, priority=1)
+    for _ in range(8):
+        model.finish("a", count=1)
+    assert urgent.lanes == 8
+
+
+def test_a_big_task_is_not_starved_by_small_ones():
+    model = Model(a=4)
+    model.submit(1000)
+    model.hand_out()
+    big = model.submit(1, demand=Resources(cpus=4))
+    for _ in range(4):
+        model.finish("a", count=1)
+    assert big.lanes == 1
+
+
+def test_a_million_short_tasks_take_few_tickets():
+    model = Model(a=4, b=4)
+    job = model.submit(1_000_000)
+    model.hand_out()
+    for _ in range(300):
+        model.finish("a", seconds=1e-4)
+        model.finish("b", seconds=1e-4)
+    assert job.succeeded and model.tickets < 300
+
+
+def test_a_slave_on_which_all_fails_at_once_does_not_eat_the_queue():
+    model = Model(sick=4, well=1)
+    job = model.submit(1000)
+    model.hand_out()
+    for _ in range(200):
+        model.finish("sick", seconds=0.01, reason="exit 1: No space left on device")
+    assert job.tasks.counts[FAILED] <= 8
+    assert "No space" in health.set_aside(model.state, job, model.state.live["sick.1"])
+
+
+def test_a_job_that_fails_everywhere_runs_to_its_end():
+    model = Model(a=2, b=2)
+    job = model.submit(100)
+    model.hand_out()
+    for _ in range(100):
+        model.finish("a", seconds=0.01, reason="exit 1")
+        model.finish("b", seconds=0.01, reason="exit 1")
+    assert job.tasks.counts[FAILED] == 100
+
+
+def test_only_the_guilty_task_of_a_lost_ticket_fails():
+    model, guilty, generation = Model(s0=1), 300, 0
+    job, model.pause_seconds = model.submit(500), 0.1
+    model.hand_out()
+    for _ in range(2000):
+        slave = model.state.live[f"s{generation}.1"]
+        if any(ticket.open[0][0] == guilty for ticket in list(slave.tickets.values())[:1]):
+            lost = records.SlaveGone(slave=slave.key, lost="silent", claimed=slave.last_ticket)
+            model.state.apply(lost)
+            generation += 1
+            model.join(f"s{generation}", 1)
+            model.hand_out()
+        else:
+            model.finish(slave.id, count=1, seconds=0.01)
+    assert (list(job.failures), job.tasks.counts[DONE], generation) == ([guilty], 499, 8)
+
+
+def test_a_slave_that_was_only_out_of_touch_does_not_count_against_its_task():
+    model = Model(a=1)
+    job, state = model.submit(1), model.state
+    profile, model.pause_seconds = state.live["a.1"].profile, 30
+    for incarnation in range(1, 20):
+        model.hand_out()
+        state.apply(records.SlaveGone(slave=f"a.{incarnation}", lost="silent", claimed=1))
+        state.apply(records.SlaveJoined(slave=f"a.{incarnation + 1}", profile=profile))
+        if incarnation == 8:
+            assert not job.failures
+    assert "took down" in job.failures[0].reason  # It may be what freezes them.
+
+
+def test_a_machine_that_keeps_dying_does_not_fail_the_task_that_it_happens_to_hold():
+    model = Model(shaky=1, steady=1)
+    job, state = model.submit(2), model.state
+    model.hand_out()
+    for incarnation in range(1, 5):
+        state.apply(records.SlaveGone(slave=f"shaky.{incarnation}", lost="killed", claimed=1))
+        model.join("shaky", 1, incarnation + 1)
+        model.hand_out()
+    model.finish("steady")
+    model.finish("steady")
+    assert job.succeeded
+
+
+def test_a_task_that_was_lost_on_every_machine_still_runs_at_once():
+    model = Model(a=1, b=1)
+    job, state = model.submit(1), model.state
+    for name in "ab":
+        state.apply(records.Allocated(slave=f"{name}.1", ticket=1, job=1, tasks=[(0, 1)], lanes=1))
+        state.apply(records.SlaveGone(slave=f"{name}.1", lost="killed", claimed=1))
+        model.join(name, 1, 2)
+    model.hand_out()
+    assert (job.losses, job.lanes) == ({0: 2}, 1)
