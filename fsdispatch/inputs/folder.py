@@ -185,7 +185,7 @@ class FolderScan:
         return False
 
     def _is_result(self, name: str, base: str, neighbours: dict[str, os.DirEntry[str]]) -> bool:
-        """A file of the user's may have such a name too, and is then an input like any other."""
+        """Say whether a file is a task's result. One that is only named like one is an input."""
         if not (ending := _RESULT_ENDING.search(base)):
             return False
         task = name.removesuffix(ending[0])
@@ -309,7 +309,7 @@ class FolderScan:
         return _EMPTY if self._scripts_only and not status.st_size else None
 
     def _stamped(self, name: str, status: os.stat_result) -> FoundFile | None:
-        """None if the file changed while it was read."""
+        """Return the file with its stamp, or None if it changed while it was read."""
         if not self._scripts_only:
             return FoundFile(name, stat_stamp(status))
         with open(self._path(name), "rb", buffering=0) as file:

@@ -89,7 +89,7 @@ def numbered_blocks(stream: BinaryIO, name: str) -> Iterator[tuple[int, list[byt
 
 
 def _check_length(first_line: bytes, where: str) -> None:
-    """A chunk is smaller than the limit, so only a line begun in an earlier one can pass it."""
+    """Refuse a line that is too long. Only one that began in an earlier block can be."""
     if len(first_line) > MAX_LINE_BYTES:
         raise FarmError(
             f"{where} is longer than the limit of {MAX_LINE_BYTES >> 20} MiB. "

@@ -10,13 +10,13 @@ _SEPARATORS = {b"/", os.fsencode(os.sep)}
 
 
 class NamedFiles:
-    """Looks in listings, not for each name: on a share, every miss would cost a request."""
+    """Finds inputs in folder listings, since on a share each missing name costs a request."""
 
     def __init__(self) -> None:
         self._names_in = lru_cache(1024)(_list)
 
     def stamps(self, inputs: list[bytes]) -> list[str]:
-        """One for each input, or none at all if no input names a file."""
+        """Return a stamp for each input, or an empty list if no input names a file."""
         joined = FIELD_SEPARATOR.join(inputs)
         has_paths = any(separator in joined for separator in _SEPARATORS)
         if not has_paths and self._names_in(b"").isdisjoint(joined.split(FIELD_SEPARATOR)):

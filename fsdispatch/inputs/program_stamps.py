@@ -57,7 +57,7 @@ class ProgramStamper:
 
 
 def _own_program_on_path(command: str) -> list[str]:
-    """The system's programs and interpreters differ between machines, and are left out."""
+    """Find the user's own program. The system's programs differ between machines."""
     program = line_invocation(command).program
     path = shutil.which(program) if program and not os.path.dirname(program) else None
     if path is None or os.path.basename(path).startswith("python"):

@@ -36,7 +36,7 @@ class AppendFile:
         self.size += len(data)
 
     def flush(self, *, durable: bool = True) -> None:
-        """Without `durable`, only as far as it takes for other machines to see it."""
+        """Write what is pending. Without `durable`, sync only as other machines need to see it."""
         if self._pending:
             sync = durable or not self._farm.disk.local
             self._writer.write(self.flushed, b"".join(self._pending), sync=sync)
@@ -64,7 +64,7 @@ def read_pieces(farm: FarmFolder, path: str, offset: int = 0) -> Iterator[bytes]
 def read_lines(
     farm: FarmFolder, name: str, offset: int, kind: Any, end: int | None = None
 ) -> Iterator[Entry]:
-    """Each line from `offset` on. A last line with no newline is still being written."""
+    """Yield each line from `offset` on. A last line with no newline is still being written."""
     path, open_line = farm.path(name), farm.checksum.open_line
     tail = b""
     while True:
@@ -80,7 +80,7 @@ def read_lines(
 
 
 def read_frames(farm: FarmFolder, name: str, offset: int, about: int) -> list[Entry]:
-    """About this many bytes of the sound frames from `offset` on."""
+    """Return about this many bytes of the sound frames from `offset` on."""
     path, checksum = farm.path(name), farm.checksum
     data, start = farm.disk.read(path, offset, about), 0
     entries: list[Entry] = []
@@ -97,7 +97,7 @@ def read_frames(farm: FarmFolder, name: str, offset: int, about: int) -> list[En
 
 
 def read_frame(farm: FarmFolder, at: Location, path: str | None = None) -> bytes:
-    """A frame that was announced, and so must be there."""
+    """Read a frame that a record names. One that is missing or unsound is damage."""
     path = path or farm.path(at.file)
     payload = farm.checksum.open_frame(at.file, at.offset, farm.disk.read(path, at.offset, at.size))
     if payload is None:

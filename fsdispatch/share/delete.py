@@ -23,7 +23,7 @@ class Deleter:
         self._preview = preview
 
     def remove(self, paths: Iterable[str]) -> bool:
-        """False if something would not go."""
+        """Remove files and empty folders. Return False if one could not be removed."""
         clean = True
         for path in paths:
             try:

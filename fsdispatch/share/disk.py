@@ -53,7 +53,7 @@ def _retrying(call: Callable[[], T]) -> T:
 
 
 class Writer:
-    """A file kept open for writing, which also stops NFSv4 from delegating it to a reader."""
+    """A file that is kept open for writing, which also stops NFSv4 from delegating it."""
 
     def __init__(self, path: str, fd: int, sync_flag: int = 0) -> None:
         self.path = path
@@ -92,13 +92,13 @@ class Disk:
 
     @classmethod
     def holding(cls, path: str) -> "Disk":
-        """The disk for a resolved path."""
+        """Return the disk that suits the file system of a resolved path."""
         if files.is_local_disk(path):
             return cls(local=True)
         return cls(local=False, smb_mount=files.mount_point(path) if files.is_smb(path) else "")
 
     def read(self, path: str, offset: int = 0, size: int = 1 << 16) -> bytes:
-        """Up to `size` bytes, as the server has them now."""
+        """Read up to `size` bytes, as the server has them now."""
 
         def opener(path: str, flags: int) -> int:
             is_direct = self._direct_below and path.startswith(self._direct_below)
@@ -114,7 +114,7 @@ class Disk:
         return _retrying(read)
 
     def list(self, path: str) -> list[str]:
-        """A fresh listing. It also clears this machine's memory of names that were missing."""
+        """List a folder afresh, which also clears this machine's memory of missing names."""
         if self.local:
             return os.listdir(path)
         return [entry.name for entry in _retrying(lambda: files.list_afresh(path))]
@@ -123,10 +123,10 @@ class Disk:
     def open(
         self, path: str, opening: OpenMode, mode: int | None = None, *, durable: bool = False
     ) -> Writer:
-        """`new` raises FileExistsError for all callers but one. `mode` overrides the umask.
+        """Open a file for writing. With "new", all callers but one get FileExistsError.
 
-        `durable` is for a file that others act on as soon as they see it. On local disk, it makes
-        a write and its sync one call, so that no kill leaves data in sight that is not synced.
+        `mode` overrides the umask. `durable` is for a file that others act on as soon as they see
+        it. On local disk it makes a write and its sync one call, so that no kill parts them.
         """
         sync_flag = files.SYNC_EACH_WRITE if durable and self.local else 0
         flags = _WRITING | os.O_CREAT | _OPENING_FLAGS[opening] | sync_flag
@@ -137,14 +137,17 @@ class Disk:
 
     @files.with_posix_errors
     def make_folder(self, path: str, mode: int | None = None) -> None:
-        """Never its parents: under an empty mount point they would make a second, false farm."""
+        """Make one folder. Making its parents could put a false farm under a mount point."""
         os.mkdir(path, 0o777 if mode is None else mode)
         if mode is not None and mode & 0o020:
             files.set_mode(path, mode)
 
     def recall(self, path: str) -> None:
-        """Before removing or replacing a file. If NFSv4 has let a machine cache it that is now cut
-        off, this waits alone, where those calls would hold up all others in the folder."""
+        """Take a file back from other machines' caches, before it is removed or replaced.
+
+        If NFSv4 has delegated it to a machine that is now cut off, this call waits alone, whereas
+        a removal or rename would hold up every other call in the folder.
+        """
         if not self.local:
             with suppress(OSError):
                 os.close(files.open_file(path, _WRITING))
@@ -170,12 +173,12 @@ class Disk:
 
     @files.with_posix_errors
     def size(self, path: str) -> int:
-        """Opening makes NFS ask the server, where stat alone may answer from its cache."""
+        """Return a file's size. Opening it makes NFS ask the server, which stat alone does not."""
         with open(path, "rb", buffering=0, opener=files.open_file) as file:
             return file.seek(0, os.SEEK_END)
 
     def space(self, path: str) -> tuple[int, int]:
-        """Free and total bytes."""
+        """Return the free and total bytes of the file system that holds `path`."""
         usage = shutil.disk_usage(path)
         return usage.free, usage.total
 

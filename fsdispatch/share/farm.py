@@ -1,4 +1,4 @@
-"""One farm's folder: every path in it, and who in this process wants to hear of a change."""
+"""One farm's folder: the paths in it, and the loops of this process that await its changes."""
 
 import errno
 import os
@@ -52,7 +52,7 @@ class FarmFolder:
         self.signalled: set[str] = set()
 
     def path(self, name: str) -> str:
-        """The path of a file in the farm. A name read from the share can lead nowhere else."""
+        """Return the path of a file in the farm. A name that leads outside is refused."""
         return _inside(self.root, name)
 
     def open(self, name: str, opening: OpenMode, *, durable: bool = False) -> Writer:
@@ -68,7 +68,7 @@ class FarmFolder:
             raise
 
     def restore_folders(self) -> None:
-        """Copying a farm, or keeping it in git, can drop its empty folders."""
+        """Make the empty folders that copying a farm, or keeping it in git, has dropped."""
         for name in set(FOLDERS).difference(self.disk.list(self.root)):
             self.ensure_folder(name)
 
@@ -93,16 +93,16 @@ class FarmFolder:
             return False
 
     def require_mounted(self) -> None:
-        """Before taking a file's absence for a fact. The error says that it will pass."""
+        """Raise a passing error if the share is away, since a missing file then proves nothing."""
         if not self.is_mounted():
             raise OSError(errno.EHOSTDOWN, "The share is not mounted", self.root)
 
     def will_pass(self, error: OSError) -> bool:
-        """The share is full, unwell or away, so the call is worth repeating."""
+        """Say whether the share is full, unwell or away, so that the call is worth repeating."""
         return not self._is_deleted and (error.errno in FULL | TRANSIENT or not self.is_mounted())
 
     def require_not_deleted(self) -> None:
-        """A share that is away comes back, but waiting for a deleted farm would never end."""
+        """Raise FarmError if the farm was deleted, since waiting for it would never end."""
         if self.mount and not self._is_deleted:
             try:
                 found = self.disk.read(self.path(MANIFEST))
@@ -120,7 +120,7 @@ class FarmFolder:
             )
 
     def seems_deleted(self) -> bool:
-        """Errors are then not worth a warning, because `require_not_deleted` will explain them."""
+        """Say whether the farm is missing from a mounted share, which is not worth a warning."""
         self.require_not_deleted()
         return self.mount is not None and self.mount.missing_since is not None
 
@@ -135,7 +135,7 @@ class FarmFolder:
         return PortablePath(absolute, self._on_share(files.path_from(self.root, absolute)))
 
     def find(self, place: PortablePath) -> str:
-        """Where a user's path is on this machine."""
+        """Return where a user's path is on this machine."""
         if relative := self._on_share(place.relative):
             nearby = os.path.normpath(os.path.join(self.root, relative))
             if self.disk.exists(nearby) or not self.disk.exists(place.absolute):

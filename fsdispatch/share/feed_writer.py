@@ -25,14 +25,14 @@ class FeedWriter:
         return self._log.flushed == self._log.size and self._announced == self._closings
 
     def add(self, request: Request) -> int:
-        """Returns the serial number that the ledger will answer it under."""
+        """Add a request, and return the serial number that the ledger will answer it under."""
         self._log.add_frame(feeds.encode_request(request))
         self.is_closed = self.is_closed or isinstance(request, Goodbye)
         self.serial += not isinstance(request, Goodbye)
         return self.serial
 
     def flush(self) -> None:
-        """Once it returns, the requests survive anything. After an OSError, call it again."""
+        """Write the requests so that they survive any crash. After an OSError, call it again."""
         self._log.flush()
         if self._announced != self._closings:
             feeds.announce(self._farm, self.name, self._closings)

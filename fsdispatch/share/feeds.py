@@ -37,14 +37,14 @@ def encode_request(request: Request) -> bytes:
 
 
 def announce(farm: FarmFolder, feed: str, times_before: int) -> None:
-    """Not synced: a new master looks through `feeds/` as well."""
+    """Put a feed into the inbox. No sync is needed, since a new master also lists `feeds/`."""
     name = f"inbox/{feed}.{times_before}"
     farm.open(name, "keep").close()
     farm.changed(name)
 
 
 def announcements(farm: FarmFolder) -> dict[str, str]:
-    """The feed that each file in the inbox announces."""
+    """Return the feed that each file in the inbox announces."""
     found = map(_ANNOUNCEMENT.fullmatch, sorted(farm.list("inbox")))
     return {match[0]: match[1] for match in found if match}
 
@@ -63,7 +63,7 @@ def stored_bytes(farm: FarmFolder, feed: str) -> int:
 
 
 def has_grown(farm: FarmFolder, feed: str, size: int) -> bool:
-    """Only a read is sure to reach the server."""
+    """Say whether a feed has more than `size` bytes. Only a read is sure to reach the server."""
     return bool(farm.disk.read(farm.path(feed_file(feed)), size, 1))
 
 

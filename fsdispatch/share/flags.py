@@ -35,7 +35,7 @@ class Flag(NamedTuple):
 
 @lru_cache(1 << 12)  # Most looks find what the last one did.
 def parse_flag(content: bytes) -> Flag | None:
-    """None means "look again"."""
+    """Return the flag, or None if it is garbled or half written and must be read again."""
     first, _, rest = content.decode("utf-8-sig", "replace").partition("\n")
     if match := _SECOND_LINE.match(rest):
         flag = Flag(first, int(match[1]), int(match[2]), bool(match[3]))
@@ -52,7 +52,7 @@ def flag_name(slave_id: str) -> str:
 class FlagFile:
     def __init__(self, farm: FarmFolder, slave_id: str) -> None:
         self._farm = farm
-        self.listener: Callable[[str], None] | None = None  # Its own, to spare its own writes.
+        self.listener: Callable[[str], None] | None = None  # Our own writes do not wake this.
         self._name = flag_name(slave_id)
         self._writer = farm.open(self._name, "keep")
 
@@ -66,7 +66,7 @@ class FlagFile:
             return parse_flag(self._farm.disk.read(self._writer.path, 0, FLAG_BYTES))
         except FileNotFoundError:  # Someone deleted it.
             old, self._writer = self._writer, self._farm.open(self._name, "keep")
-            old.close()  # Only now: the share may just be away, and others would get a delegation.
+            old.close()  # Closing it sooner would let NFSv4 delegate the flag to a reader.
             return None
 
     def write(self, flag: Flag) -> None:
@@ -74,7 +74,7 @@ class FlagFile:
         self._farm.changed(self._name, self.listener)
 
     def reopen(self) -> None:
-        """An editor replaces the file that it saves, which leaves a held descriptor useless."""
+        """Open the flag anew, because an editor replaces the file that it saves."""
         self._writer.close()
 
     def close(self) -> None:
@@ -98,7 +98,7 @@ class HeartbeatFile:
 
 
 def read_heartbeat(farm: FarmFolder, name: str, kind: Any) -> Any:
-    """None if it is garbled, or missing from a farm that is mounted."""
+    """Return a heartbeat, or None if it is garbled or missing from a mounted farm."""
     try:
         content = farm.disk.read(farm.path(name), 0, 1 << 20)
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""Trying out on a folder what the protocol relies on. For `doctor`."""
+"""Checks for `doctor`, which try on a real folder what the protocol relies on."""
 
 import os
 import secrets
@@ -23,13 +23,13 @@ class FsChecks:
         self._folder = folder
 
     def renames(self) -> bool:
-        """A ticket is claimed by a rename, and a result replaces an older one by another."""
+        """Try a rename onto an existing name, by which a result replaces an older one."""
         old, new = self._put("old", _CONTENT), self._put("new", b"stale")
         self._disk.rename(old, new)
         return "old" not in self._disk.list(self._folder) and self._disk.read(new) == _CONTENT
 
     def creates_exclusively(self) -> bool:
-        """Which of two masters serves rests on this."""
+        """Try to create one name twice, which is how only one of two masters wins."""
         self._put("once", _CONTENT)
         try:
             self._put("once", _CONTENT)

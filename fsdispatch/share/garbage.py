@@ -26,7 +26,7 @@ _DRAFT = re.compile(rf"\.fsdispatch-(?P<token>{TOKEN.pattern})-(?P<term>\d+)-\d+
 
 
 class GarbageScan:
-    """One look at a farm. Each method yields paths, a folder's files before the folder."""
+    """One look at a farm. Each method yields paths, with a folder's files before the folder."""
 
     def __init__(self, farm: FarmFolder) -> None:
         self.farm = farm
@@ -51,7 +51,7 @@ class GarbageScan:
 
     @property
     def forgotten(self) -> list[JobState]:
-        """Those that may still have files. Their feeds are the last to go."""
+        """Return the forgotten jobs that may still have files. Their feeds are the last to go."""
         gone = (job for job in self._jobs.values() if job.number not in self.state.jobs)
         return [job for job in gone if not set(job.feeds).isdisjoint(self.feeds)]
 
@@ -80,7 +80,7 @@ class GarbageScan:
                 yield path
 
     def stray_job_folders(self) -> Iterator[str]:
-        """A slave that was cut off can still write for a job that the ledger no longer knows."""
+        """Yield what a slave that was cut off wrote for a job that the ledger no longer has."""
         known = {*self.feeds, *(job.token for job in self.state.jobs.values())}
         for token in sorted(set(self._job_folders) - known):
             folder = self.farm.path(f"jobs/{token}")
@@ -88,7 +88,7 @@ class GarbageScan:
             yield folder
 
     def files_of_gone_slaves(self) -> Iterator[str]:
-        """Each id keeps its newest folder, from which the next incarnation takes its number."""
+        """Yield their files, but not each id's newest folder, which numbers the next one."""
         newest = {who.id.lower(): who for who in self._incarnations}
 
         def is_over(who: Incarnation) -> bool:
@@ -115,7 +115,7 @@ class GarbageScan:
                 yield self.farm.path(masters.heartbeat_name(term))
 
     def spent_feeds(self, keep: list[JobState], dead: set[str]) -> Iterator[str]:
-        """`dead` holds the silent clients that will certainly not come back to their feeds."""
+        """Yield the feeds that nothing needs. `dead` holds clients that cannot come back."""
         jobs = [*self.state.jobs.values(), *keep]
         needed = {feeds.feed_file(feed) for job in jobs for feed in job.feeds}
         needed.update(job.spec.code.at.file for job in jobs if job.spec.code)
@@ -133,7 +133,7 @@ class GarbageScan:
         return key in self.state.slaves and key not in self.state.live
 
     def _is_void(self, job: JobState, key: str, ticket: int, task: int) -> bool:
-        """The attempt is over, and is not the one whose result counts."""
+        """Say whether an attempt is over, and is not the one whose result counts."""
         slave = self.state.live.get(key)
         if slave is None and not self._has_gone(key):
             return False

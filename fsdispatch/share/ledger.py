@@ -99,14 +99,16 @@ class LedgerWriter:
 
 
 def _without_last_group(entries: list[Entry]) -> list[Entry]:
-    """A new master that has yet to say where this segment ends may have read it before its last
-    group landed. The groups before that were committed, or their writer would have stopped."""
+    """Drop the last group of records, which a new master may have been too early to read.
+
+    The groups before it were committed, or their writer would have stopped.
+    """
     starts = [at for at, entry in enumerate(entries) if entry.content and not entry.content.grouped]
     return entries[: max(starts, default=0)]
 
 
 class LedgerReader:
-    """Reads on from where it stopped, across terms."""
+    """Reads the ledger on from where it last stopped, across masters' terms."""
 
     def __init__(self, farm: FarmFolder) -> None:
         self._farm = farm
@@ -117,7 +119,7 @@ class LedgerReader:
         self._seq = 0
 
     def read(self, before_term: int | None = None) -> Iterator[Record]:
-        """The records not read yet. A new master passes its term, which fences off the rest."""
+        """Yield the records not read yet. A new master passes its term, to read no further."""
         try:
             yield from self._read(before_term)
         except FileNotFoundError:
@@ -158,8 +160,10 @@ class LedgerReader:
         return read_lines(self._farm, segment_name(self.term), self.offset, AnyRecord, end)
 
     def _settled_entries(self) -> list[Entry]:
-        """The next lines of a segment that may be growing. NFS can show a write's pages out of
-        order, so what looks like a hole is read again before it is believed."""
+        """Return the next lines of a segment that may be growing.
+
+        NFS can show a write's pages out of order, so a hole is read again before it is believed.
+        """
         for _ in range(_LOOKS_AT_A_HOLE):
             entries = list(islice(self._entries(None), _BATCH))
             while entries and entries[-1].content is None:
@@ -212,7 +216,7 @@ class LedgerReader:
         return chain[::-1]
 
     def _first_record(self, term: int) -> Record | None:
-        """None for a term that never began: an empty segment, or an unfinished compaction."""
+        """Return a term's first record, or None for an empty segment or unfinished compaction."""
         name = segment_name(term)
         head = next(read_lines(self._farm, name, 0, AnyRecord, end=4096), None)
         if head and isinstance(head.content, TermBegan) and not head.content.carries:

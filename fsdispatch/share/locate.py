@@ -25,7 +25,7 @@ MIN_KEY_BYTES = 16
 
 
 def is_farm(root: str) -> bool:
-    """Decided by listings alone: NFS remembers for a minute that a name looked up was missing."""
+    """Say whether a folder is a farm. It only lists, because NFS remembers missing names."""
     parent, name = os.path.split(os.path.abspath(root))
     try:
         with suppress(PermissionError):
@@ -44,7 +44,7 @@ def is_farm(root: str) -> bool:
 
 
 def locate(named: str | None) -> str | None:
-    """The farm that was named, whether or not it exists, else a default one that does."""
+    """Return the farm that was named, whether or not it exists, or else a default one that does."""
     named = named or os.environ.get(FARM_VARIABLE)
     return named or next(filter(is_farm, DEFAULT_ROOTS), None)
 
@@ -109,7 +109,7 @@ def explained(error: OSError, root: str) -> FarmError:
 
 
 def check_trust(farm: FarmFolder, *, pointed_at: bool) -> None:
-    """Whoever can write to a farm can run code on its slaves."""
+    """Refuse a farm that others could write to, since they could run code on its slaves."""
     if farm.manifest.key_check or sys.platform == "win32":
         return
     for path in (farm.root, *map(farm.path, FOLDERS)):
@@ -153,7 +153,7 @@ def _create(root: str, key: bytes | None, *, group: bool) -> None:
 
 
 def _undo_failed_creation(root: str) -> bool:
-    """A full share, or a kill, can leave the manifest empty. True if it had to be removed."""
+    """Remove a manifest that a full share or a kill has left empty, and say whether it did."""
     disk, path = Disk(local=False), os.path.join(root, MANIFEST)
     if _await_content(disk, path) or disk.list(os.path.join(root, "feeds")):
         return False

@@ -25,7 +25,7 @@ def remove_heartbeat(farm: FarmFolder, term: int) -> None:
 
 
 def look_for_master(farm: FarmFolder) -> tuple[int, bool, MasterBeat | None]:
-    """The newest term, whether its heartbeat is still there, and what that says."""
+    """Return the newest term, whether its heartbeat is still there, and what that says."""
     term = max(list_terms(farm), default=0)
     name = heartbeat_name(term)
     if name.partition("/")[2] not in farm.list("masters"):

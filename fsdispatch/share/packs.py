@@ -45,7 +45,7 @@ class JobFiles:
         self._refreshed: set[str] = set()
 
     def refresh_beside(self, name: str) -> None:
-        """This machine may remember as missing the results that an earlier master wrote."""
+        """List a task's folder once, since NFS may remember earlier results as missing."""
         folder = os.path.dirname(self.task_file(name))
         if not self._farm.disk.local and folder not in self._refreshed:
             self._farm.disk.list(folder)
@@ -80,7 +80,7 @@ class JobFiles:
         return read_frame(self._farm, at, path)
 
     def spill(self, slave: str, ticket: int, task: int, stream: str, name: str = "") -> str:
-        """`name` is the task's file, for a job whose results go beside its tasks."""
+        """Return the path of an attempt's large output. `name` is the task's file, if any."""
         base = confined(f"{self.token}-{slave}-{ticket}-{task + 1}.{stream}")
         if self.spec.results != "beside":
             return os.path.join(self.folder, base)
@@ -116,7 +116,7 @@ class JobFiles:
         return os.path.join(self.source, name)
 
     def refuse_links(self, name: str) -> None:
-        """Before a write beside a task. No linked subfolder is ever listed, so one is foul play."""
+        """Refuse to write below a link. No linked folder is ever listed, so someone planted it."""
         while name := os.path.dirname(name):
             if os.path.islink(folder := self.task_file(name)):
                 raise OSError(errno.ELOOP, "The task's folder has become a link", folder)
@@ -127,7 +127,7 @@ class JobFiles:
 
 @lru_cache(64)
 def _result_stem(path: str) -> str:
-    """The path itself, unless its name leaves no room for a suffix."""
+    """Return the path itself, or a shorter one if its name leaves no room for a suffix."""
     folder, base = os.path.split(path)
     raw = os.fsencode(base)
     room = NAME_BYTES - len(".result.json")
@@ -192,7 +192,7 @@ class Store:
         return input_text(job.spec, self.input_of(job, task))
 
     def ticket_label(self, work: Work) -> str:
-        """Its first task. Inputs that cannot be read are for the slave to report."""
+        """Name a ticket's first task. An unreadable input is left for the slave to report."""
         task = work.tasks[0][0]
         inputs = next(each for each in reversed(work.inputs) if ranges.contains(each.tasks, task))
         try:

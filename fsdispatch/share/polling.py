@@ -7,7 +7,7 @@ SHARE_MIN_SECONDS = 0.005
 
 
 def poll_interval(farm: FarmFolder, quiet_seconds: float, longest: float, *sources: str) -> float:
-    """There is no hurry if a change in any of `sources` would be signalled anyway."""
+    """Return the time until the next look. It is long if `sources` signal their changes anyway."""
     if not farm.signalled.isdisjoint(sources):
         return longest
     shortest = LOCAL_MIN_SECONDS if farm.disk.local else SHARE_MIN_SECONDS

@@ -113,7 +113,7 @@ def read_summary(farm: FarmFolder, files: JobFiles, name: str) -> Summary:
 
 
 def parse_summary(content: bytes) -> Summary | None:
-    """None unless fsdispatch wrote it, and nobody has edited it."""
+    """Parse a `.result.json`. Return None unless fsdispatch wrote it and nobody has edited it."""
     try:
         fields = json.loads(content)
         check = fields.pop("check", None)
@@ -142,7 +142,7 @@ def is_intact(farm: FarmFolder, files: JobFiles, name: str, completion: Complete
 
 
 def own_files(farm: FarmFolder, files: JobFiles, name: str) -> Iterator[str]:
-    """Those of the three that are still as the job wrote them, with the proof of that last."""
+    """Yield the files that are still as the job wrote them, with the summary last."""
     found = read_summary(farm, files, name)
     if found.token != files.token:
         return
@@ -157,7 +157,7 @@ def _summary_check(fields: dict[str, Any]) -> str:
 
 
 def _is_there(farm: FarmFolder, path: str) -> bool:
-    """Not by `exists`, which also says no while the share is unwell."""
+    """Say whether a file exists. `os.path.exists` also says no while the share is unwell."""
     for is_last_look in (False, True):
         try:
             farm.disk.read(path, 0, 1)
@@ -189,7 +189,7 @@ def _remove(farm: FarmFolder, path: str) -> None:
 
 
 def _withdraw(farm: FarmFolder, files: JobFiles, item: Publication, before: Summary) -> None:
-    """Another job's files stay whole until this one has a result to replace them with."""
+    """Remove this job's old result. Another job's files stay until there are new ones."""
     if before.token not in ("", files.token):
         return
     _remove_summary(farm, before)
@@ -259,7 +259,7 @@ def _copy(farm: FarmFolder, source: str, target: str, mode: int | None) -> None:
 
 
 def _is_ours(farm: FarmFolder, path: str, stream: str, item: Publication, before: Summary) -> bool:
-    """It holds an earlier output of this task, or part of one whose writing was cut short."""
+    """Say whether a file holds an earlier output of this task, or part of an interrupted one."""
     if os.path.islink(path) or os.path.isdir(path):
         return False
     whole = cache(lambda: _check(farm, read_pieces(farm, path)))
@@ -282,7 +282,7 @@ def _is_ours(farm: FarmFolder, path: str, stream: str, item: Publication, before
 
 
 def _is_part_of(content: bytes, found: bytes) -> bool:
-    """A write that was cut short leaves its start, with zeros for pages that never arrived."""
+    """Say whether `found` is the start of `content`, with zeros for pages that never arrived."""
     if content.startswith(found):
         return True
     is_plausible = len(found) == len(content) or (any(found) and len(found) < len(content))
@@ -301,7 +301,7 @@ def _check_of(farm: FarmFolder, outcome: Outcome | None, stream: str) -> str:
 
 
 def _check(farm: FarmFolder, pieces: Iterable[bytes]) -> str:
-    """Empty for no content."""
+    """Return the checksum of some content, or an empty text if there is no content."""
     check, is_empty = farm.checksum.running_check(), True
     for data in pieces:
         check.update(data)

@@ -11,7 +11,7 @@ LOGS = "logs"
 
 
 def prepare_logs(farm: FarmFolder) -> None:
-    """A scheduler makes no folder: it fails the job, with nowhere to say why."""
+    """Make the logs' folder. Without it a scheduler fails the job, with nowhere to say why."""
     farm.ensure_folder(LOGS)
 
 

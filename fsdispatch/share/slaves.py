@@ -35,18 +35,18 @@ class Incarnation(NamedTuple):
 
 
 def incarnations(farm: FarmFolder) -> list[Incarnation]:
-    """Those that have a folder, the oldest of each id first."""
+    """List the incarnations that have a folder, with the oldest of each id first."""
     found = [Incarnation.of(name) for name in farm.list("slaves") if _KEY.fullmatch(name)]
     return sorted(found, key=lambda each: each.number)
 
 
 def newest_incarnations(farm: FarmFolder) -> dict[str, Incarnation]:
-    """By id in lower case, since SMB cannot tell flagA.txt from flaga.txt."""
+    """Map each id to its newest incarnation. Ids are in lower case, since SMB ignores case."""
     return {each.id.lower(): each for each in incarnations(farm)}
 
 
 def has_successor(farm: FarmFolder, who: Incarnation) -> bool:
-    """Cheap, and so up to a minute late: NFS remembers that the name was missing."""
+    """Say whether a newer incarnation has begun. On NFS the answer may be a minute late."""
     return farm.disk.exists(farm.path(f"slaves/{who.successor.key}"))
 
 
@@ -65,7 +65,7 @@ def read_first_beat(farm: FarmFolder, key: str) -> SlaveBeat | None:
 
 
 def has_ended(host: Host, beat: SlaveBeat | None) -> bool:
-    """For certain. One that is only silent may yet come back."""
+    """Say whether a slave has certainly ended. One that is only silent may yet come back."""
     return beat is not None and (beat.gone or host.is_proven_dead(beat.profile.process))
 
 
@@ -81,7 +81,7 @@ def read_reports(farm: FarmFolder, key: str, offset: int) -> tuple[list[Entry], 
 
 
 def begin_incarnation(farm: FarmFolder, who: Incarnation) -> None:
-    """Raises FileExistsError for all but one of the slaves that try the same number."""
+    """Take an incarnation's number. All slaves but one that try it get FileExistsError."""
     farm.restore_folders()
     farm.ensure_folder(f"tickets/{who.id}")
     farm.disk.make_folder(farm.path(f"slaves/{who.key}"), farm.folder_mode)
@@ -99,7 +99,7 @@ def open_heartbeat(farm: FarmFolder, who: Incarnation) -> HeartbeatFile:
 
 
 def ticket_name(who: Incarnation, number: int, edition: str, label: str) -> str:
-    """A name never used before: SMB refuses one that another machine has just read."""
+    """Return a name never used before, because SMB refuses one that was just read elsewhere."""
     safe_label = re.sub(r"[^A-Za-z0-9._-]+", "_", label)[:48].strip("._")
     return f"tickets/{who.id}/{number:06}.{who.number}.{edition}-{safe_label or 'task'}"
 
@@ -110,7 +110,7 @@ def write_ticket(farm: FarmFolder, name: str, ticket: Ticket) -> None:
 
 
 def claim_ticket(farm: FarmFolder, who: Incarnation, name: str) -> Ticket | None:
-    """Rename the ticket, then read it. None if it is not there or not sound."""
+    """Rename a ticket and then read it. Return None if it is missing or not sound."""
     folder, _, base = name.rpartition("/")
     if folder != f"tickets/{who.id}" or not TICKET.fullmatch(base):  # No key protects a flag.
         return None

@@ -23,7 +23,7 @@ def start_in_background(argv: list[str], log: IO[bytes]) -> subprocess.Popen[byt
 
 
 def started_by(child: subprocess.Popen[bytes], pid: int) -> bool:
-    """In a virtual environment on Windows, python.exe starts the real one as its own child."""
+    """Say whether `child` is this process or its parent, as a venv's python.exe on Windows is."""
     import psutil
 
     with suppress(psutil.Error):
@@ -32,7 +32,7 @@ def started_by(child: subprocess.Popen[bytes], pid: int) -> bool:
 
 
 def start_helper(argv: list[str], **options: Any) -> subprocess.Popen[bytes]:
-    """Its errors reach our stderr through a pipe, since that may be a file on the share."""
+    """Start a program whose errors pass through a pipe, since our stderr may be on the share."""
     reader, writer = os.pipe()
     threading.Thread(target=_relay, args=[reader], name="helper-errors", daemon=True).start()
     try:

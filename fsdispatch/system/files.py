@@ -30,12 +30,15 @@ else:
     open_file = os.open
 
     def with_posix_errors(function: Callable[P, T]) -> Callable[P, T]:
-        """Makes a busy file, or a share that is away, raise the same error on every system."""
+        """Make a busy file, or a share that is away, raise the same error on every system."""
         return function
 
 
 def drop_cached_pages(fd: int, offset: int = 0, size: int = 0) -> None:
-    """Two changes in one tick of the server's clock leave an NFS client's cache stale for good."""
+    """Make the next read ask the server.
+
+    Two changes in one tick of the server's clock leave an NFS client's cache stale for good.
+    """
     if sys.platform == "linux":
         # The kernel keeps a page that the range covers only in part.
         start = offset - offset % (1 << 21)
@@ -44,7 +47,7 @@ def drop_cached_pages(fd: int, offset: int = 0, size: int = 0) -> None:
 
 
 def read_up_to(fd: int, size: int = sys.maxsize) -> bytes:
-    """Python's file objects take SMB's EAGAIN for the end of the file. This raises it."""
+    """Read `size` bytes or to the end. Unlike Python's file objects, this raises SMB's EAGAIN."""
     pieces, step = [], 1 << 16
     while size and (piece := os.read(fd, min(size, step))):
         pieces.append(piece)
@@ -54,7 +57,7 @@ def read_up_to(fd: int, size: int = sys.maxsize) -> bytes:
 
 
 class PatientFile(io.FileIO):
-    """For a buffered reader, to which EAGAIN, from SMB or from a pipe, would be the end."""
+    """A file that waits after EAGAIN, which a buffered reader would take for the end."""
 
     def readinto(self, buffer: Any) -> int:
         count: int | None
@@ -89,7 +92,7 @@ def sync_folder(path: str) -> None:
 
 
 def can_create_files_in(folder: str) -> bool:
-    """Only trying tells, because a file server need not go by the modes that it shows."""
+    """Try to create a file, because a file server need not go by the modes that it shows."""
     path = os.path.join(folder, f".fsdispatch-{os.urandom(6).hex()}")
     try:
         os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL))
@@ -106,7 +109,7 @@ def set_mode(path: str, mode: int) -> None:
 
 
 def path_from(start: str, path: str) -> str | None:
-    """The way between two resolved paths, with forward slashes, if one share holds both."""
+    """Return `path` relative to `start`, with forward slashes, if one file system holds both."""
     # Two drives or shares of one Windows volume have the same device number.
     is_one_drive = os.path.splitdrive(start)[0].lower() == os.path.splitdrive(path)[0].lower()
     if os.stat(path).st_dev == os.stat(start).st_dev and is_one_drive:
@@ -141,11 +144,11 @@ def mount_of(path: str) -> tuple[str, str]:
 
 
 def is_smb(path: str) -> bool:
-    """On Windows any folder may be, and listing the drives to find out can take minutes."""
+    """Say whether a path may be on an SMB share. On Windows it is too slow to find out."""
     return sys.platform == "win32" or mount_of(path)[0] in ("cifs", "smb3", "smbfs")
 
 
 def is_local_disk(path: str) -> bool:
-    """True only when it is certain that no cache stands between this machine and the files."""
+    """Say whether it is certain that no cache stands between this machine and the files."""
     # Listing Windows's drives waits for every one that is disconnected.
     return sys.platform != "win32" and mount_of(path)[0] in _LOCAL_KINDS

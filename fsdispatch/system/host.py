@@ -1,4 +1,4 @@
-"""What a master, slave or client asks of its machine. A simulation passes another."""
+"""The clock, randomness and identity of this machine. The simulation replaces this class."""
 
 import os
 import random
@@ -27,14 +27,14 @@ class Host:
         time.sleep(seconds)
 
     def jitter(self, seconds: float) -> float:
-        """A little less than `seconds`, so that machines started together drift apart."""
+        """Return a little less than `seconds`, so that machines started together drift apart."""
         return seconds * self._random.uniform(0.8, 1.0)
 
     def sample(self, items: Sequence[T], most: int) -> list[T]:
         return self._random.sample(items, min(most, len(items)))
 
     def new_token(self) -> str:
-        """A name never used before. Those made on one machine sort by age."""
+        """Return a name that was never used before. Those made on one machine sort by age."""
         return f"{int(self.wall_time() * 1000):011x}{os.urandom(5).hex()[:9]}"
 
     def is_local(self, process: ProcessId) -> bool:

@@ -19,7 +19,7 @@ if sys.platform == "win32":
 
 
 def own_cpu_seconds() -> float:
-    """Of this process and its descendants. Those that have ended count in their parents."""
+    """Return the CPU time of this process and its descendants, including those that have ended."""
     if sys.platform == "win32":
         return _FAMILY.cpu_seconds
     this, seconds = psutil.Process(), 0.0
@@ -58,7 +58,7 @@ class IdleDetector:
         if span < FIRST_WINDOW_SECONDS:
             return "it is measuring the machine's load"
         over = (used - samples[0][1]) / span > self._tolerated
-        # Twice in a row: a task that ends in the middle of one count can be missed by it.
+        # It takes two busy counts in a row, since one can miss a task that ends during it.
         if over and (self._was_over or span < WINDOW_SECONDS):
             self._busy_until = now + CALM_SECONDS
         self._was_over = over

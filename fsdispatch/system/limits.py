@@ -44,7 +44,7 @@ def limit_behind(error: BaseException, *, starting_process: bool = False) -> str
 
 
 def economize_on_threads() -> None:
-    """By default each thread reserves a stack of `ulimit -s`, and with glibc a heap of 64 MB."""
+    """Shrink each thread's stack and heap, which would otherwise use up a low `ulimit -v`."""
     threading.stack_size(_THREAD_STACK_BYTES)
     if sys.platform == "linux" and resource.getrlimit(resource.RLIMIT_AS)[0] >= 0:
         import ctypes
@@ -64,12 +64,12 @@ def check_room_for_slots(slots: int) -> None:
 
 
 def _files_for(slots: int) -> int:
-    """A slave holds two pipes to each slot, and also their other ends while a keeper starts."""
+    """Count the open files: two pipes to each slot, and their other ends while it starts."""
     return _OWN_FILES + 2 * slots + 2 * min(slots, SLOTS_PER_SUPERVISOR)
 
 
 def _processes_for(slots: int) -> int:
-    """A slot is a process, and so is its task."""
+    """Count the processes: one for each slot, and one for its task."""
     return _OWN_THREADS + 2 * slots
 
 

@@ -42,7 +42,7 @@ class LineInput:
 
     @property
     def has_unread(self) -> bool:
-        """Only until `end`. Asking also makes a terminal pass on what is still in transit."""
+        """Say whether input is left. Call it before `end`. It also flushes a terminal's input."""
         if sys.platform == "win32":  # A look would block for as long as the program waits to read.
             return False
         return bool(wait_for([self.reader], 0))
@@ -71,7 +71,7 @@ def make_terminal() -> tuple[int, int]:
 
 
 def make_waiter(fds: Sequence[int]) -> Callable[[int], object]:
-    """A quick `wait_for`: given milliseconds, it returns something true if any is readable."""
+    """Return a quick call that waits some milliseconds, and is true if a pipe is readable."""
     if sys.platform != "linux":
         return lambda milliseconds: wait_for(fds, milliseconds / 1000)
     poll = select.poll()
@@ -81,7 +81,7 @@ def make_waiter(fds: Sequence[int]) -> Callable[[int], object]:
 
 
 def line_buffered(argv: list[str], find_program: Callable[[str], str]) -> list[str]:
-    """Arguments, the first a path, that also make a C program send each line, where that works."""
+    """Wrap a command in `stdbuf` where that works, so that a C program sends each line at once."""
     if sys.platform == "win32":
         return [find_program(argv[0]), *argv[1:]]
     # macOS keeps stdbuf's library out of its own programs, or kills them over it.

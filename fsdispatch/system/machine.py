@@ -19,7 +19,7 @@ def memory_mb() -> int:
 
 
 def gpu_names(count: int | None) -> tuple[str, ...]:
-    """The first `count` of the GPUs that we were given, as CUDA_VISIBLE_DEVICES knows them."""
+    """Name the first `count` of the GPUs that we were given, as CUDA_VISIBLE_DEVICES does."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None:
         # CUDA ignores all from the first entry that names no GPU, such as -1 or NoDevFiles.

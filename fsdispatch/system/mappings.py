@@ -5,9 +5,9 @@ import sys
 
 
 def is_mapped_from(address: int, path: str) -> bool:
-    """False if the file was deleted or moved, though another may now have its resolved path.
+    """Say whether the mapped file is still the one at this path.
 
-    Windows lets no one do that to a mapped file, and only Linux says when it has happened.
+    Windows lets no one delete or move a mapped file, and only Linux says when that has happened.
     """
     if sys.platform == "linux":
         with open("/proc/self/maps", "rb") as lines:

@@ -10,7 +10,7 @@ _NETWORK_FILESYSTEMS = ("nfs", "cifs", "smb", "9p", "afs", "ceph", "fuse", "gfs"
 
 
 def is_open_for_writing(path: str, device: int) -> bool | None:
-    """None if there is no telling. `device` is the file's `st_dev`."""
+    """Say whether a process here is writing the file on this `st_dev`, or None if unknown."""
     if sys.platform != "linux" or not _is_local(f"{os.major(device)}:{os.minor(device)}"):
         return None
     import fcntl

@@ -36,7 +36,7 @@ def make_pipe(*, reader_waits: bool = False, writer_waits: bool = True) -> tuple
 
 
 def read_now(fd: int) -> bytes | None:
-    """What a pipe holds: None if nothing yet, empty if it is closed."""
+    """Read from a pipe without waiting. None means nothing yet, and empty means closed."""
     try:
         return os.read(fd, 1 << 16)
     except BlockingIOError:
@@ -53,7 +53,7 @@ def write_now(fd: int, data: bytes | bytearray) -> int:
 def wait_for(
     readable: Sequence[int], seconds: float | None, writable: int | None = None
 ) -> list[int]:
-    """Those of the pipes, or of `Child.exit_fd`, that are ready in time."""
+    """Return the descriptors that become ready in time. Each is a pipe or a `Child.exit_fd`."""
     if sys.platform != "linux":
         return _select(readable, seconds, writable)
     poll = select.poll()
@@ -65,7 +65,7 @@ def wait_for(
 
 
 def _select(readable: Sequence[int], seconds: float | None, writable: int | None) -> list[int]:
-    """On macOS, poll() does not work on terminals and select() stops at 1024. This is kqueue."""
+    """Wait with kqueue, because on macOS poll() fails on terminals and select() stops at 1024."""
     with selectors.DefaultSelector() as selector:
         for fd in readable:
             selector.register(fd, selectors.EVENT_READ)
@@ -79,7 +79,7 @@ def fork() -> int:
 
 
 def allow_open_files(count: int) -> None:
-    """macOS starts a process with a limit of 256, and Linux with 1024."""
+    """Raise the soft limit on open files, which starts at 256 on macOS and 1024 on Linux."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < count:
         with suppress(OSError, ValueError):
@@ -102,7 +102,7 @@ class Child:
         streams: tuple[int | None, int, int],
         extra_fds: Sequence[int] = (),
     ) -> None:
-        """Each of `extra_fds` adds an argument, which the child passes to `adopt_fd`."""
+        """Start the program. Each of `extra_fds` adds an argument, which it gives `adopt_fd`."""
         global _has_pidfd
         actions = [(os.POSIX_SPAWN_DUP2, fd, n) for n, fd in enumerate(streams) if fd is not None]
         if extra_fds:
@@ -126,7 +126,7 @@ class Child:
                 _has_pidfd = False
 
     def poll(self) -> int | None:
-        """Its exit code, which is negative for a signal, or None while it runs."""
+        """Return the exit code, which is negative for a signal, or None while the process runs."""
         if self.exit_code is None:
             pid, status = os.waitpid(self.pid, os.WNOHANG)
             if pid:
@@ -169,7 +169,7 @@ def start_detached(
 def become_supervisor(niceness: int, lifeline: int) -> None:
     """Lower this session's priority, and outlive the signals that a scheduler sends to all.
 
-    A keeper that forks watches its `lifeline` itself.
+    A supervisor that forks watches its `lifeline` itself.
     """
     with suppress(OSError):
         os.nice(niceness)
@@ -181,7 +181,7 @@ def become_supervisor(niceness: int, lifeline: int) -> None:
 
 
 def become_parent_of_orphans() -> None:
-    """Then no descendant can escape by forking twice or starting a session."""
+    """Adopt orphans, so that no descendant can escape by forking twice or starting a session."""
     if sys.platform == "linux":
         import ctypes
 

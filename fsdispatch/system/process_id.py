@@ -39,13 +39,13 @@ def _realm() -> str:
 
 
 def _stat_fields(pid: int) -> list[bytes]:
-    """Those of proc_pid_stat(5) from the third on."""
+    """Return the fields of proc_pid_stat(5) from the third on."""
     with open(f"/proc/{pid}/stat", "rb") as stat:
         return stat.read().rpartition(b")")[2].split()
 
 
 def _birth(pid: int) -> str | None:
-    """When the process began, in terms that a change of the clock leaves alone. None: it ended."""
+    """Return the process's start in a form that no change of the clock alters, or None if gone."""
     if sys.platform == "linux" and _realm() != "host":
         try:
             fields = _stat_fields(pid)
@@ -88,7 +88,7 @@ def is_proven_dead(process: ProcessId) -> bool:
 
 
 def is_being_killed(pid: int) -> bool:
-    """A killed process keeps its pipes open for as long as one of its files hangs on a share."""
+    """Say whether a process has been killed, though a hung share may keep its pipes open."""
     if sys.platform != "linux":
         return False
     try:

@@ -18,7 +18,7 @@ class Usage(NamedTuple):
 
 
 def usage_of(pids: Iterable[int]) -> dict[int, Usage]:
-    """Processes that have ended are left out."""
+    """Return the work done by each of these processes that has not ended."""
     found = {}
     for pid in pids:
         with suppress(psutil.Error, OSError):
@@ -29,7 +29,7 @@ def usage_of(pids: Iterable[int]) -> dict[int, Usage]:
 
 
 def tree_cpu_seconds(pid: int) -> float:
-    """Of a process and all its descendants."""
+    """Return the CPU time of a process and all its descendants."""
     pids = [pid]
     with suppress(psutil.Error):
         pids += (each.pid for each in psutil.Process(pid).children(recursive=True))

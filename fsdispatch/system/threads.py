@@ -28,7 +28,7 @@ class BackgroundThread(threading.Thread):
             raise self.error
 
     def see_through(self, steps: Generator[float, None, T]) -> T | None:
-        """Run a procedure that yields its pauses. None if this service is stopped first."""
+        """Run a procedure that yields its pauses. Return None if this thread is stopped first."""
         try:
             while not self.stopping.wait(next(steps)):
                 pass

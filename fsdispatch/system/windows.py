@@ -42,7 +42,7 @@ _lifelines: list[int] = []
 
 
 def make_pipe(*, reader_waits: bool = False, writer_waits: bool = True) -> tuple[int, int]:
-    """Every reader waits, but `read_now` looks first."""
+    """Make a pipe. Its reader blocks on Windows, so `read_now` looks before it reads."""
     reader, writer = _winapi.CreatePipe(None, _PIPE_BYTES)
     if not writer_waits:
         _winapi.SetNamedPipeHandleState(writer, _PIPE_NOWAIT, None, None)
@@ -99,7 +99,7 @@ def fork() -> int:
 
 
 def allow_open_files(count: int) -> None:
-    """The C library allows 8192 as it is."""
+    """Do nothing, because the C library already allows 8192 files."""
 
 
 def task_environment(additions: Mapping[str, str]) -> dict[str, str]:
@@ -151,7 +151,7 @@ class Child:
         return self.exit_code
 
     def kill(self, spared: Collection[int] = ()) -> None:
-        """Its Job object holds all that it has started, and nothing else."""
+        """End the process's Job object, which holds all that it has started and nothing else."""
         if _unreleased.get(self.pid) is self:
             if self.poll() is None:
                 self.exit_code = KILLED
@@ -183,7 +183,7 @@ def adopt_fd(argument: str) -> int:
 def start_detached(
     argv: list[str], env: Mapping[str, str], fds: Sequence[int]
 ) -> subprocess.Popen[bytes]:
-    """It gets a hidden console of its own, which its tasks share."""
+    """Start a process with a hidden console of its own, which its tasks share."""
     with _inheritable(fds) as handles:
         return background.start_helper(
             [*argv, *map(str, handles)],
@@ -195,7 +195,7 @@ def start_detached(
 
 
 def become_supervisor(niceness: int, lifeline: int) -> None:
-    """It runs its one slot itself, so `wait_for` raises EOFError once the lifeline closes."""
+    """Lower the priority, and make `wait_for` raise EOFError once the lifeline closes."""
     _lifelines.append(lifeline)
     if niceness > 0:  # Children inherit these two classes.
         is_idle = niceness >= _IDLE_NICENESS
@@ -207,7 +207,7 @@ def become_supervisor(niceness: int, lifeline: int) -> None:
 
 
 def become_parent_of_orphans() -> None:
-    """Job objects already see to that."""
+    """Do nothing, because no process can leave its Job object."""
 
 
 def has_strays(ended: Child, spared: Collection[int]) -> bool:
@@ -224,7 +224,7 @@ def kill_strays(spared: Collection[int] = ()) -> None:
 
 
 def kill_session(leader: int) -> None:
-    """A slot's Job objects close as it dies."""
+    """Do nothing, because a slot's Job objects close as it dies."""
 
 
 def _as_fd(handle: int) -> int:
@@ -233,7 +233,7 @@ def _as_fd(handle: int) -> int:
 
 @contextmanager
 def _inheritable(fds: Sequence[int]) -> Iterator[list[int]]:
-    """Copies of their handles, which have the same numbers in a child."""
+    """Copy the descriptors' handles, so that they have the same numbers in a child."""
     this, handles = _winapi.GetCurrentProcess(), []
     with ExitStack() as copies:
         for handle in map(msvcrt.get_osfhandle, fds):
@@ -246,7 +246,7 @@ def _inheritable(fds: Sequence[int]) -> Iterator[list[int]]:
 def _create_suspended(
     program: str, argv: Sequence[str], env: Mapping[str, str], startup: subprocess.STARTUPINFO
 ) -> tuple[int, int, int]:
-    """Handles of the process and its thread, and its number."""
+    """Create a suspended process, and return its handle, its thread's handle and its id."""
     program, line, variables, folder = launch_for(program, argv)
     if len(line) > _LONGEST_COMMAND:
         raise OSError(errno.E2BIG, os.strerror(errno.E2BIG))

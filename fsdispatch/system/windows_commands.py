@@ -42,7 +42,7 @@ def _is_batch(path: str) -> bool:
 
 
 def _batch(words: Sequence[str]) -> Launch:
-    """cmd.exe expands a variable only once, and between quotes nothing else in it is special."""
+    """Pass values in quoted variables, because cmd.exe expands those once and no further."""
     variables, quoted = {}, []
     for number, word in enumerate([ntpath.normpath(words[0]), *words[1:]]):
         if re.search('["\r\n]', word):
@@ -62,7 +62,7 @@ def _through_cmd(line: str, variables: dict[str, str]) -> Launch:
 
 @lru_cache(64)
 def _folder_for_cmd(folder: str) -> str:
-    """Started in a UNC folder, it would move to the Windows folder and run the task there."""
+    """Give a UNC folder by its drive letter, or cmd.exe would run the task in another folder."""
     if not folder.startswith("\\\\"):
         return folder
     for letter in "ZYXWVUTSRQPONMLKJIHGFEDCBA":

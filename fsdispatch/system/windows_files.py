@@ -40,7 +40,7 @@ _create_file.restype = ctypes.c_ssize_t
 
 
 def open_file(path: str, flags: int, mode: int = 0o666) -> int:
-    """Unlike `os.open`, it lets others rename and delete the file, and keeps the error's cause."""
+    """Open a file as `os.open` does, but let others rename and delete it meanwhile."""
     access = _winapi.GENERIC_READ
     if flags & (os.O_WRONLY | os.O_RDWR):
         access |= _winapi.GENERIC_WRITE

@@ -18,7 +18,7 @@ kernel32.CreateJobObjectW.restype = wintypes.HANDLE
 
 
 def call(function: str, handle: int, *arguments: Any) -> int:
-    """For the calls that take a handle first, and return zero when they fail."""
+    """Call a Windows function that takes a handle first and returns zero when it fails."""
     result: int = getattr(kernel32, function)(wintypes.HANDLE(handle), *arguments)
     if not result:
         raise ctypes.WinError(ctypes.get_last_error())
@@ -95,7 +95,7 @@ class JobObject:
 
     @property
     def cpu_seconds(self) -> float:
-        """Including the processes that have ended."""
+        """Return the CPU time of the job's processes, including those that have ended."""
         accounts = self._accounts()
         return float(accounts.user_ticks + accounts.kernel_ticks) / _TICKS_PER_SECOND
 
