@@ -44,7 +44,7 @@ class Assignment:
     def failing(self, tasks: list[int], reason: str) -> Update:
         """In place of the update that no slot can give."""
         nothing = [b""] * len(tasks)
-        values = nothing.copy() if self.work.spec.action == "call" else []
+        values = nothing.copy() if self.work.spec.action in ("call", "graph") else []
         details = {task: Detail(None, reason) for task in tasks}
         return Update(Results(tasks, [0.0] * len(tasks), nothing, values, details), idle=True)
 

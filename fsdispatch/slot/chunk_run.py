@@ -51,6 +51,7 @@ class ChunkRun:
         self.position = 0  # Of the running task, or the next.
         self.limit = len(chunk.items)  # No task from here on is to start.
         self.started = time.monotonic()  # When the running task did.
+        self.timeout_seconds = self.setup.spec.options.timeout_seconds  # For the running task.
         self.update = Update()
         # A runner whose program works ahead by itself sets this. It must stop that program from
         # starting more, and bring `position` up to date.
@@ -80,7 +81,7 @@ class ChunkRun:
         channel, now = self._channel, time.monotonic()
         if now >= self._next_tick:
             self._tick(now)
-        limit = self.setup.spec.options.timeout_seconds
+        limit = self.timeout_seconds
         if limit is not None and now - self.started >= limit and self.has_more:
             position = self.position
             self.trim()
@@ -140,7 +141,7 @@ class ChunkRun:
         results.tasks.append(task)
         results.seconds.append(now - self.started if seconds is None else seconds)
         results.stdout.append(stdout)
-        if self.setup.spec.action == "call":
+        if self.setup.spec.action in ("call", "graph"):
             results.values.append(value)
         self._bytes_held += len(stdout) + len(stderr) + len(value)
         self._advance(now)
@@ -193,7 +194,7 @@ class ChunkRun:
 
     @property
     def timeout_reason(self) -> str:
-        return f"timed out after {self.setup.spec.options.timeout_seconds:g} s"
+        return f"timed out after {self.timeout_seconds:g} s"
 
     def trim(self) -> None:
         """Give back every task after the running one."""
@@ -217,6 +218,7 @@ class ChunkRun:
     def _advance(self, now: float) -> None:
         self.position += 1
         self.started = now
+        self.timeout_seconds = self.setup.spec.options.timeout_seconds
         self._output["out"].clear()
         self._output["err"].clear()
         self._stderr_tail, self._spilled = b"", {}

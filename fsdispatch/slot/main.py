@@ -28,6 +28,10 @@ def _runner_class(setup: Setup) -> type[Runner]:
         from fsdispatch.slot.filters import FilterRunner
 
         return FilterRunner
+    if setup.spec.action == "graph":
+        from fsdispatch.slot.graphs import GraphRunner
+
+        return GraphRunner
     return ScriptRunner if setup.spec.action == "script" else CommandRunner
 
 
@@ -86,9 +90,9 @@ class Slot:
 
     def _runner(self, chunk: Chunk) -> Runner:
         setup, spec = chunk.setup, chunk.setup.spec
-        key: object = (setup.token, setup.slave, setup.edition, chunk.gpus)
+        key: object = (setup.token, setup.slave, setup.edition, spec.options.demand, chunk.gpus)
         if spec.action == "call":  # A client that attaches to the job keeps its workers.
-            key = (setup.token, spec.code and spec.code.digest, chunk.gpus)
+            key = (setup.token, spec.code and spec.code.digest, spec.options.demand, chunk.gpus)
         runner = self._runners.pop(key, None)
         if runner is None:
             # A program that holds a GPU must not linger once that GPU may be another's.

@@ -1,0 +1,37 @@
+"""Runs the tasks of a graph, each of which carries its own command."""
+
+import os
+from functools import cached_property
+
+from fsdispatch.commands.programs import verify_programs
+from fsdispatch.commands.shell import Invocation, line_invocation
+from fsdispatch.commands.task_command import TaskCommand
+from fsdispatch.errors import FarmError
+from fsdispatch.share.farm import FarmFolder
+from fsdispatch.share.locate import open_farm
+from fsdispatch.slot.chunk_run import ChunkRun
+from fsdispatch.slot.commands import ProcessRunner
+from fsdispatch.slot.spawn import CannotStart
+
+
+class GraphRunner(ProcessRunner):
+    @cached_property
+    def farm(self) -> FarmFolder:
+        try:
+            return open_farm(self.setup.farm, self.setup.key_file)
+        except FarmError as error:
+            raise CannotStart(str(error)) from None
+
+    def run(self, run: ChunkRun) -> None:
+        _, raw, _, _, programs = run.chunk.items[run.position]
+        task = TaskCommand.decode(raw)
+        self.enter(self.farm.find(task.folder) if task.folder else self.setup.cwd)
+        if task.timeout_seconds is not None:
+            run.timeout_seconds = task.timeout_seconds
+        if self.setup.key_file:
+            verify_programs(programs)
+        if isinstance(task.command, bytes):
+            invocation = line_invocation(os.fsdecode(task.command))
+        else:
+            invocation = Invocation(list(map(os.fsdecode, task.command)), {}, None)
+        run.finish(self.execute(run, invocation))
