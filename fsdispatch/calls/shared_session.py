@@ -6,9 +6,9 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from fsdispatch.client.session import Session
 from fsdispatch.core.messages import Request
 from fsdispatch.share.farm import FarmFolder
+from fsdispatch.share.session import Session
 
 SHUT_DOWN = "The Executor has been shut down."
 

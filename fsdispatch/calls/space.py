@@ -16,9 +16,9 @@ from fsdispatch.calls.errors import TransactionError
 from fsdispatch.calls.pickle_refs import unpickle
 from fsdispatch.calls.shared_session import countdown
 from fsdispatch.calls.task import Call, space
-from fsdispatch.client.session import Session
 from fsdispatch.core.messages import Fields, Pattern, Put, Request, Seek, Settle, Withdraw
 from fsdispatch.core.spaces import LITERAL, PICKLED, matches
+from fsdispatch.share.session import Session
 
 MAX_TUPLE_BYTES = 1 << 20
 WITHDRAW_SECONDS = 5.0

@@ -13,7 +13,7 @@ from fsdispatch.calls.pickle_reuse import IMMUTABLE
 from fsdispatch.calls.promise import OpenPromise, Promise
 from fsdispatch.core.messages import AttemptId, Effect, Fields, Link, Load
 from fsdispatch.core.slaves import slave_id
-from fsdispatch.slot import progress_file
+from fsdispatch.system import progress_file
 
 if TYPE_CHECKING:
     from fsdispatch.calls.space import Space

@@ -9,7 +9,6 @@ from fsdispatch.cli.outlets import Outlets
 from fsdispatch.cli.slaving import settings_from
 from fsdispatch.cli.supervision import Signals, is_terminal, route_messages
 from fsdispatch.client.own_farm import EnclosingTask, enclosing_task
-from fsdispatch.client.session import Session
 from fsdispatch.client.submission import Submission
 from fsdispatch.core.job import JobState
 from fsdispatch.core.records import Record
@@ -19,6 +18,7 @@ from fsdispatch.inputs.job_source import JobSource
 from fsdispatch.master.election import MasterSettings
 from fsdispatch.master.thread import MasterThread
 from fsdispatch.share.locate import FARM_VARIABLE, KEY_VARIABLE
+from fsdispatch.share.session import Session
 from fsdispatch.slave.thread import SlaveThread
 from fsdispatch.system.threads import BackgroundThread
 from fsdispatch.views import job_lines

@@ -300,7 +300,7 @@ def doctor(**given: Any) -> int:
 @click.argument("words", nargs=-1, required=True)
 def progress(words: tuple[str, ...]) -> None:
     """In a task: say how far it has come."""
-    from fsdispatch.slot.progress_file import post_progress
+    from fsdispatch.system.progress_file import post_progress
 
     if not post_progress(" ".join(words)):
         click.echo(f"progress: {' '.join(words)}", err=True)
@@ -310,7 +310,7 @@ def progress(words: tuple[str, ...]) -> None:
 @click.argument("words", nargs=-1, required=True)
 def emit(words: tuple[str, ...]) -> None:
     """In a task: post an intermediate result."""
-    from fsdispatch.slot.progress_file import post_result
+    from fsdispatch.system.progress_file import post_result
 
     if not post_result(" ".join(words)):
         click.echo(f"emitted: {' '.join(words)}", err=True)

@@ -7,7 +7,6 @@ from fsdispatch.cli import SOME_FAILED
 from fsdispatch.cli.supervision import route_messages
 from fsdispatch.client import lookup, presence
 from fsdispatch.client.request import deliver
-from fsdispatch.client.session import Session
 from fsdispatch.core import ranges
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Control, Listed, Request, StopMaster
@@ -19,6 +18,7 @@ from fsdispatch.share import locate, masters, slaves
 from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.packs import Store
 from fsdispatch.share.replica import Replica
+from fsdispatch.share.session import Session
 from fsdispatch.system.host import Host
 from fsdispatch.views.text import plural, say
 

@@ -13,12 +13,12 @@ from fsdispatch.cli.mastering import serve
 from fsdispatch.cli.orders import JobVerb, farm_for_job
 from fsdispatch.cli.supervision import route_messages
 from fsdispatch.client.request import clerk_standing_by
-from fsdispatch.client.session import Session
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Control
 from fsdispatch.errors import FarmError
 from fsdispatch.inputs.job_source import JobRequest
 from fsdispatch.share.farm import FarmFolder
+from fsdispatch.share.session import Session
 from fsdispatch.views.text import DataStream, escape_controls, plural, print_line, say
 from fsdispatch.workflows.copies import Copies
 from fsdispatch.workflows.plan import GIVEN, Plan, Source

@@ -5,12 +5,12 @@ from typing import Any
 from fsdispatch.cli.attending import Attendance
 from fsdispatch.cli.slaving import settings_from
 from fsdispatch.client.results import Cursor, run_output
-from fsdispatch.client.session import Session
 from fsdispatch.core.messages import Control
 from fsdispatch.inputs.job_source import JobSource
 from fsdispatch.master.election import DEFAULT_LEASE_SECONDS, MasterSettings
 from fsdispatch.share import locate
 from fsdispatch.share.farm import FarmFolder
+from fsdispatch.share.session import Session
 from fsdispatch.slave.thread import SlaveThread
 
 

@@ -6,12 +6,12 @@ from typing import Any
 from fsdispatch.cli.attending import Attendance
 from fsdispatch.cli.orders import farm_for_job
 from fsdispatch.cli.outlets import Outlets
-from fsdispatch.client.session import Session
 from fsdispatch.core.messages import Control
 from fsdispatch.core.records import JobOpened, Record, TermBegan, TermEnded
 from fsdispatch.inputs.job_source import JobSource
 from fsdispatch.master.election import MasterSettings
 from fsdispatch.master.thread import MasterThread
+from fsdispatch.share.session import Session
 from fsdispatch.views.text import say
 
 Submitter = Callable[[Attendance], None]

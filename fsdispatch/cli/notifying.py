@@ -9,8 +9,8 @@ from queue import SimpleQueue
 
 import psutil
 
-from fsdispatch.client.session import Session
 from fsdispatch.core.records import Record
+from fsdispatch.share.session import Session
 from fsdispatch.system.threads import BackgroundThread
 from fsdispatch.views.events import Event, EventDetector, messages
 from fsdispatch.views.text import duration, escape_controls

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fsdispatch.client.session import Session
 from fsdispatch.core.records import Record
 from fsdispatch.errors import FarmError
 from fsdispatch.inputs.job_source import JobSource
+from fsdispatch.share.session import Session
 
 if TYPE_CHECKING:
     from fsdispatch.cli.notifying import Notifier

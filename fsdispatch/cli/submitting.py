@@ -8,11 +8,11 @@ from fsdispatch.cli.orders import farm_for_job
 from fsdispatch.cli.outlets import Outlets
 from fsdispatch.cli.supervision import route_messages
 from fsdispatch.client.request import deliver
-from fsdispatch.client.session import Session
 from fsdispatch.client.submission import Submission
 from fsdispatch.core.messages import Control
 from fsdispatch.errors import FarmError
 from fsdispatch.inputs.job_source import JobSource
+from fsdispatch.share.session import Session
 from fsdispatch.views import job_lines
 from fsdispatch.views.text import print_line, say
 

@@ -5,9 +5,9 @@ import time
 from fsdispatch.cli import reading
 from fsdispatch.cli.supervision import Signals, is_terminal, route_messages
 from fsdispatch.client import presence
-from fsdispatch.client.session import Session
 from fsdispatch.core.job import JobState
 from fsdispatch.share.locate import open_farm
+from fsdispatch.share.session import Session
 
 MASTER_CHECK_SECONDS = 5.0
 

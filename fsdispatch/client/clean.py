@@ -9,7 +9,6 @@ from contextlib import suppress
 
 from fsdispatch.client import presence
 from fsdispatch.client.request import deliver
-from fsdispatch.client.session import Session
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Control
 from fsdispatch.errors import FarmError
@@ -19,6 +18,7 @@ from fsdispatch.share.delete import Deleter
 from fsdispatch.share.disk import FULL
 from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.garbage import GarbageScan
+from fsdispatch.share.session import Session
 from fsdispatch.system.host import Host
 
 ROOM_TO_RECORD_BYTES = 1 << 16

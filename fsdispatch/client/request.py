@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fsdispatch.client.session import Session
 from fsdispatch.master.election import MasterSettings
 from fsdispatch.master.thread import MasterThread
 from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.locate import explained
+from fsdispatch.share.session import Session
 
 PATIENCE_SECONDS = 10.0
 

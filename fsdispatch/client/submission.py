@@ -1,9 +1,9 @@
 """Sending a job's inputs, and then the files that are dropped into its folder."""
 
-from fsdispatch.client.session import Session
 from fsdispatch.core.messages import Listed, Submit
 from fsdispatch.core.spec import JobSpec
 from fsdispatch.inputs.job_source import JobSource
+from fsdispatch.share.session import Session
 from fsdispatch.system.threads import BackgroundThread
 
 SCAN_SECONDS = 0.25

@@ -13,7 +13,6 @@ from fsdispatch.calls.encoding import pickle_in
 from fsdispatch.calls.errors import BrokenPromise, TaskError, add_note, unpack_exception
 from fsdispatch.calls.promise import Promise
 from fsdispatch.client.results import Row, output
-from fsdispatch.client.session import Session
 from fsdispatch.core import ranges
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Value
@@ -21,6 +20,7 @@ from fsdispatch.core.promises import Broken, Node, Promises
 from fsdispatch.core.slaves import slave_id
 from fsdispatch.executor.loader import Loader, runs_no_code
 from fsdispatch.share.packs import SUCCESS, Outcome
+from fsdispatch.share.session import Session
 from fsdispatch.views.text import escape_controls_in_lines
 
 

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from fsdispatch.core.messages import Detail, Emission
 from fsdispatch.slot.channel import Channel
-from fsdispatch.slot.progress_file import ProgressFile
 from fsdispatch.slot.protocol import Chunk, Stop, Update
 from fsdispatch.system import processes
+from fsdispatch.system.progress_file import ProgressFile
 
 TICK_SECONDS = 0.1
 FIRST_TICK_SECONDS = 0.03  # A little longer than a slave means a chunk to take.

@@ -6,13 +6,13 @@ from fsdispatch.errors import FarmError
 from fsdispatch.slot.channel import Channel
 from fsdispatch.slot.chunk_run import ChunkRun, Interrupted
 from fsdispatch.slot.commands import CommandRunner
-from fsdispatch.slot.progress_file import ProgressFile
 from fsdispatch.slot.protocol import Chunk, Setup, Update
 from fsdispatch.slot.runner import Runner, SlotContext
 from fsdispatch.slot.scripts import ScriptRunner
 from fsdispatch.slot.spawn import CannotStart
 from fsdispatch.system import processes
 from fsdispatch.system.limits import limit_behind
+from fsdispatch.system.progress_file import ProgressFile
 
 IDLE_SECONDS = 5.0
 WARM_IDLE_SECONDS = 600.0  # For a slot that keeps a program warm.

@@ -11,11 +11,11 @@ from fsdispatch.core.slaves import slave_id
 from fsdispatch.slot.background import SAMPLE_SECONDS, outwait_strays
 from fsdispatch.slot.channel import Channel
 from fsdispatch.slot.chunk_run import ChunkRun
-from fsdispatch.slot.progress_file import POSTS_VARIABLE
 from fsdispatch.slot.protocol import Setup
 from fsdispatch.slot.spawn import CannotStart, find_program
 from fsdispatch.system import processes
 from fsdispatch.system.processes import Child
+from fsdispatch.system.progress_file import POSTS_VARIABLE
 
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",

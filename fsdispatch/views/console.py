@@ -14,11 +14,11 @@ from rich.table import Table
 from rich.text import Text
 
 from fsdispatch.client import presence
-from fsdispatch.client.session import Session
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import SlaveBeat
 from fsdispatch.core.records import Record, SlaveGone, SlaveJoined
 from fsdispatch.core.slaves import slave_id
+from fsdispatch.share.session import Session
 from fsdispatch.views import overview
 from fsdispatch.views.overview import Counts, SlaveRow
 from fsdispatch.views.reporter import Ending, Reporter

@@ -7,7 +7,6 @@ from contextlib import closing
 
 from fsdispatch.calls.encoding import Blobs, Encoder
 from fsdispatch.client.results import rows
-from fsdispatch.client.session import Session
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Batch, Control, Listed, Request, Submit
 from fsdispatch.core.spec import JobSpec
@@ -15,6 +14,7 @@ from fsdispatch.core.tasks import CANCELLED, DONE, FAILED
 from fsdispatch.errors import FarmError
 from fsdispatch.inputs.job_source import JobRequest, parse_environment
 from fsdispatch.share.packs import JobFiles
+from fsdispatch.share.session import Session
 from fsdispatch.slot.calls import PYTHON
 from fsdispatch.workflows.copies import Copies
 from fsdispatch.workflows.plan import Plan, Setting

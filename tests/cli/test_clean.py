@@ -10,12 +10,12 @@ from harness import AT_GATE, mark, wait_until
 from fsdispatch import Executor, spawn
 from fsdispatch.client.clean import Cleaning
 from fsdispatch.client.request import deliver
-from fsdispatch.client.session import Session
 from fsdispatch.core.messages import Put
 from fsdispatch.share import slaves
 from fsdispatch.share.disk import Disk, Writer
 from fsdispatch.share.locate import open_farm
 from fsdispatch.share.replica import Replica
+from fsdispatch.share.session import Session
 
 BIG = "seq 100000"  # Enough for a file of its own.
 

@@ -2,7 +2,6 @@
 
 from itertools import count
 
-from fsdispatch.client.session import Session
 from fsdispatch.core import ranges
 from fsdispatch.core.messages import (
     Batch,
@@ -17,6 +16,7 @@ from fsdispatch.core.messages import (
 )
 from fsdispatch.core.promises import call_name
 from fsdispatch.core.spec import JobOptions, JobSpec, PortablePath, Resources
+from fsdispatch.share.session import Session
 from simulation.world import this_process
 
 SPACE = "tokens"

@@ -27,7 +27,7 @@ for line in sys.stdin:
     if word == "warn":
         print("careful", file=sys.stderr)
     if word == "post":
-        from fsdispatch.slot.progress_file import post_result
+        from fsdispatch.system.progress_file import post_result
         post_result("halfway")
     if word != "silent":
         print(word.upper())
