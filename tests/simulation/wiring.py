@@ -76,9 +76,9 @@ def wired(truth):
         "fsdispatch.slave.thread.SlotPool": partial(FakeSlotPool, truth),
     }
     replacements["fsdispatch.master.loop.StateWriter"] = partial(WatchedStateWriter, truth)
-    for module in ("master.thread", "slave.thread", "client.session"):
+    for module in ("master.thread", "slave.thread", "share.session"):
         replacements[f"fsdispatch.{module}.Host"] = this_process
-    for module in ("master.thread", "client.session", "system.threads"):
+    for module in ("master.thread", "share.session", "system.threads"):
         replacements[f"fsdispatch.{module}.threading"] = threads
     with ExitStack() as stack:
         for target, replacement in replacements.items():
