@@ -2,7 +2,4 @@
 
 A call goes from `executor` through `caller`, which has `encoding` pickle it, to a slave. There
 `worker` runs it, and it may use `task`. `caller` then gives its `promise` the result.
-
-Pickles in farms name what is defined in `errors`, `generators`, `memmaps`, `promise`, `snapshot`,
-`task`, `travel`, `flows.plan` and `flows.tasks`, so those names are part of the stored format.
 """

@@ -19,8 +19,10 @@ from msgspec import Struct
 
 from fsdispatch.core.spec import PortablePath
 from fsdispatch.share.farm import FarmFolder
+from fsdispatch.stored_names import stored_as
 
 
+@stored_as("BundledModule")
 class Module(Struct):
     place: PortablePath  # Its file, or its folder if it is a namespace package.
     source: bytes | None
@@ -32,6 +34,7 @@ class Module(Struct):
         return os.path.dirname(path) if os.path.basename(path) == "__init__.py" else None
 
 
+@stored_as("CodeBundle")
 class Snapshot(Struct):
     modules: dict[str, Module]
     folders: list[PortablePath]  # Where the submitter looks for modules of its own.

@@ -13,10 +13,15 @@ from operator import getitem
 from types import FunctionType
 from typing import Any, NamedTuple
 
-import cloudpickle
-
 from fsdispatch.calls import generators, memmaps
-from fsdispatch.calls.pickle_refs import Dependencies, Stored, note_sent_class, pickle_context
+from fsdispatch.calls.pickle_refs import (
+    PROTOCOL,
+    Dependencies,
+    Pickler,
+    Stored,
+    note_sent_class,
+    pickle_context,
+)
 from fsdispatch.calls.pickle_reuse import IMMUTABLE, travels_by_name, unchanged_test
 from fsdispatch.core.messages import FIELD_SEPARATOR, Value
 from fsdispatch.core.spec import Location
@@ -33,7 +38,6 @@ _WATCHED_ITEMS = 10_000  # Watching a function keeps all that it holds alive.
 _REMEMBERED = 256
 _CONTAINER_ITEMS = 16
 _CONTAINER_DEPTH = 3
-_PROTOCOL = 5
 
 
 class Head(NamedTuple):
@@ -51,10 +55,8 @@ class _Large(NamedTuple):
 
 def pickle_result(value: object) -> bytes:
     if type(value) in IMMUTABLE:
-        return pickle.dumps(value, _PROTOCOL)
-    file = io.BytesIO()
-    _Pickler(file, _PROTOCOL).dump(value)
-    return file.getvalue()
+        return pickle.dumps(value, PROTOCOL)
+    return _Pickler.dumps(value)
 
 
 def pickle_in(outcome: Outcome, value: Value) -> bytes:
@@ -104,7 +106,7 @@ class Blobs:
             self._log.close()
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(Pickler):
     """cloudpickle, with our own rules for classes, random generators and arrays."""
 
     has_copied_generator = False
@@ -148,7 +150,7 @@ class _CallPickler(_Pickler):
         if not memmaps.is_basic(array):
             return NotImplemented
         if array is self.root:  # It is being stored, for the reduction below.
-            return memmaps.plain_copy(array).__reduce_ex__(_PROTOCOL)
+            return memmaps.plain_copy(array).__reduce_ex__(PROTOCOL)
         why = memmaps.why_copy_is_read_only(array, whole, is_result=False)
         data = self._stored(array) or memmaps.plain_copy(array)
         return memmaps.copy_for_call, (data, type(array), why)
@@ -198,7 +200,7 @@ class Encoder:
             log.warning(generators.COPIED, _label(function).decode())
         is_final = repeated or len(pickled) <= REPEATED_BYTES
         if len(pickled) > (REPEATED_BYTES if repeated else LARGE_BYTES):
-            pickled = pickle.dumps(Stored(self.blobs.store(pickled)), _PROTOCOL)
+            pickled = Pickler.dumps(Stored(self.blobs.store(pickled)))
         length = len(pickled).to_bytes(LENGTH_BYTES, "little")
         head = Head(_label(function) + FIELD_SEPARATOR + length + pickled, dependencies)
         if is_final and is_current:
@@ -220,7 +222,7 @@ class Encoder:
                 if kind not in IMMUTABLE or (kind in (str, bytes) and len(value) >= LARGE_BYTES):
                     break
             else:
-                return head.data + pickle.dumps(args, _PROTOCOL), head.dependencies
+                return head.data + pickle.dumps(args, PROTOCOL), head.dependencies
         dependencies, large = Dependencies(), {} if unchanging is None else unchanging
         dependencies.add(head.dependencies)
         values = (*args, *kwargs.values()) if kwargs else args
@@ -245,7 +247,7 @@ class Encoder:
         pickle_context.dependencies, pickle_context.job = dependencies, self.job
         try:
             file = io.BytesIO()
-            pickler = _CallPickler(file, _PROTOCOL)
+            pickler = _CallPickler(file, PROTOCOL)
             pickler.farm = self._farm
             pickler.root, pickler.outsource = (
                 value,

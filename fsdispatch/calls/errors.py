@@ -9,9 +9,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import cloudpickle
-
-from fsdispatch.calls.pickle_refs import pickle_context, unpickle
+from fsdispatch.calls.pickle_refs import Pickler, pickle_context, unpickle
+from fsdispatch.stored_names import stored_as
 
 TRIAL_SECONDS = 5.0
 
@@ -39,13 +38,13 @@ class RemoteTraceback(Exception):
 def pack_exception(error: BaseException, text: str) -> bytes:
     """The exception itself if it survives the trip, else what can be saved of it."""
     with suppress(Exception):
-        pickled = cloudpickle.dumps(error)
+        pickled = Pickler.dumps(error)
         copy = _try_loading(pickled)
         if (type(copy), str(copy), repr(copy)) == (type(error), str(error), repr(error)):
             return pickle.dumps((pickled, text))
     with suppress(Exception):
         return pickle.dumps((_pickle_by_parts(error), text))
-    return pickle.dumps((pickle.dumps(TaskError(one_line(error))), text))
+    return pickle.dumps((Pickler.dumps(TaskError(one_line(error))), text))
 
 
 def unpack_exception(packed: bytes, where: str) -> BaseException:
@@ -89,7 +88,7 @@ def _try_loading(pickled: bytes) -> Any:
     return loaded.result(TRIAL_SECONDS)
 
 
-class _PartsPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _PartsPickler(Pickler):
     """Rebuilds exceptions without their own constructors, which may want other arguments."""
 
     within: tuple[int, ...]  # The exceptions that this is a part of.
@@ -122,6 +121,7 @@ def _pickle_part(value: object, within: tuple[int, ...]) -> bytes:
         return pickle.dumps(repr(value))
 
 
+@stored_as("rebuild_exception")
 def _rebuild(kind: type, base: Any, parts: list[bytes], attributes: dict[str, bytes]) -> Any:
     args = list(map(unpickle, parts))
     error = base.__new__(kind, *args)

@@ -7,6 +7,8 @@ every call the same numbers, so it travels by name and stands for the loading pr
 import sys
 from importlib import import_module
 
+from fsdispatch.stored_names import stored_as
+
 _OWNERS = {"Random": ("random", "_inst"), "RandomState": ("numpy.random.mtrand", "_rand")}
 _NAMES = {*_OWNERS, "Generator"}
 
@@ -27,5 +29,6 @@ def name_of(value: object) -> tuple[str, str] | None:
     return name if name and getattr(sys.modules.get(name[0]), name[1], None) is value else None
 
 
+@stored_as("random_generator")
 def named(module: str, attribute: str) -> object:
     return getattr(import_module(module), attribute)

@@ -13,11 +13,13 @@ from weakref import WeakKeyDictionary
 
 from fsdispatch.core.spec import PortablePath
 from fsdispatch.share.farm import FarmFolder
+from fsdispatch.stored_names import stored_as
 from fsdispatch.system import files, mappings, process_id
 
 _REMEDY = "Return the values from the call, and write them to the array in the client"
 
 
+@stored_as("MappedFile")
 class MappedFile(NamedTuple):
     place: PortablePath
     opener: process_id.ProcessId
@@ -112,6 +114,7 @@ def why_copy_is_read_only(array: Any, whole: Any, *, is_result: bool) -> str | N
     return "this numpy.memmap is a copy, because its file was deleted, moved or never named"
 
 
+@stored_as("open_memmap")
 def open_view(
     file: MappedFile,
     start: int,
@@ -149,6 +152,7 @@ def open_view(
     return view
 
 
+@stored_as("memmap_copy")
 def copy_for_call(data: Any, kind: type, why_read_only: str | None) -> Any:
     """In a call, a write that could not reach the file must not seem to."""
     view = data.view(kind)

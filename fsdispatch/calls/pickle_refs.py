@@ -11,14 +11,24 @@ import threading
 from collections.abc import Callable
 from enum import Enum
 from functools import partial
+from importlib import import_module
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from fsdispatch.core.spec import Location
+import cloudpickle
+
+from fsdispatch import stored_names
+from fsdispatch.core.messages import Load
+from fsdispatch.core.spec import Location, PortablePath
+from fsdispatch.share import format1
+from fsdispatch.stored_names import stored_as
+from fsdispatch.system.process_id import ProcessId
 
 _FILLS_CLASS = "_class_setstate"
 _FILLS_CLASS_BYTES = _FILLS_CLASS.encode()
-_SMALLEST_CLASS_BYTES = 128
+_OUR_MODULE_BYTES = b"fsdispatch."
+_SHORTEST_SEARCH_BYTES = 32
+PROTOCOL = 5
 _LONGEST_SEARCH_BYTES = 1 << 16
 
 
@@ -103,33 +113,75 @@ def _fill_class(fill: Callable[[type, Any], type], kind: type, state: Any) -> ty
     return fill(kind, state)
 
 
+def _import_module(name: str) -> object:
+    """cloudpickle names any submodule that a function might use, and ours may have been renamed."""
+    try:
+        return import_module(name)
+    except ModuleNotFoundError:
+        if not name.startswith("fsdispatch."):
+            raise
+        return None
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Every pickle in a farm that can name one of our classes or functions is made by this."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if name := stored_names.name_of(value):
+            return stored_names.named, (name,)
+        return super().reducer_override(value)
+
+    @classmethod
+    def dumps(cls, value: object) -> bytes:
+        file = io.BytesIO()
+        cls(file, PROTOCOL).dump(value)
+        return file.getvalue()
+
+
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        if renamed := format1.stored_name(module, name):
+            return stored_names.named(renamed)
         found = super().find_class(module, name)
+        if found is cloudpickle.cloudpickle.subimport:
+            return _import_module
         return partial(_fill_class, found) if name == _FILLS_CLASS else found
 
 
+@stored_as("unpickle")
 def unpickle(pickled: bytes) -> Any:
-    """The plain unpickler starts sooner, so it loads the small pickles that define no class."""
+    """Load a pickle from a farm. The plain unpickler starts sooner, so it loads those it can."""
     size = len(pickled)
-    if size > _SMALLEST_CLASS_BYTES and (
-        size > _LONGEST_SEARCH_BYTES or _FILLS_CLASS_BYTES in pickled
+    if size > _SHORTEST_SEARCH_BYTES and (
+        size > _LONGEST_SEARCH_BYTES
+        or pickled.find(_FILLS_CLASS_BYTES) >= 0
+        or pickled.find(_OUR_MODULE_BYTES) >= 0
     ):
         return _Unpickler(io.BytesIO(pickled)).load()
     return pickle.loads(pickled)
 
 
+@stored_as("load_stored")
 def load_stored(file: str, offset: int, size: int) -> Any:
     return pickle_context.load_stored(Location(file, offset, size))
 
 
+@stored_as("value_of")
 def value_of(name: str) -> Any:
     return pickle_context.value_of(name)
 
 
+@stored_as("promise_named")
 def promise_named(name: str) -> Any:
     return pickle_context.promise_named(name)
 
 
+@stored_as("itself")
 def itself(value: Any) -> Any:
     return value
+
+
+# Pickles also hold these classes of the lower layers.
+stored_as("Load")(Load)
+stored_as("PortablePath")(PortablePath)
+stored_as("ProcessId")(ProcessId)

@@ -19,6 +19,7 @@ from fsdispatch.calls.task import Call, space
 from fsdispatch.core.messages import Fields, Pattern, Put, Request, Seek, Settle, Withdraw
 from fsdispatch.core.spaces import LITERAL, PICKLED, matches
 from fsdispatch.share.session import Session
+from fsdispatch.stored_names import name_of
 
 MAX_TUPLE_BYTES = 1 << 20
 WITHDRAW_SECONDS = 5.0
@@ -162,6 +163,8 @@ def _rolled_back() -> TransactionError:
 
 
 def _type_name(kind: type) -> str:
+    if name := name_of(kind):
+        return f"fsdispatch.{name}"
     return (
         kind.__qualname__
         if kind.__module__ == "builtins"

@@ -13,6 +13,7 @@ from fsdispatch.calls.pickle_reuse import IMMUTABLE
 from fsdispatch.calls.promise import OpenPromise, Promise
 from fsdispatch.core.messages import AttemptId, Effect, Fields, Link, Load
 from fsdispatch.core.slaves import slave_id
+from fsdispatch.stored_names import stored_as
 from fsdispatch.system import progress_file
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ LOAD_FRESH_SECONDS = 1.0
 worker: "Worker | None" = None  # Set in a worker process.
 
 
+@stored_as("TaskInfo")
 class TaskInfo(NamedTuple):
     id: str
     attempt: int
@@ -93,6 +95,7 @@ class Batch:
         return partial, (run_batch, self._inputs)
 
 
+@stored_as("run_batch")
 def run_batch(inputs: list[bytes]) -> list[object]:
     """Each result is pickled at once, because a later call could change what it refers to."""
     assert worker is not None

@@ -78,7 +78,7 @@ class Worker:
         self._frame = lru_cache(8)(lambda at: Frame(self._read(at)))
         self._link: SpaceLink | None = None
         if setup.spec.code:
-            SnapshotImporter(self.farm, pickle.loads(self._read(setup.spec.code.at))).install()
+            SnapshotImporter(self.farm, unpickle(self._read(setup.spec.code.at))).install()
         pickle_context.load_stored, pickle_context.value_of = self._stored.load, self._value_of
         pickle_context.is_worker, call_maps.farm = True, self.farm
         pickle_context.promise_named = lambda name: Promise(pickle_context.job, name, None)

@@ -220,6 +220,7 @@ class Profile(Message, kw_only=True):
     tags: tuple[str, ...] = ()
     origin: str = ""  # The batch job or SSH launch that started it.
     only_for: str = ""  # A feed, if it serves that client's job alone.
+    format: int = 1  # The newest format of a farm that its fsdispatch knows.
 
 
 class Running(Message):

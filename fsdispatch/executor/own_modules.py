@@ -6,7 +6,6 @@ A module is the user's own unless it is part of Python or of an installed packag
 import dis
 import importlib.util
 import os
-import pickle
 import re
 import sys
 import sysconfig
@@ -21,6 +20,7 @@ from msgspec import structs
 
 from fsdispatch.calls.bytecode import code_objects
 from fsdispatch.calls.code_bundle import Module, Snapshot, SnapshotImporter
+from fsdispatch.calls.pickle_refs import Pickler, unpickle
 from fsdispatch.core.messages import Control, Submit
 from fsdispatch.core.spec import Code, JobSpec
 from fsdispatch.errors import FarmError
@@ -45,7 +45,7 @@ class JobCode:
         self._outbox = outbox
         self._lock = threading.RLock()
         self._modules_seen = 0
-        earlier = pickle.loads(read_frame(farm, spec.code.at)) if spec.code else None
+        earlier = unpickle(read_frame(farm, spec.code.at)) if spec.code else None
         self._finder = _Finder(farm, earlier)
 
     def keep_up(self, function: object = None) -> None:
@@ -75,7 +75,7 @@ class JobCode:
 
     def _send(self) -> None:
         snapshot, outbox = self._finder.snapshot, self._outbox
-        code = Code(snapshot.digest, outbox.blobs.store(pickle.dumps(snapshot)))
+        code = Code(snapshot.digest, outbox.blobs.store(Pickler.dumps(snapshot)))
         if self.has_job:
             outbox.add(Control("upgrade", code=code))
         else:

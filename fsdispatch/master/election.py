@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fsdispatch.core.heartbeat_timer import HeartbeatTimer
 from fsdispatch.core.messages import MasterBeat, Role
 from fsdispatch.errors import FarmError
-from fsdispatch.share import masters
+from fsdispatch.share import format1, masters
 from fsdispatch.share.disk import FULL
 from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.flags import HeartbeatFile
@@ -107,7 +107,7 @@ def _take_lease(
     farm: FarmFolder, host: Host, settings: MasterSettings, term: int, unlock: Callable[[], None]
 ) -> MasterLease | None:
     try:
-        farm.upgrade_format()
+        format1.upgrade(farm)
         ledger = LedgerWriter(farm, term)
         heartbeat = HeartbeatFile(farm, masters.heartbeat_name(term))
         heartbeat.write(MasterBeat(0, host.process, settings.role, settings.lease_seconds))

@@ -13,7 +13,7 @@ from fsdispatch.core.scheduler import ReadySlave
 from fsdispatch.core.slaves import Slave
 from fsdispatch.core.tickets import ticket_for
 from fsdispatch.master.shared import MasterContext
-from fsdispatch.share import slaves
+from fsdispatch.share import format1, slaves
 from fsdispatch.share.append_file import Entry
 from fsdispatch.share.flags import QUIT, READY, Flag, FlagFile
 from fsdispatch.share.polling import poll_interval
@@ -40,7 +40,7 @@ class SlaveLink:
         self.is_busy = False
         self.is_over = False  # There is nothing more to hear from it or tell it.
         self.superseded = False
-        self._dismissed = False
+        self._dismissed = self._has_warned_of_age = False
         self._context = context
         self._alive = is_new  # Its files may be those of a slave that died long ago.
         self._flag: FlagFile | None = None
@@ -71,7 +71,7 @@ class SlaveLink:
 
     @property
     def dismissing(self) -> bool:
-        return self._dismissed and self.serves_everyone
+        return self._is_outdated or (self._dismissed and self.serves_everyone)
 
     @property
     def has_unclaimed_offer(self) -> bool:
@@ -122,6 +122,11 @@ class SlaveLink:
         self.is_over = True
         if (flag := self._flag) and not self._flag_is_in_use:
             self._context.io_pool.run(flag.close, lambda _: None, inline=self._cannot_block)
+
+    @property
+    def _is_outdated(self) -> bool:
+        known = self._beat or self.slave
+        return known is not None and format1.is_old_slave(known.profile)
 
     @property
     def _is_local(self) -> bool:
@@ -228,6 +233,10 @@ class SlaveLink:
             self._note_flag(look.flag)
         gone = look.dead or superseded or (look.beat is not None and look.beat.gone)
         if self.slave:
+            if self._is_outdated and self._alive and not (gone or self._has_warned_of_age):
+                self._has_warned_of_age = True
+                warning = format1.old_slave_warning(self.who.id, self.slave.profile)
+                self._context.state_writer.warn(warning)
             if why := self._why_lost(self.slave, look, superseded):
                 record = SlaveGone(slave=self.who.key, lost=why, claimed=self._claimed or 0)
                 if beat := self._beat:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from fsdispatch.core.spec import PortablePath
 from fsdispatch.errors import FarmError
@@ -76,15 +76,6 @@ class FarmFolder:
         with suppress(FileExistsError):
             self.disk.make_folder(self.path(name), self.folder_mode)
             self.disk.sync_folder(os.path.dirname(self.path(name)))
-
-    def upgrade_format(self) -> None:
-        """Before a master writes records, so that older versions refuse the farm from then on."""
-        if self.manifest.format < FORMAT:
-            upgraded, path = structs.replace(self.manifest, format=FORMAT), self.path(MANIFEST)
-            # It is rewritten in place, because SMB serves a replaced file stale.
-            content = codec.encode_text(upgraded).ljust(self.disk.size(path) - 1) + b"\n"
-            self.disk.put(path, content, "keep", self.file_mode, sync=True)
-            self.manifest = upgraded
 
     def is_mounted(self) -> bool:
         try:

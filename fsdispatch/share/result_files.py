@@ -20,6 +20,7 @@ from zlib import crc32
 import msgspec
 
 from fsdispatch.core.records import Completed
+from fsdispatch.share import format1
 from fsdispatch.share.append_file import read_pieces
 from fsdispatch.share.disk import Writer
 from fsdispatch.share.farm import FORMAT, TOKEN, FarmFolder
@@ -120,7 +121,7 @@ def parse_summary(content: bytes) -> Summary | None:
         summary = msgspec.convert(fields, Summary)
     except (ValueError, msgspec.DecodeError, AttributeError, TypeError, RecursionError):
         return None
-    is_sound = check == _summary_check(fields) or fields.get("format") == 1
+    is_sound = check == _summary_check(fields) or format1.is_unchecked_summary(fields)
     return summary if is_sound and TOKEN.fullmatch(summary.token) else None
 
 

@@ -14,7 +14,7 @@ from fsdispatch.core.messages import Presence, Profile, Report, Returned, SlaveB
 from fsdispatch.core.spec import Resources
 from fsdispatch.errors import FarmError
 from fsdispatch.share import slaves
-from fsdispatch.share.farm import OWN_MASTER, FarmFolder
+from fsdispatch.share.farm import FORMAT, OWN_MASTER, FarmFolder
 from fsdispatch.share.flags import QUIT, READY, Flag, flag_name
 from fsdispatch.share.packs import Store
 from fsdispatch.share.polling import poll_interval
@@ -74,6 +74,7 @@ class SlaveLoop:
             tags=settings.tags,
             origin=settings.origin,
             only_for=settings.only_for,
+            format=FORMAT,
         )
         self._task_queue = TaskQueue(slot_pool, settings.capacity, settings.gpus)
         self._result_writer = ResultWriter(farm, self.who.key)
