@@ -90,7 +90,7 @@ def _carry(history: list[Record], state: State, wanted: _Wanted) -> Iterator[Rec
             case records.Allocated() if not is_needed:
                 slave = state.live.get(record.slave)
                 if record.stop or record.recall or (slave and slave.last_offer is record):
-                    yield structs.replace(record, job=0, tasks=[], lanes=0, refill_at=0)
+                    yield structs.replace(record, job=0, tasks=[], at_once=0, refill_at=0)
             case _ if is_needed:
                 yield record
 
@@ -104,7 +104,7 @@ def _without_puts(record: Record) -> Record:
 
 
 def _present_tuples(state: State, history: list[Record]) -> Iterator[Record]:
-    """They are written as the requests of a feed that has no name and no file."""
+    """The tuples that are there now, as the requests of a feed that has no name and no file."""
     spaces = state.spaces.named.items()
     puts = [Put(name, [fields]) for name, space in spaces for fields in space.tuples.values()]
     for serial, put in enumerate(puts, 1):
@@ -114,7 +114,7 @@ def _present_tuples(state: State, history: list[Record]) -> Iterator[Record]:
 
 
 def _first_term_of_interest(history: list[Record], wanted: _Wanted) -> int:
-    """The position of the record that began it."""
+    """The position at which the first term with a record of a wanted job began."""
     began = 0
     for position, record in enumerate(history):
         if isinstance(record, records.TermBegan):
@@ -131,7 +131,7 @@ def _space_contents(state: State) -> dict[str, object]:
 
 def _essence(state: State, wanted: _Wanted) -> object:
     jobs = {
-        number: (job.tasks.counts, job.batches, job.unpublished, job.paused, job.lanes)
+        number: (job.tasks.counts, job.batches, job.unpublished, job.paused, job.running)
         for number, job in state.jobs.items()
     }
     feeds = {

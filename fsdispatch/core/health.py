@@ -1,39 +1,43 @@
 """Telling a sick slave from a bad job, and saying why a task waits."""
 
+from collections.abc import Iterator
+from itertools import chain
+
+from fsdispatch.core.groups import Group
 from fsdispatch.core.job import JobState
 from fsdispatch.core.slaves import Slave
 from fsdispatch.core.state import State
-from fsdispatch.core.tasks import BLOCKED, PARKED, WAITING
+from fsdispatch.core.tasks import BLOCKED, REFUSED, WAITING
 
 SICK_STREAK = 5
 NO_MASTER = "no master is running; start one with `fsdispatch master`"
 
 
 def looks_sick(job: JobState, slave: Slave) -> bool:
-    stint = job.stints.get(slave.key)
-    return stint is not None and (
-        stint.refusals_in_a_row >= SICK_STREAK
-        or (not stint.done and stint.quick_failures >= SICK_STREAK)
+    score = job.scores.get(slave.key)
+    return score is not None and (
+        score.refusals_in_a_row >= SICK_STREAK
+        or (not score.done and score.quick_failures >= SICK_STREAK)
     )
 
 
-def takers(state: State, job: JobState) -> list[Slave]:
-    return [slave for slave in state.live.values() if slave.could_run(job)]
+def able_slaves(state: State, job: JobState, group: Group) -> Iterator[Slave]:
+    return (slave for slave in state.live.values() if slave.could_run(job, group))
 
 
-def set_aside(state: State, job: JobState, slave: Slave) -> str:
-    """Why the slave gets only a rare trial task of this job, if that is so.
+def set_aside(state: State, job: JobState, slave: Slave, group: Group | None = None) -> str:
+    """Why the slave gets only a rare trial task of a group, by default the plain one, if so.
 
     When every slave fails, the job is at fault and runs on. When no slave can even start it,
     nothing is gained by failing it, unless its submitter is waiting on this very machine.
     """
     if not looks_sick(job, slave):
         return ""
-    stint = job.stints[slave.key]
-    if (stint.refusals_in_a_row >= SICK_STREAK and job.spec.waits_for_slaves) or not all(
-        looks_sick(job, other) for other in takers(state, job)
+    score = job.scores[slave.key]
+    if (score.refusals_in_a_row >= SICK_STREAK and job.spec.waits_for_slaves) or not all(
+        looks_sick(job, other) for other in able_slaves(state, job, group or job.groups.plain)
     ):
-        return stint.last_reason
+        return score.last_reason
     return ""
 
 
@@ -42,11 +46,11 @@ def jobs_ahead(state: State, job: JobState) -> list[JobState]:
 
     def goes_on(other: JobState) -> bool:
         is_stuck = state.obstacle(other) or state.prerequisites(other)
-        return bool(other.tasks.counts[WAITING]) and not (is_stuck or lack_of_slaves(state, other))
+        return bool(other.tasks.count(WAITING)) and not (is_stuck or lack_of_slaves(state, other))
 
     behind = state.submissions[job.token].behind
     others = state.earlier_jobs_beside_files(job) if behind else []
-    return [o for o in others if o.number in behind and (o.lanes or o.unpublished or goes_on(o))]
+    return [o for o in others if o.number in behind and (o.running or o.unpublished or goes_on(o))]
 
 
 def why_waiting(
@@ -68,7 +72,7 @@ def why_waiting(
         pending = [root for root in roots if job.promises.outcome(root) is None]
         names = [f"task {job.label(n)}" if isinstance(n, int) else "a promise" for n in pending]
         return f"it needs the result of {', '.join(names[:5])}"
-    if task is not None and job.tasks[task] == PARKED:
+    if task is not None and job.tasks[task] == REFUSED:
         slave, reason = next(reversed(job.refusals[task].items()))
         return f"slave {state.slaves[slave].id} cannot start it: {reason}"
     if task in job.suspects:
@@ -79,6 +83,8 @@ def why_waiting(
     if task in job.outlasted:
         return _outlasted(job, task)
     busy = "every slave that could take it is busy, resting or short of wall time"
+    if task is not None and job.promises:
+        return _lack_for_group(state, job, job.groups.of(task)) or busy
     return lack_of_slaves(state, job) or busy
 
 
@@ -91,19 +97,25 @@ def _outlasted(job: JobState, task: int) -> str:
 
 
 def lack_of_slaves(state: State, job: JobState) -> str:
-    """Why no slave that is here now will ever take the job's tasks, if that is so."""
+    """Why no slave that is here now will ever take any of the job's due tasks, if that is so."""
     too_long = job.waiting_among(job.outlasted)
-    if too_long and not job.lanes and len(too_long) == job.tasks.counts[WAITING]:
+    if too_long and not job.running and len(too_long) == job.tasks.count(WAITING):
         return _outlasted(job, too_long[0])
-    able = takers(state, job)
-    if able:
-        reasons = [set_aside(state, job, slave) for slave in able]
+    for slave in state.live.values():
+        if any(not set_aside(state, job, slave, group) for group in slave.due_groups(job)):
+            return ""
+    held = (booking.group for booking in job.bookings.values())
+    return _lack_for_group(state, job, next(chain(job.groups.due(), held), job.groups.plain))
+
+
+def _lack_for_group(state: State, job: JobState, group: Group) -> str:
+    if reasons := [set_aside(state, job, each, group) for each in able_slaves(state, job, group)]:
         return f"every slave is set aside: {reasons[0]}" if all(reasons) else ""
     if not any(slave.serves(job) for slave in state.live.values()):
         return "no slave is running; start one with `fsdispatch slave`"
-    demand = job.spec.options.demand
+    demand = group.options.demand
     wants = [f"{demand.cpus} cpus"] if demand.cpus > 1 else []
     wants += [f"{demand.memory_mb} MB of memory"] if demand.memory_mb else []
     wants += [f"{demand.gpus} GPU{'s' * (demand.gpus > 1)}"] if demand.gpus else []
-    wants += [f"the tag {tag}" for tag in job.spec.options.needs]
+    wants += [f"the tag {tag}" for tag in group.options.needs]
     return f"no slave has {' and '.join(wants)}; start one that does, or ask for less"

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from fsdispatch.core import ranges
+from fsdispatch.core.groups import Group, Groups
 from fsdispatch.core.messages import Failure, Inputs
 from fsdispatch.core.promises import Promises
 from fsdispatch.core.ranges import Ranges
@@ -15,29 +16,25 @@ from fsdispatch.core.tasks import CANCELLED, DONE, FAILED, HELD, WAITING, TaskTa
 _ONE_MORE = bytes(min(count + 1, 255) for count in range(256))
 _MAX_PARDONED_ATTEMPTS = 10
 _OUTLASTED_FACTOR, _OUTLASTED_MARGIN_SECONDS = 1.1, 2.0  # So that an equal wall time is no match.
-_MEAN_WEIGHT = 20  # Recent tasks outweigh all older ones once there are this many.
 
 
-class Stint:
-    """One slave's work on one job."""
+class Booking:
+    """The tasks of one group that one slave holds, and the resources that they take there."""
 
-    def __init__(self, job: "JobState", slave: str) -> None:
+    def __init__(self, job: "JobState", group: Group, slave: str) -> None:
         self.job = job
+        self.group = group
         self.slave = slave
         self.tickets: dict[int, OpenTicket] = {}
         self.open = 0  # Tasks allocated and not yet reported.
-        self.granted = 0  # How many of them may run at once.
-        self.lanes = 0  # How many of them do.
-        self.since = 0.0  # The last allocation.
-        self.recalled = False  # Its backlog was called back, and it has finished nothing since.
-        self.done = 0
-        self.quick_failures = 0
-        self.refusals_in_a_row = 0
-        self.last_reason = ""
+        self.at_once = 0  # How many of them may run at once.
+        self.running = 0  # How many of them do. The others queue on the slave.
+        self.since = 0.0  # When the last ticket was allocated.
+        self.recalled = False  # Its queue was called back, and it has finished nothing since.
 
-    def running(self) -> Iterator[tuple["OpenTicket", list[int]]]:
-        """A slave starts a job's tasks in order, so those that run are the first that it holds."""
-        room = self.lanes
+    def running_tasks(self) -> Iterator[tuple["OpenTicket", list[int]]]:
+        """A slave starts a group's tasks in order, so those that run are the first it holds."""
+        room = self.running
         for ticket in self.tickets.values():
             if tasks := first_of(ticket.open, room):
                 yield ticket, tasks
@@ -45,20 +42,33 @@ class Stint:
 
     def add_open(self, change: int) -> None:
         self.open += change
-        lanes = min(self.open, self.granted)
-        self.job.lanes += lanes - self.lanes
-        self.lanes = lanes
+        started = min(self.open, self.at_once) - self.running
+        self.running += started
+        self.group.running += started
+        self.job.running += started
+        self.job.cores += started * self.group.options.demand.cpus
 
 
 class OpenTicket:
-    def __init__(self, record: Allocated, stint: Stint, now: float) -> None:
+    def __init__(self, record: Allocated, booking: Booking, now: float) -> None:
         self.record = record
-        self.stint = stint
+        self.booking = booking
         self.open = record.tasks
         self.since = now
-        losses = stint.job.losses
+        losses = booking.job.losses
         tasks = ranges.each(record.tasks) if losses else ()
         self.most_losses = max((losses.get(task, 0) for task in tasks), default=0)
+
+
+class SlaveScore:
+    """How well one slave has done with one job's tasks."""
+
+    def __init__(self) -> None:
+        self.allocated_at = 0.0
+        self.done = 0
+        self.quick_failures = 0
+        self.refusals_in_a_row = 0
+        self.last_reason = ""
 
 
 class JobState:
@@ -74,7 +84,8 @@ class JobState:
         self.complete = False  # Every input is listed.
         self.paused = ""  # "paused" or "interrupted".
         self.cancelled = False  # Inputs that still arrive are cancelled too.
-        self.tasks = TaskTable()
+        self.groups = Groups(opened.spec.options)
+        self.tasks = TaskTable(self.groups)
         self.batches: list[Inputs] = []
         self.listing_start = 0  # Batches before this one are of earlier submissions.
         self.kept = self.adopted = 0  # What the latest submission found done and running.
@@ -91,19 +102,22 @@ class JobState:
         self.superseded: dict[int, list[Completed | None]] = {}
         self.emitted: list[Emitted] = []
         self.emitted_counts: dict[int, int] = {}
-        self.stints: dict[str, Stint] = {}
-        self.lanes = 0
-        self.mean_seconds: float | None = None
-        self.promises = Promises(self) if opened.spec.action in ("call", "graph") else None
-        self.news: Ranges | None = None  # If a list, tasks are added to it as they end.
-        self._timed = 0
+        self.bookings: dict[tuple[str, Group], Booking] = {}  # By slave and group, while not empty.
+        self.scores: dict[str, SlaveScore] = {}  # By slave.
+        self.running = 0  # How many tasks have a slot.
+        self.cores = 0  # How many cores they take.
+        self.promises = Promises(self) if opened.spec.has_promises else None
+        self.just_ended: Ranges = []  # `State.apply` takes them away after each record.
         self._batch_of = array("i")
         self._completions: list[Completed] = []
         self._completion_of = array("i")
 
     @property
     def succeeded(self) -> bool:
-        return self.complete and self.tasks.counts[DONE] == self.tasks.total
+        tasks = self.tasks
+        return self.complete and not (
+            tasks.unfinished or tasks.count(FAILED) or tasks.count(CANCELLED)
+        )
 
     @property
     def too_many_failures(self) -> bool:
@@ -111,12 +125,12 @@ class JobState:
 
     @property
     def retriable_states(self) -> tuple[int, ...]:
-        """A promise keeps its value: other calls may be on their way to a slave with it."""
+        """A promise keeps its value, because other tasks may be on their way to a slave with it."""
         return (FAILED, CANCELLED) if self.promises else (FAILED, CANCELLED, DONE)
 
     @property
     def tickets(self) -> list[OpenTicket]:
-        return [ticket for stint in self.stints.values() for ticket in stint.tickets.values()]
+        return [ticket for booking in self.bookings.values() for ticket in booking.tickets.values()]
 
     @property
     def listing(self) -> list[Inputs]:
@@ -126,26 +140,20 @@ class JobState:
         """What users call the task."""
         return f"{self.number}.{task + 1}"
 
-    def suits_wall_time(self, seconds_left: float | None, *, is_new_slave: bool) -> bool:
-        """A new slave gets no margin, because no slave with more time may ever come."""
-        needed = (self.mean_seconds or 0) * (1 if is_new_slave else 1.5)
-        return seconds_left is None or needed <= seconds_left
-
     def wall_time_needed(self, task: int) -> float:
-        """For a task that has outlasted a slave's wall time."""
+        """The wall time that a slave must have left for a task that outlasted another's."""
         return self.outlasted[task] * _OUTLASTED_FACTOR + _OUTLASTED_MARGIN_SECONDS
 
-    def too_long_for(self, seconds_left: float | None) -> set[int]:
-        """The waiting tasks that are known to need more wall time than this."""
+    def too_long_for(self, group: Group, seconds_left: float | None) -> set[int]:
+        """The group's waiting tasks that are known to need more wall time than this."""
         if seconds_left is None:
             return set()
-        waiting = self.waiting_among(self.outlasted)
+        waiting = self.waiting_among(self.outlasted, group)
         return {task for task in waiting if self.wall_time_needed(task) > seconds_left}
 
-    def waiting_among(self, tasks: Iterable[int]) -> list[int]:
-        return [
-            task for task in tasks if self.tasks.is_listed(task) and self.tasks[task] == WAITING
-        ]
+    def waiting_among(self, tasks: Iterable[int], group: Group | None = None) -> list[int]:
+        waiting = (task for task in tasks if self.tasks.is_in(task, WAITING))
+        return [task for task in waiting if group in (None, self.groups.of(task))]
 
     def reopen(self, opened: JobOpened) -> None:
         """The same command was typed again: no task counts until it is listed anew."""
@@ -156,8 +164,10 @@ class JobState:
         self.kept = self.adopted = 0
         self.listing_start = len(self.batches)
         self.tasks.unlist_all()
-        for stint in self.stints.values():
-            stint.quick_failures = stint.refusals_in_a_row = 0
+        self.groups.plain.options = opened.spec.options  # A job that resumes has no other group.
+        self.cores = self.running * opened.spec.options.demand.cpus
+        for score in self.scores.values():
+            score.quick_failures = score.refusals_in_a_row = 0
 
     def follows_on(self, record: TasksListed) -> bool:
         """False if the record numbers its new tasks past some that were lost to damage."""
@@ -211,11 +221,6 @@ class JobState:
         for start, stop in tasks:
             self._completion_of[start:stop] = index * (stop - start)
 
-    def note_duration(self, seconds: float, count: int) -> None:
-        weight = min(self._timed, _MEAN_WEIGHT)
-        self.mean_seconds = ((self.mean_seconds or 0.0) * weight + seconds) / (weight + count)
-        self._timed += count
-
     def count_attempt(self, tasks: Ranges) -> None:
         for start, stop in tasks:
             self.earlier[start:stop] = self.earlier[start:stop].translate(_ONE_MORE)
@@ -227,7 +232,7 @@ class JobState:
             self.losses[task] = self.losses.get(task, 0) + 1
 
     def pardon(self, tasks: Ranges) -> None:
-        """Take back a loss. Not for ever: a task can also freeze each machine that runs it."""
+        """Take back a loss, but only so often, since a task may freeze each machine it runs on."""
         for task in ranges.each(tasks):
             if task in self.losses and self.earlier[task] < _MAX_PARDONED_ATTEMPTS:
                 self.losses[task] -= 1
@@ -241,13 +246,11 @@ class JobState:
         self._forget_setbacks(tasks)
         if self.spec.results == "beside" and state != CANCELLED:
             self.unpublished.update(ranges.each(tasks))
-        if self.news is not None:
-            self.news += tasks
-        if self.promises:
-            self.promises.ended += tasks
+        self.just_ended += tasks
 
     def fail(self, failure: Failure) -> None:
         self.failures[failure.task] = failure
+        self.tasks.set_hidden(failure.task, hidden=False)
         self.end([(failure.task, failure.task + 1)], FAILED)
 
     def reset(self, tasks: Ranges) -> None:

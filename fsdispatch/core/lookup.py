@@ -19,13 +19,14 @@ def job_to_resume(state: State, spec: JobSpec, present: set[str]) -> JobState | 
     The very same command adopts its job. A similar one, with other inputs or another name,
     takes over only a job that has stopped: it must not drop tasks that someone still awaits.
     """
-    if spec.action == "call":
+    if spec.has_promises:
         return None
     identity = spec.identity
-    kin = [job for job in reversed(state.jobs.values()) if job.spec.identity == identity]
-    for job in sorted(kin, key=lambda job: job.spec.signature != spec.signature):
+    similar = [job for job in reversed(state.jobs.values()) if job.spec.identity == identity]
+    for job in sorted(similar, key=lambda job: job.spec.signature != spec.signature):
         stopped = state.has_ended(job) or (job.spec.attached and present.isdisjoint(job.feeds))
-        # A pipe's start says nothing of its end, and a `run` prints the very list that it read.
+        # An equal command may still have other inputs. A pipe may go on differently after its
+        # first lines, and a `run` whose list has changed must print the results of the new list.
         unsure = spec.source == "stdin" or (
             not job.spec.waits_for_slaves and spec.sample != job.spec.sample
         )

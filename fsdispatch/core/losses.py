@@ -36,7 +36,7 @@ class Loss(NamedTuple):
     """One slave that was lost. If it held no task, it counts as one task that ran all its life."""
 
     tasks: list[tuple[JobState, Ranges]]
-    lanes: int  # How many of them were running.
+    running: int  # How many of them were running.
     seconds: float  # For how long, all together.
     heard_seconds: dict[tuple[int, int], float]  # How long each had run, by job and task.
     worked_seconds: float  # The farm's total at the time.
@@ -59,12 +59,12 @@ class Losses:
         self.worked_seconds = 0.0  # Of all the attempts that have given a result.
         self.latest: deque[Loss] = deque(maxlen=LOSSES_KEPT)
 
-    def add(self, record: SlaveGone, tasks: list[tuple[JobState, Ranges]], lanes: int) -> Loss:
+    def add(self, record: SlaveGone, tasks: list[tuple[JobState, Ranges]], running: int) -> Loss:
         heard = {(each.job, each.task): each.seconds for each in record.running}
         seconds = sum(heard.values()) if tasks else record.lived_seconds
-        lanes = lanes if tasks else 1
-        seconds += lanes * HALF_A_HEARTBEAT_SECONDS
-        self.latest.append(Loss(tasks, lanes, seconds, heard, self.worked_seconds))
+        running = running if tasks else 1
+        seconds += running * HALF_A_HEARTBEAT_SECONDS
+        self.latest.append(Loss(tasks, running, seconds, heard, self.worked_seconds))
         return self.latest[-1]
 
     def point_at(self, job: JobState, task: int) -> bool:
@@ -90,7 +90,7 @@ class Losses:
         if not chance:
             return 0.0
         seconds = self.worked_seconds - since + sum(loss.seconds for loss in chance)
-        return sum(loss.lanes for loss in chance) / seconds
+        return sum(loss.running for loss in chance) / seconds
 
 
 def _poisson_tail(count: int, expected: float) -> float:

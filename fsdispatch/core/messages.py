@@ -1,8 +1,8 @@
-"""What clients, slaves and the master write for each other, the ledger aside."""
+"""What clients, slaves and the master write for each other, apart from the ledger."""
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from fsdispatch.core.ranges import Ranges
 from fsdispatch.core.spec import Code, JobSpec, Location, Resources
@@ -46,21 +46,21 @@ class AttemptId(Struct, frozen=True, array_like=True):
 # ---- From a client, in its feed
 
 
-class Request(Message, tag_field="request", tag=str.lower):
-    pass
+class Request(Message, tag_field="request"):
+    """Each kind states the tag that it is stored under, so its class can be renamed freely."""
 
 
-class Alive(Request):
+class Alive(Request, tag="alive"):
     """A feed's first frame, and its heartbeat."""
 
     process: ProcessId | None = None
 
 
-class Submit(Request):
+class Submit(Request, tag="submit"):
     spec: JobSpec
 
 
-class Batch(Request):
+class Batch(Request, tag="batch"):
     """Inputs. The other lists are empty or have one entry per input."""
 
     inputs: list[bytes]
@@ -74,7 +74,7 @@ class Batch(Request):
         return self.version + (self.stamps[position] if self.stamps else "")
 
 
-class Listed(Request):
+class Listed(Request, tag="listed"):
     """Every input has been sent, so the tasks of earlier runs that were not are dropped."""
 
 
@@ -92,7 +92,7 @@ Verb = Literal[
 ]
 
 
-class Control(Request):
+class Control(Request, tag="control"):
     verb: Verb
     job: int | None = None  # None is the feed's own job.
     tasks: Ranges | None = None  # None is every task that the verb applies to.
@@ -100,24 +100,24 @@ class Control(Request):
     code: Code | None = None
 
 
-class Hold(Request):
+class Hold(Request, tag="hold"):
     """A client starts or stops keeping a promise open for more racers."""
 
     promise: str
     held: bool
 
 
-class StopMaster(Request):
+class StopMaster(Request, tag="stopmaster"):
     term: int
 
 
-class Put(Request):
+class Put(Request, tag="put"):
     space: str
     tuples: list[Fields]
     transaction: str | None = None
 
 
-class Seek(Request):
+class Seek(Request, tag="seek"):
     name: str
     space: str
     pattern: Pattern
@@ -125,16 +125,16 @@ class Seek(Request):
     owner: str | AttemptId | None = None  # Whose transaction the take belongs to.
 
 
-class Withdraw(Request):
+class Withdraw(Request, tag="withdraw"):
     name: str
 
 
-class Settle(Request):
+class Settle(Request, tag="settle"):
     transaction: str
     commit: bool
 
 
-class Goodbye(Request):
+class Goodbye(Request, tag="goodbye"):
     pass
 
 
@@ -177,10 +177,11 @@ class Work(Message, kw_only=True):
     job: int
     token: str
     edition: str  # The feed that last submitted the job.
-    spec: JobSpec
+    spec: JobSpec  # Its options are those of the tasks' group.
+    group: int = 0
     tasks: Ranges
     inputs: list[Inputs]
-    lanes: int  # How many of the job's tasks the slave may run at once.
+    at_once: int = field(name="lanes")  # How many of the group's tasks may run at once.
     refill_at: int  # The slave says `ready` when no more than this many are unfinished.
     earlier: dict[int, int] = {}  # Attempts before this one, where there were any.
     values: dict[int, dict[str, Value]] = {}  # Of the promises that each task needs.
@@ -249,7 +250,7 @@ class Failure(Message, gc=False):
 
 
 class Effect(Message, gc=False):
-    """What a Python call created. It counts only if that attempt is accepted."""
+    """What a Python call or a graph's task created. It counts only if that attempt is accepted."""
 
     task: int
     children: list[Link] = []
@@ -319,7 +320,7 @@ class Results(Message):
     tasks: list[int] = []
     seconds: list[float] = []
     stdout: list[bytes] = []
-    values: list[bytes] = []  # For Python calls: what each returned or raised.
+    values: list[bytes] = []  # What each task returned or raised, if its job has promises.
     details: dict[int, Detail] = {}
 
     def extend(self, more: "Results") -> None:

@@ -1,4 +1,4 @@
-"""Which Python calls of a job wait for which promises.
+"""Which tasks of a job wait for which promises.
 
 A promise is a node: the number of the task whose result it is, or the name of a free promise,
 which any task that holds its sender may deliver. A task that returns a promise forwards its own
@@ -6,16 +6,23 @@ node to that one. Nothing is cached about a task's node, so `retry` can undo a f
 """
 
 from bisect import bisect_right
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from fsdispatch.core import ranges
 from fsdispatch.core.messages import Effect, Failure, Link, Value
 from fsdispatch.core.ranges import Ranges
+from fsdispatch.core.records import Completed
 from fsdispatch.core.spec import Location
-from fsdispatch.core.tasks import BLOCKED, CANCELLED, DONE, FAILED, HELD, PARKED, WAITING
-
-if TYPE_CHECKING:
-    from fsdispatch.core.job import JobState
+from fsdispatch.core.tasks import (
+    BLOCKED,
+    CANCELLED,
+    DONE,
+    FAILED,
+    HELD,
+    REFUSED,
+    WAITING,
+    TaskTable,
+)
 
 Node = int | str
 UNDELIVERABLE = "it needs a promise that no task can deliver any more"
@@ -32,23 +39,35 @@ def call_name(feed: str, serial: int) -> str:
     return f"{feed}:{serial}"
 
 
+class JobTasks(Protocol):
+    """The part of a job that its promises read and change."""
+
+    tasks: TaskTable
+    failures: dict[int, Failure]
+
+    def label(self, task: int) -> str: ...
+    def completion_of(self, task: int) -> Completed | None: ...
+    def add_batch(self, at: Location, tasks: Ranges) -> None: ...
+    def end(self, tasks: Ranges, state: int) -> None: ...
+    def fail(self, failure: Failure) -> None: ...
+
+
 class Promises:
-    def __init__(self, job: "JobState") -> None:
+    def __init__(self, job: JobTasks) -> None:
         self._job = job
-        self.ended: Ranges = []  # Tasks whose dependants have not heard yet.
         self.losers: set[int] = set()  # Racers to cancel.
         self.links: dict[int, Link] = {}
         self.parents: dict[int, int] = {}
         self.forwards: dict[int, Node] = {}
         self.free: dict[str, Value | Broken | None] = {}
-        self.news: list[str] | None = None  # If a list, free promises are added as they settle.
+        self.just_settled: list[str] = []  # `State.apply` takes them away after each record.
         self.call_counts: dict[str, int] = {}
         # By feed, each batch's first serial and its tasks.
         self._calls: dict[str, tuple[list[int], Ranges]] = {}
         self._named: dict[str, int] = {}
         self._causes: dict[int, Node] = {}
         self._waiters: dict[Node, list[int]] = {}
-        self._missing: dict[int, int] = {}
+        self._missing: dict[int, set[Node]] = {}  # What each blocked task still waits for.
         self._holders: dict[str, set[Node]] = {}  # Tasks, and feeds by name.
 
     def span_of_call(self, feed: str, serial: int) -> tuple[int, int] | None:
@@ -111,7 +130,8 @@ class Promises:
         spans.append((first, first + count))
         self.call_counts[feed] = serial + count
         for link in links:
-            self.links[first + link.position] = link
+            self._link(first + link.position, link)
+        for link in links:
             self.admit(first + link.position)
 
     def add_effects(self, effects: list[Effect], at: Location, children: Location | None) -> None:
@@ -122,9 +142,11 @@ class Promises:
             numbers = [-1] * (born[-1][1].position + 1)
             for task, (parent, link) in enumerate(born, first):
                 numbers[link.position] = task
-                self.links[task], self.parents[task] = link, parent
+                self.parents[task] = parent
                 self._named[link.promise] = task
             job.add_batch(children, ranges.of(numbers))
+            for task, (_, link) in enumerate(born, first):
+                self._link(task, link)
         for effect in effects:
             for name in effect.promises:
                 self._open(name, effect.task)
@@ -161,6 +183,7 @@ class Promises:
         if link is None:
             return
         self._causes.pop(task, None)
+        self._job.tasks.set_hidden(task, hidden=link.is_internal)
         for name in link.senders:
             if name in self._holders:
                 self._holders[name].add(task)
@@ -176,33 +199,32 @@ class Promises:
             if outcome is None:
                 pending.append(root)
         if pending:
-            self._missing[task] = len(pending)
+            self._missing[task] = set(pending)
             self._job.tasks.move([(task, task + 1)], BLOCKED)
             for root in pending:
                 self._waiters.setdefault(root, []).append(task)
 
-    def propagate(self) -> None:
-        """Tell dependants and promises about the tasks that have ended."""
-        while self.ended:
-            ended, self.ended = self.ended, []
-            if not (self._waiters or self._holders):
-                break
-            for task in ranges.each(ended):
-                if link := self.links.get(task):
-                    for name in link.senders:
-                        self.let_go(name, task)
-                self._wake(task)
+    def propagate(self, ended: Ranges) -> None:
+        """Tell dependants and promises about tasks that have ended."""
+        for task in ranges.each(ended) if self._waiters or self._holders else ():
+            if link := self.links.get(task):
+                for name in link.senders:
+                    self.let_go(name, task)
+            self._wake(task)
 
     def break_deadlock(self) -> bool:
         """Break the promises held only by tasks that are blocked while nothing else can run."""
-        counts = self._job.tasks.counts
-        if not self._holders or counts[WAITING] or counts[HELD] or counts[PARKED]:
+        if not self._holders or any(map(self._job.tasks.count, (WAITING, HELD, REFUSED))):
             return False
         if any(isinstance(h, str) for holders in self._holders.values() for h in holders):
             return False
         for name in list(self._holders):
             self._settle(name, Broken(name))
         return True
+
+    def _link(self, task: int, link: Link) -> None:
+        self.links[task] = link
+        self._job.tasks.set_needs(task, link)
 
     def _open(self, name: str, holder: Node) -> None:
         self.free[name] = None
@@ -215,8 +237,7 @@ class Promises:
         self.free[name] = outcome
         if isinstance(outcome, Value):
             self.losers.update(holder for holder in holders if isinstance(holder, int))
-        if self.news is not None:
-            self.news.append(name)
+        self.just_settled.append(name)
         self._wake(name)
 
     def _wake(self, node: Node) -> None:
@@ -225,30 +246,30 @@ class Promises:
             return
         root = self.root(node)
         outcome = self.outcome(root)
-        if outcome is None:
-            self._waiters.setdefault(root, []).extend(waiters)
-            return
         tasks = self._job.tasks
         for task in waiters:
-            if tasks[task] != BLOCKED:
+            # A task is among the waiters twice if it was retried, or names one promise twice.
+            if tasks[task] != BLOCKED or node not in (missing := self._missing[task]):
                 continue
-            if isinstance(outcome, Broken):
+            missing.remove(node)
+            if outcome is None:  # The node has forwarded its promise.
+                missing.add(root)
+                self._waiters.setdefault(root, []).append(task)
+            elif isinstance(outcome, Broken):
                 self._inherit(task, outcome)
-                continue
-            self._missing[task] -= 1
-            if self._missing[task] <= 0:
-                # Counted down in haste, and checked in full: `retry` may register a task twice.
-                tasks.move([(task, task + 1)], WAITING)
+            elif not missing:
                 del self._missing[task]
-                self.admit(task)
+                tasks.move([(task, task + 1)], WAITING)
 
     def _inherit(self, task: int, broken: Broken) -> None:
         job, cause = self._job, broken.cause
         self._causes[task] = cause
+        self._missing.pop(task, None)
         if isinstance(cause, str):
             job.fail(Failure(task, None, UNDELIVERABLE))
         elif job.tasks[cause] == FAILED:
             why = job.failures[cause].reason
             job.fail(Failure(task, None, f"it needs task {job.label(cause)}, which failed: {why}"))
+            job.tasks.set_hidden(task, hidden=self.links[task].is_internal)
         else:
             job.end([(task, task + 1)], CANCELLED)

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from fsdispatch.core.messages import (
     Control,
@@ -19,17 +19,15 @@ from fsdispatch.core.ranges import Ranges
 from fsdispatch.core.spec import JobSpec, Location
 
 
-def _event_name(class_name: str) -> str:
-    return "".join(f"_{c.lower()}" if c.isupper() else c for c in class_name)[1:]
+class Record(Struct, kw_only=True, omit_defaults=True, tag_field="event"):
+    """Each kind states the tag that it is stored under, so its class can be renamed freely."""
 
-
-class Record(Struct, kw_only=True, omit_defaults=True, tag_field="event", tag=_event_name):
     seq: int = -1
     time: float = 0.0  # The master's wall clock. It is shown, never compared with another's.
     grouped: bool = False  # It is committed together with the record before it.
 
 
-class TermBegan(Record, kw_only=True):
+class TermBegan(Record, kw_only=True, tag="term_began"):
     term: int
     host: str
     role: Role
@@ -39,11 +37,11 @@ class TermBegan(Record, kw_only=True):
     format: int = 1  # Of the records in this term.
 
 
-class TermEnded(Record, kw_only=True):
+class TermEnded(Record, kw_only=True, tag="term_ended"):
     finished: bool  # Its work was done, so a standby has nothing to take over.
 
 
-class Noted(Record, kw_only=True):
+class Noted(Record, kw_only=True, tag="noted"):
     kind: Literal["warning", "damage", "low_space", "space_freed", "compacted"]
     text: str
 
@@ -56,14 +54,14 @@ class FromFeed(Record, kw_only=True):
     end: int = 0
 
 
-class JobOpened(FromFeed, kw_only=True):
+class JobOpened(FromFeed, kw_only=True, tag="job_opened"):
     job: int
     token: str  # Names the job's files. Unlike its number, it is never used twice.
     spec: JobSpec
     after: list[int] = []
 
 
-class TasksListed(FromFeed, kw_only=True):
+class TasksListed(FromFeed, kw_only=True, tag="tasks_listed"):
     job: int
     at: Location
     tasks: Ranges  # The task for each input, in input order. Unknown numbers are new tasks.
@@ -72,46 +70,46 @@ class TasksListed(FromFeed, kw_only=True):
     behind: list[int] = []  # Earlier jobs that are at work beside some of the same files.
 
 
-class ListingClosed(FromFeed, kw_only=True):
+class ListingClosed(FromFeed, kw_only=True, tag="listing_closed"):
     job: int
 
 
-class Controlled(FromFeed, kw_only=True):
+class Controlled(FromFeed, kw_only=True, tag="controlled"):
     job: int
     control: Control
 
 
-class PromiseHeld(FromFeed, kw_only=True):
+class PromiseHeld(FromFeed, kw_only=True, tag="promise_held"):
     job: int
     hold: Hold
 
 
-class SpaceUsed(FromFeed, kw_only=True):
+class SpaceUsed(FromFeed, kw_only=True, tag="space_used"):
     request: SpaceRequest
 
 
-class Answered(FromFeed, kw_only=True):
+class Answered(FromFeed, kw_only=True, tag="answered"):
     """A request that changed nothing."""
 
     refusal: str = ""
 
 
-class FeedClosed(Record, kw_only=True):
+class FeedClosed(Record, kw_only=True, tag="feed_closed"):
     feed: str
     serial: int  # Of its last request.
     abandoned: bool = False
 
 
-class SlaveJoined(Record, kw_only=True):
+class SlaveJoined(Record, kw_only=True, tag="slave_joined"):
     slave: str
     profile: Profile
 
 
-class SlaveLeaving(Record, kw_only=True):
+class SlaveLeaving(Record, kw_only=True, tag="slave_leaving"):
     slave: str
 
 
-class SlaveGone(Record, kw_only=True):
+class SlaveGone(Record, kw_only=True, tag="slave_gone"):
     slave: str
     lost: str = ""  # Why, if it did not say goodbye.
     claimed: int = 0  # Tasks of tickets up to this number may have taken it down.
@@ -119,12 +117,12 @@ class SlaveGone(Record, kw_only=True):
     lived_seconds: float = 0.0  # By the count of its heartbeats.
 
 
-class Allocated(Record, kw_only=True):
+class Allocated(Record, kw_only=True, tag="allocated"):
     slave: str
     ticket: int
     job: int = 0  # Zero if the ticket holds only orders.
     tasks: Ranges = []
-    lanes: int = 0
+    at_once: int = field(default=0, name="lanes")  # How many of the group's tasks may run at once.
     refill_at: int = 0
     stop: list[tuple[int, Ranges]] = []
     recall: list[int] = []
@@ -137,7 +135,7 @@ class FromReport(Record, kw_only=True):
     line: int  # Offset of the report's line, from which a new master reads on.
 
 
-class Completed(FromReport, kw_only=True):
+class Completed(FromReport, kw_only=True, tag="completed"):
     at: Location
     seconds: float
     done: Ranges = []
@@ -148,21 +146,21 @@ class Completed(FromReport, kw_only=True):
     first_child: int = 0
 
 
-class HandedBack(FromReport, kw_only=True):
+class HandedBack(FromReport, kw_only=True, tag="handed_back"):
     tasks: Ranges
     started: bool = False
     unable: str = ""
     outlasted_seconds: float = 0.0  # How long they had run when the slave's wall time ended.
 
 
-class Emitted(FromReport, kw_only=True):
+class Emitted(FromReport, kw_only=True, tag="emitted"):
     task: int
     at: Location
     skip: int  # An earlier attempt has already emitted this many of the frame's entries.
     count: int
 
 
-class GivenUp(Record, kw_only=True):
+class GivenUp(Record, kw_only=True, tag="given_up"):
     """These tasks fail, because no slave can start them or because they kill their slaves."""
 
     job: int
@@ -170,7 +168,7 @@ class GivenUp(Record, kw_only=True):
     kill_slaves: bool = False
 
 
-class Published(Record, kw_only=True):
+class Published(Record, kw_only=True, tag="published"):
     job: int
     tasks: Ranges
 

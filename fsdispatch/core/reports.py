@@ -41,7 +41,7 @@ def judge(slave: Slave, report: Report, line: int) -> Iterator[Record]:
 
 
 def _posted(ticket: OpenTicket, entry: Posted, line: int) -> Iterator[Record]:
-    job = ticket.stint.job
+    job = ticket.booking.job
     skip = job.emitted_counts.get(entry.task, 0) - entry.first
     if ranges.contains(ticket.open, entry.task) and 0 <= skip < entry.count:
         yield Emitted(
@@ -57,13 +57,13 @@ def _posted(ticket: OpenTicket, entry: Posted, line: int) -> Iterator[Record]:
 
 
 def _finished(ticket: OpenTicket, entry: Finished, line: int) -> Iterator[Record]:
-    job = ticket.stint.job
+    job = ticket.booking.job
     accepted, stale = ranges.split(entry.tasks, ticket.open)
     if not accepted:
         return
     failures = [each for each in entry.failures if not ranges.contains(stale, each.task)]
     effects = [each for each in entry.effects if not ranges.contains(stale, each.task)]
-    retries = job.spec.options.retries
+    retries = ticket.booking.group.options.retries
     spawned = any(effect.children for effect in effects)
     yield Completed(
         job=job.number,

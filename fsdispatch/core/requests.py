@@ -13,8 +13,9 @@ from fsdispatch.core.state import State
 def answer(
     state: State, feed: str, at: Location, request: AnyRequest, present: set[str]
 ) -> records.FromFeed | JobState:
-    """Or the job whose known tasks a batch must first be matched to, which takes reading them.
+    """The record that answers a request, or a job if the answer takes reading that job's inputs.
 
+    In that case the caller matches the batch to the job's known tasks.
     `present` holds the feeds whose clients are still there.
     """
     job = state.job_of(feed)

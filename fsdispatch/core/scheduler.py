@@ -1,26 +1,31 @@
 """Decides what goes on each ticket.
 
-A job holds lanes on a slave: each lane runs one task at a time and keeps that task's resources.
+A ticket holds tasks of one group, that is, of one job and with equal needs. It books resources on
+a slave for some of them to run at once. Short tasks queue behind those, about one horizon's worth,
+so that the next is at hand when one ends.
+
 Free resources go to the job with the highest priority, and among equals to the one that has
-fewest cores. Short tasks queue behind their lanes, about one horizon's worth, so that the next
-is at hand when one ends. When the job whose turn it is does not fit, the slave gets nothing that
-would stand in its way, so lanes run dry until it does.
+fewest cores. Within a job they go to the largest tasks that the slave could run. When the task
+whose turn it is does not fit yet, the slave makes room: it gets nothing that would stand in that
+task's way, and the tasks that it has run out. No more slaves make room than there are such tasks.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 from math import ceil
 from typing import NamedTuple
 
 from fsdispatch.core import health, ranges
-from fsdispatch.core.job import JobState, Stint
+from fsdispatch.core.groups import Group
+from fsdispatch.core.job import Booking, JobState
 from fsdispatch.core.losses import FAIL_AFTER, MAX_HOLD_SECONDS, most_company
 from fsdispatch.core.ranges import Ranges
 from fsdispatch.core.records import Allocated, GivenUp
 from fsdispatch.core.slaves import Slave
 from fsdispatch.core.spec import Resources
 from fsdispatch.core.state import State
-from fsdispatch.core.tasks import HELD, PARKED, WAITING, first_of
+from fsdispatch.core.tasks import HELD, REFUSED, WAITING, first_of
 
 MAX_TICKET_TASKS = 50_000
 LOST_TICKET_TASKS = 64  # Tasks that were lost once go in small tickets, to narrow down the cause.
@@ -31,6 +36,7 @@ RECALL_AFTER_SECONDS = 0.1
 STRAGGLER_SECONDS = 1.0
 SHUN_SECONDS = 60.0
 SHUFFLE_RUNS = 16
+MAX_GROUPS_PASSED = 8  # A slave passes over no more groups that other slaves make room for.
 
 
 class ReadySlave(NamedTuple):
@@ -41,11 +47,17 @@ class ReadySlave(NamedTuple):
     seconds_left: float | None = None
     hungry: Collection[int] = ()  # Jobs whose filters have answered all their lines, unproven.
 
+    def has_time_for(self, group: Group) -> bool:
+        return group.suits_wall_time(self.seconds_left, is_new_slave=not self.slave.done)
+
+    def due_groups(self, job: JobState, room: Resources | None = None) -> Iterator[Group]:
+        return filter(self.has_time_for, self.slave.due_groups(job, room))
+
 
 class _Grant(NamedTuple):
     job: JobState
     tasks: Ranges
-    lanes: int
+    at_once: int
     refill_at: int = 0
 
 
@@ -56,11 +68,13 @@ class Scheduler:
         self._state = state
         self._horizon = horizon_seconds
         self._serves = serves
-        self._turn = 0
-        self._last_turn: dict[int, int] = {}
-        self._held_until: dict[
-            JobState, dict[int, float]
-        ] = {}  # Tasks that seem to kill their slaves.
+        self._grants = 0
+        self._last_grant: dict[int, int] = {}  # By job.
+        # When each task that seems to kill its slaves will fail.
+        self._held_until: dict[JobState, dict[int, float]] = {}
+        # These two last for one plan.
+        self._slots = 0
+        self._making_room: Counter[Group] = Counter()  # How many slaves do so for each group.
 
     def plan(self, ready_slaves: list[ReadySlave]) -> Iterator[Allocated | GivenUp]:
         """The records to add. Each must be applied to the state before the next is drawn."""
@@ -68,32 +82,29 @@ class Scheduler:
         jobs = [job for job in state.active.values() if self._may_start(job)]
         yield from filter(None, map(self._give_up, jobs))
         yield from filter(None, map(self._fail_slave_killers, jobs))
-        slots = state.slots
-        draining: dict[int, int] = {}  # How many slaves make room for each job.
-        # Slaves with free lanes choose first, so that no task queues while a slot is idle.
+        self._slots = state.slots
+        self._making_room.clear()
+        # Slaves with free cores choose first, so that no task queues while a slot is idle.
         ready_slaves = sorted(ready_slaves, key=lambda each: -each.slave.free.cpus)
         idle = [each.slave for each in ready_slaves if each.ready and each.slave.free.cpus > 0]
-        for ready_slave in ready_slaves:
-            slave = ready_slave.slave
-            grant = None
-            if ready_slave.ready and not slave.leaving and jobs:
-                grant = self._grant(ready_slave, jobs, slots, draining) or self._speculate(
-                    ready_slave, jobs
-                )
-            recall = [
-                stint.job.number
-                for stint in slave.stints
-                if self._wants_back(stint, jobs, idle) and not (grant and grant.job is stint.job)
-            ]
+        for ready in ready_slaves:
+            slave, grant = ready.slave, None
+            if ready.ready and not slave.leaving and jobs and self._spare_company(slave) > 0:
+                grant = self._grant(ready, jobs) or self._speculate(ready, jobs)
+            recall = {
+                booking.job.number
+                for booking in slave.bookings
+                if self._wants_back(booking, jobs, idle)
+                and not (grant and grant.job is booking.job)
+            }
             if grant or recall or slave.to_stop:
-                record = Allocated(
-                    slave=slave.key, ticket=slave.last_ticket + 1, stop=slave.to_stop, recall=recall
-                )
+                record = Allocated(slave=slave.key, ticket=slave.last_ticket + 1)
+                record.stop, record.recall = slave.to_stop, sorted(recall)
                 if grant:
                     record.job, record.tasks = grant.job.number, grant.tasks
-                    record.lanes, record.refill_at = grant.lanes, grant.refill_at
-                    self._turn += 1
-                    self._last_turn[grant.job.number] = self._turn
+                    record.at_once, record.refill_at = grant.at_once, grant.refill_at
+                    self._grants += 1
+                    self._last_grant[grant.job.number] = self._grants
                 yield record
 
     def _may_start(self, job: JobState) -> bool:
@@ -102,148 +113,197 @@ class Scheduler:
             state.low_space or state.obstacle(job) or state.prerequisites(job)
         ) and self._serves(job)
 
-    def _rank(self, job: JobState) -> tuple[int, int, int]:
-        options = job.spec.options
-        return (
-            -options.priority,
-            job.lanes * options.demand.cpus,
-            self._last_turn.get(job.number, 0),
-        )
+    # ---- Whose turn it is
 
-    def _grant(
-        self, ready_slave: ReadySlave, jobs: list[JobState], slots: int, draining: dict[int, int]
-    ) -> _Grant | None:
-        slave = ready_slave.slave
-        due = [job for job in jobs if job.tasks.counts[WAITING] or job.tasks.counts[PARKED]]
-        due = sorted((job for job in due if self._suits(job, ready_slave)), key=self._rank)
-        free = slave.free
-        if self._spare_company(slave) <= 0:
-            return None
+    def _rank(self, job: JobState) -> tuple[int, int, int]:
+        return -job.spec.options.priority, job.cores, self._last_grant.get(job.number, 0)
+
+    def _grant(self, ready: ReadySlave, jobs: list[JobState]) -> _Grant | None:
+        due = sorted((job for job in jobs if any(ready.due_groups(job))), key=self._rank)
+        free, allowed = ready.slave.free, ready.slave.profile.capacity
         for index, job in enumerate(due):
-            demand = job.spec.options.demand
-            stint = job.stints.get(slave.key)
-            room = free.fits(demand)
-            if health.set_aside(self._state, job, slave):
-                if room and stint and (trial := self._trial(stint)):
-                    return _Grant(job, trial, 1)
+            priority = job.spec.options.priority
+            rivals = [each for each in due[index + 1 :] if each.spec.options.priority == priority]
+            choice = self._choose_group(job, ready, free, allowed, rivals)
+            if isinstance(choice, _Grant):
+                return choice
+            if choice is None:
                 continue
-            if room > 1 and (rivals := self._rivals(job, due[index + 1 :])):
-                behind = (self._rank(rivals[0])[1] - self._rank(job)[1]) // demand.cpus
-                room = min(room, max(ceil(room / (len(rivals) + 1)), behind))
-            if grant := self._fill(job, ready_slave, room, slots):
+            demand = choice.options.demand
+            if free.fits(demand):
+                return None  # Its task has been lost with other slaves, and must have less company.
+            if grant := self._fill_gap(job, choice, ready, free.at_most(allowed), rivals):
                 return grant
-            waiting = job.tasks.counts[WAITING] - len(job.too_long_for(ready_slave.seconds_left))
-            is_too_full = bool(room and self._suspects_for(job, ready_slave))
-            if (is_too_full or not room) and draining.get(job.number, 0) < waiting:
-                draining[job.number] = draining.get(job.number, 0) + 1
-                if is_too_full or free.cpus < demand.cpus:
-                    return None
-                # Others may have the cores, but not what this job is short of.
-                free = Resources(
-                    free.cpus,
-                    0 if demand.memory_mb else free.memory_mb,
-                    0 if demand.gpus else free.gpus,
-                )
+            if free.cpus < demand.cpus:
+                return None
+            # Other jobs may have the cores, but not what this one is short of.
+            allowed = Resources(
+                allowed.cpus,
+                0 if free.memory_mb < demand.memory_mb else allowed.memory_mb,
+                0 if free.gpus < demand.gpus else allowed.gpus,
+            )
         return None
 
-    @staticmethod
-    def _suits(job: JobState, ready_slave: ReadySlave) -> bool:
-        slave = ready_slave.slave
-        in_time = job.suits_wall_time(ready_slave.seconds_left, is_new_slave=not slave.done)
-        return in_time and slave.could_run(job)
+    def _choose_group(
+        self,
+        job: JobState,
+        ready: ReadySlave,
+        free: Resources,
+        allowed: Resources,
+        rivals: list[JobState],
+    ) -> _Grant | Group | None:
+        """A ticket of the job, or else the group that the slave must make room for, if any."""
+        for_trial, passed = [], 0
+        for group in ready.due_groups(job, allowed):
+            room = free.fits(group.options.demand)
+            if health.set_aside(self._state, job, ready.slave, group):
+                for_trial += [group] if room else []
+                continue
+            if grant := self._fill(job, group, ready, _fair_room(job, group, room, rivals)):
+                return grant
+            waiting = group.waiting - len(job.too_long_for(group, ready.seconds_left))
+            if waiting and (not room or self._suspects_for(job, group, ready)):
+                if self._making_room[group] < waiting or passed == MAX_GROUPS_PASSED:
+                    self._making_room[group] += 1
+                    return group
+                passed += 1
+        return self._trial(job, for_trial, ready.slave) if for_trial else None
 
-    @staticmethod
-    def _rivals(job: JobState, behind: list[JobState]) -> list[JobState]:
-        return [
-            other for other in behind if other.spec.options.priority == job.spec.options.priority
-        ]
+    def _fill_gap(
+        self,
+        job: JobState,
+        large: Group,
+        ready: ReadySlave,
+        free: Resources,
+        rivals: list[JobState],
+    ) -> _Grant | None:
+        """Smaller tasks of the job, as far as they would fit beside one task of `large`."""
+        if len(job.groups.all) == 1:
+            return None
+        slave, capacity = ready.slave, ready.slave.profile.capacity
+        gap, rank = capacity.less(large.options.demand, 1), large.rank(capacity)
+        for booking in slave.bookings:
+            if booking.job is not job or booking.group.rank(capacity) > rank:
+                gap = gap.less(booking.group.options.demand, booking.running)
+        gap = gap.at_most(free)
+        for group in ready.due_groups(job, gap):
+            room = _fair_room(job, group, gap.fits(group.options.demand), rivals)
+            is_welcome = not health.set_aside(self._state, job, slave, group)
+            if is_welcome and (grant := self._fill(job, group, ready, room)):
+                return grant
+        return None
 
-    def _fill(self, job: JobState, ready_slave: ReadySlave, room: int, slots: int) -> _Grant | None:
-        """A ticket that opens `room` more lanes and tops up the queue behind them."""
-        slave = ready_slave.slave
-        stint = job.stints.get(slave.key)
-        held, lanes = (stint.open, stint.lanes) if stint else (0, 0)
+    # ---- How many tasks, and which
+
+    def _fill(self, job: JobState, group: Group, ready: ReadySlave, room: int) -> _Grant | None:
+        """A ticket that lets `room` more tasks run at once, and tops up the queue behind them."""
+        slave = ready.slave
+        booking = job.bookings.get((slave.key, group))
+        held, at_once = (booking.open, booking.running) if booking else (0, 0)
         if job.spec.options.at_most_once:
             room = min(room, 1)
-        lanes += room
-        backlog = self._backlog(job, stint, lanes)
-        count = max(0, lanes - held)
-        if job.number in ready_slave.hungry and not job.spec.options.at_most_once:
+        at_once += room
+        backlog = 0 if booking and booking.recalled else self._backlog(job, group, slave, at_once)
+        count = max(0, at_once - held)
+        if job.number in ready.hungry and not job.spec.options.at_most_once:
             # What it holds is done, so it gets as much again. That spares its filters a new start.
             backlog, count = max(backlog, 2 * held), max(count, 1)
-        if backlog and held <= lanes + backlog // 2:
-            portion = job.tasks.counts[WAITING]
-            cpus = slave.profile.capacity.cpus
-            if cpus < slots:  # Tickets shrink toward the end, so that slaves finish together.
-                portion = portion * cpus // slots
+        if backlog and held <= at_once + backlog // 2:
+            portion, cpus = group.waiting, slave.profile.capacity.cpus
+            if cpus < self._slots:  # Tickets shrink toward the end, so that slaves finish together.
+                portion = portion * cpus // self._slots
                 portion = max(portion // 2, min(portion, backlog // 8))
-            count = max(count, min(lanes + backlog - held, portion, MAX_TICKET_TASKS))
-        count = min(count, self._spare_company(slave))
-        tasks = self._choose(job, ready_slave, count, room) if count else []
+            count = max(count, min(at_once + backlog - held, portion, MAX_TICKET_TASKS))
+        count = min(count, self._spare_company(slave)) if count else 0
+        tasks = self._choose_tasks(job, group, ready, count, room) if count else []
         if not tasks:
             return None
         held += ranges.count(tasks)
-        refill_at = min(lanes + backlog // 2, held - 1) if held > lanes else held
-        return _Grant(job, tasks, min(lanes, held), refill_at if backlog else 0)
+        refill_at = min(at_once + backlog // 2, held - 1) if held > at_once else held
+        return _Grant(job, tasks, min(at_once, held), refill_at if backlog else 0)
 
-    def _backlog(self, job: JobState, stint: Stint | None, lanes: int) -> int:
-        """How many tasks may queue behind these lanes."""
-        mean = job.mean_seconds
-        if mean is None or mean > PREFETCH_BELOW_SECONDS or job.spec.options.at_most_once:
+    def _backlog(self, job: JobState, group: Group, slave: Slave, at_once: int) -> int:
+        """How many tasks may queue on a slave behind those that run."""
+        mean, score = group.mean_seconds, job.scores.get(slave.key)
+        if mean is None or mean > PREFETCH_BELOW_SECONDS:
             return 0
-        if stint is None or stint.recalled:
+        if score is None or job.spec.options.at_most_once:
             return 0
         # A slave with only failures to show gets no queue while it may yet be set aside.
-        shown = stint.done or (stint.quick_failures + stint.refusals_in_a_row) // health.SICK_STREAK
-        per_lane = max(1, int(self._horizon / (mean + OVERHEAD_SECONDS)))
-        return min(lanes * per_lane, GROWTH * shown)
+        shown = score.done or (score.quick_failures + score.refusals_in_a_row) // health.SICK_STREAK
+        per_slot = max(1, int(self._horizon / (mean + OVERHEAD_SECONDS)))
+        return min(at_once * per_slot, GROWTH * shown)
 
-    def _choose(self, job: JobState, ready_slave: ReadySlave, count: int, room: int) -> Ranges:
-        slave = ready_slave.slave
-        if job.tasks.counts[PARKED]:
-            untried = (
-                task
-                for task, refusals in job.refusals.items()
-                if slave.key not in refusals and job.tasks[task] == PARKED
-            )
-            if parked := sorted(islice(filter(job.tasks.is_listed, untried), count)):
-                return ranges.of(parked)
+    def _choose_tasks(
+        self, job: JobState, group: Group, ready: ReadySlave, count: int, room: int
+    ) -> Ranges:
+        slave = ready.slave
+        if group.refused:
+            untried = (task for task in _refused(job, group) if slave.key not in job.refusals[task])
+            if tasks := sorted(islice(untried, count)):
+                return ranges.of(tasks)
         if not (job.losses or job.outlasted):
-            return self._next_waiting(job, count)
-        passed_over = job.suspects | job.too_long_for(ready_slave.seconds_left)
-        found = ranges.each(self._next_waiting(job, count + len(passed_over)))
+            return self._next_waiting(job, group, count)
+        passed_over = job.suspects | job.too_long_for(group, ready.seconds_left)
+        found = ranges.each(self._next_waiting(job, group, count + len(passed_over)))
         tasks = list(islice((task for task in found if task not in passed_over), count))
         if not job.losses.keys().isdisjoint(tasks):
             del tasks[max(LOST_TICKET_TASKS, slave.profile.capacity.cpus) :]
-        return ranges.of(tasks or sorted(self._choose_suspects(job, ready_slave, min(count, room))))
+        return ranges.of(
+            tasks or sorted(self._choose_suspects(job, group, ready, min(count, room)))
+        )
 
-    def _next_waiting(self, job: JobState, count: int) -> Ranges:
-        if not job.spec.options.shuffle or count >= job.tasks.counts[WAITING]:
-            return job.tasks.next_waiting(count)
+    def _next_waiting(self, job: JobState, group: Group, count: int) -> Ranges:
+        if not job.spec.options.shuffle or count >= group.waiting:
+            return job.tasks.next_waiting(group, count)
         chosen: set[int] = set()
         runs = min(count, SHUFFLE_RUNS)
         for run in range(runs):
             start = self._scatter(job, run)
-            chosen.update(ranges.each(job.tasks.next_waiting(count // runs, start)))
+            chosen.update(ranges.each(job.tasks.next_waiting(group, count // runs, start)))
         return ranges.of(sorted(chosen))
 
-    def _choose_suspects(self, job: JobState, ready_slave: ReadySlave, count: int) -> list[int]:
-        """As many as may run together, beside the tasks that the slave holds."""
-        slave, chosen = ready_slave.slave, list[int]()
-        for task in self._suspects_for(job, ready_slave)[:count]:
+    def _scatter(self, job: JobState, run: int = 0) -> int:
+        """A place in the job that jumps about from ticket to ticket, by Fibonacci hashing."""
+        seed = self._grants * SHUFFLE_RUNS + run + sum(job.token.encode())
+        return (seed * seed * 0x9E3779B97F4A7C15 >> 32) % len(job.tasks)
+
+    def _trial(self, job: JobState, groups: list[Group], slave: Slave) -> _Grant | None:
+        """One task for a slave that is set aside, at ever longer intervals."""
+        score = job.scores[slave.key]
+        if score.refusals_in_a_row >= health.SICK_STREAK:
+            delay = min(30, 2 * (score.refusals_in_a_row - health.SICK_STREAK + 1))
+        else:  # These trials cost a failed task each.
+            delay = 2 ** min(20, score.quick_failures - health.SICK_STREAK + 2)
+        is_at_work = any(booking.job is job for booking in slave.bookings)
+        if is_at_work or self._state.now - score.allocated_at < delay:
+            return None
+        groups, place = [group for group in groups if group.waiting] or groups, self._scatter(job)
+        group = groups[place % len(groups)]
+        tasks = job.tasks.next_waiting(group, 1, place) or ranges.of([min(_refused(job, group))])
+        return _Grant(job, tasks, 1)
+
+    # ---- Tasks that have been lost with their slaves
+
+    def _choose_suspects(
+        self, job: JobState, group: Group, ready: ReadySlave, count: int
+    ) -> list[int]:
+        """As many suspects as may run together, beside the tasks that the slave holds."""
+        slave, chosen = ready.slave, list[int]()
+        for task in self._suspects_for(job, group, ready)[:count]:
             company = most_company(job.losses[task], slave.profile.capacity.cpus)
             if company and slave.held + len(chosen) >= company:
                 break
             chosen.append(task)
         return chosen
 
-    def _suspects_for(self, job: JobState, ready_slave: ReadySlave) -> list[int]:
-        """Those with fewest losses come first, so that losses by chance spread over them all."""
+    def _suspects_for(self, job: JobState, group: Group, ready: ReadySlave) -> list[int]:
+        """The suspects that a slave may take. The least lost come first, to spread chance losses."""
         if not job.suspects:
             return []
-        barred = job.too_long_for(ready_slave.seconds_left).union(self._held_until.get(job, ()))
-        waiting = job.waiting_among(job.suspects - barred)
-        welcome = (task for task in waiting if not self._shuns(job, ready_slave.slave, task))
+        barred = job.too_long_for(group, ready.seconds_left).union(self._held_until.get(job, ()))
+        waiting = job.waiting_among(job.suspects - barred, group)
+        welcome = (task for task in waiting if not self._shuns(job, ready.slave, task))
         return sorted(welcome, key=lambda task: (job.losses[task], task))
 
     @staticmethod
@@ -254,7 +314,7 @@ class Scheduler:
         return MAX_TICKET_TASKS if company is None else company - slave.held
 
     def _shuns(self, job: JobState, slave: Slave, task: int) -> bool:
-        """The task was just lost on this slave's machine, and another is there that it was not."""
+        """Whether the task was just lost on this slave's machine, and another could take it."""
 
         def just_lost_on(each: Slave) -> bool:
             while each.predecessor and self._state.now - each.since < SHUN_SECONDS:
@@ -263,67 +323,8 @@ class Scheduler:
                     return True
             return False
 
-        return just_lost_on(slave) and not all(map(just_lost_on, health.takers(self._state, job)))
-
-    def _scatter(self, job: JobState, run: int = 0) -> int:
-        """A place in the job that jumps about from turn to turn, by Fibonacci hashing."""
-        seed = self._turn * SHUFFLE_RUNS + run + sum(job.token.encode())
-        return (seed * seed * 0x9E3779B97F4A7C15 >> 32) % len(job.tasks)
-
-    def _trial(self, stint: Stint) -> Ranges:
-        """One task for a slave that is set aside, at ever longer intervals."""
-        job = stint.job
-        if stint.refusals_in_a_row >= health.SICK_STREAK:
-            delay = min(30, 2 * (stint.refusals_in_a_row - health.SICK_STREAK + 1))
-        else:  # These trials cost a failed task each.
-            delay = 2 ** min(20, stint.quick_failures - health.SICK_STREAK + 2)
-        if stint.open or self._state.now - stint.since < delay:
-            return []
-        return job.tasks.next_waiting(1, self._scatter(job)) or ranges.of(
-            first_of(job.tasks.find(PARKED), 1)
-        )
-
-    def _speculate(self, ready_slave: ReadySlave, jobs: list[JobState]) -> _Grant | None:
-        slave = ready_slave.slave
-        for job in jobs if self._spare_company(slave) > 0 else ():
-            options = job.spec.options
-            if not options.speculate or job.tasks.counts[WAITING]:
-                continue
-            if not (self._suits(job, ready_slave) and slave.free.fits(options.demand)):
-                continue
-            if health.looks_sick(job, slave):
-                continue
-            slow_since = self._state.now - max(STRAGGLER_SECONDS, 1.5 * (job.mean_seconds or 0))
-            tickets = sorted(job.tickets, key=lambda ticket: ticket.since)
-            for ticket in (each for each in tickets if each.since < slow_since):
-                for task in first_of(ticket.open, ticket.stint.lanes):
-                    racers = [t.record.slave for t in tickets if ranges.contains(t.open, task)]
-                    is_wanted = len(racers) <= options.speculate and task not in job.suspects
-                    if is_wanted and slave.key not in racers:
-                        stint = job.stints.get(slave.key)
-                        return _Grant(job, [(task, task + 1)], (stint.lanes if stint else 0) + 1)
-        return None
-
-    def _wants_back(self, stint: Stint, jobs: list[JobState], idle: list[Slave]) -> bool:
-        """Whether the tasks queued behind a stint's lanes could start sooner, or must not."""
-        job = stint.job
-        if stint.recalled or stint.open <= stint.lanes:
-            return False
-        if self._state.obstacle(job):
-            return True
-        age = self._state.now - stint.since
-        if age < RECALL_AFTER_SECONDS:
-            return False
-        if not job.tasks.counts[WAITING] and any(
-            other.key != stint.slave
-            and other.could_run(job)
-            and other.free.fits(job.spec.options.demand)
-            and not health.looks_sick(job, other)
-            for other in idle
-        ):
-            return True
-        overdue = age > 4 * max(self._horizon, job.mean_seconds or 0)
-        return overdue and any(other is not job and other.tasks.counts[WAITING] for other in jobs)
+        able = health.able_slaves(self._state, job, job.groups.of(task))
+        return just_lost_on(slave) and not all(map(just_lost_on, able))
 
     def _fail_slave_killers(self, job: JobState) -> GivenUp | None:
         losses, now, before = self._state.losses, self._state.now, self._held_until.pop(job, {})
@@ -340,18 +341,87 @@ class Scheduler:
             GivenUp(job=job.number, tasks=ranges.of(guilty), kill_slaves=True) if guilty else None
         )
 
+    # ---- Tasks that are slow, queued in the wrong place, or refused
+
+    def _speculate(self, ready: ReadySlave, jobs: list[JobState]) -> _Grant | None:
+        slave, now = ready.slave, self._state.now
+        for job in jobs:
+            copies = job.spec.options.speculate
+            if not copies or health.looks_sick(job, slave) or _has_waiting_for(job, slave):
+                continue
+            tickets = sorted(job.tickets, key=lambda ticket: ticket.since)
+            for ticket in tickets:
+                group = ticket.booking.group
+                if now - ticket.since <= max(STRAGGLER_SECONDS, 1.5 * (group.mean_seconds or 0)):
+                    continue
+                if not (ready.has_time_for(group) and _has_room(slave, job, group)):
+                    continue
+                for task in first_of(ticket.open, ticket.booking.running):
+                    racers = [t.record.slave for t in tickets if ranges.contains(t.open, task)]
+                    is_wanted = len(racers) <= copies and task not in job.suspects
+                    if is_wanted and slave.key not in racers:
+                        own = job.bookings.get((slave.key, group))
+                        return _Grant(job, [(task, task + 1)], (own.running if own else 0) + 1)
+        return None
+
+    def _wants_back(self, booking: Booking, jobs: list[JobState], idle: list[Slave]) -> bool:
+        """Whether a booking's queued tasks could start sooner elsewhere, or must not start."""
+        job, group = booking.job, booking.group
+        if booking.recalled or booking.open <= booking.running:
+            return False
+        if self._state.obstacle(job):
+            return True
+        age = self._state.now - booking.since
+        if age < RECALL_AFTER_SECONDS:
+            return False
+        if not group.waiting and any(
+            other.key != booking.slave
+            and _has_room(other, job, group)
+            and not health.looks_sick(job, other)
+            for other in idle
+        ):
+            return True
+        return age > 4 * max(self._horizon, group.mean_seconds or 0) and any(
+            other.tasks.count(WAITING) > (group.waiting if other is job else 0) for other in jobs
+        )
+
     def _give_up(self, job: JobState) -> GivenUp | None:
         """Fail the tasks that every slave has refused, unless the slaves look to be at fault."""
-        counts = job.tasks.counts
-        if not counts[PARKED] or not (takers := health.takers(self._state, job)):
+        state = self._state
+        if not job.tasks.count(REFUSED):
             return None
-        reasons_aside = (health.set_aside(self._state, job, slave) for slave in takers)
-        if job.spec.waits_for_slaves and (counts[WAITING] or counts[HELD] or all(reasons_aside)):
+        if job.spec.waits_for_slaves and (
+            job.tasks.count(HELD) or any(_has_waiting_for(job, s) for s in state.live.values())
+        ):
             return None
-        healthy = [s for s in takers if not health.looks_sick(job, s)] or takers
-        hopeless = [
-            task
-            for task in ranges.each(job.tasks.find(PARKED))
-            if all(slave.key in job.refusals[task] for slave in healthy)
-        ]
-        return GivenUp(job=job.number, tasks=ranges.of(hopeless)) if hopeless else None
+        hopeless: list[int] = []
+        for group in (group for group in job.groups.due() if group.refused):
+            able = list(health.able_slaves(state, job, group))
+            reasons_aside = (health.set_aside(state, job, slave, group) for slave in able)
+            if not able or (job.spec.waits_for_slaves and all(reasons_aside)):
+                continue
+            healthy = {slave.key for slave in able if not health.looks_sick(job, slave)}
+            keys = healthy or {slave.key for slave in able}
+            hopeless += (task for task in _refused(job, group) if keys <= job.refusals[task].keys())
+        return GivenUp(job=job.number, tasks=ranges.of(sorted(hopeless))) if hopeless else None
+
+
+def _fair_room(job: JobState, group: Group, room: int, rivals: list[JobState]) -> int:
+    """How much of a slave's room a job may take while jobs of equal priority wait behind it."""
+    if room <= 1 or not rivals:
+        return room
+    behind = (rivals[0].cores - job.cores) // group.options.demand.cpus
+    return min(room, max(ceil(room / (len(rivals) + 1)), behind))
+
+
+def _has_room(slave: Slave, job: JobState, group: Group) -> bool:
+    return slave.could_run(job, group) and slave.free.fits(group.options.demand) > 0
+
+
+def _has_waiting_for(job: JobState, slave: Slave) -> bool:
+    return any(group.waiting for group in slave.due_groups(job))
+
+
+def _refused(job: JobState, group: Group) -> Iterator[int]:
+    refused = (task for task in job.refusals if job.tasks.is_in(task, REFUSED))
+    return (task for task in refused if job.groups.of(task) is group)

@@ -1,7 +1,10 @@
-"""What the ledger says of each slave and each client."""
+"""What the ledger says of each slave."""
+
+from collections.abc import Iterator
 
 from fsdispatch.core import records
-from fsdispatch.core.job import JobState, OpenTicket, Stint
+from fsdispatch.core.groups import Group
+from fsdispatch.core.job import Booking, JobState, OpenTicket
 from fsdispatch.core.losses import Loss
 from fsdispatch.core.messages import Profile
 from fsdispatch.core.ranges import Ranges
@@ -9,7 +12,7 @@ from fsdispatch.core.spec import Resources
 
 
 def slave_id(key: str) -> str:
-    """`02` of `02.3`, the third incarnation of slave 02."""
+    """The id in a key. The key `02.3` names the third incarnation of slave `02`."""
     return key.rpartition(".")[0]
 
 
@@ -36,40 +39,37 @@ class Slave:
         return self.last_offer.ticket if self.last_offer else 0
 
     @property
-    def stints(self) -> list[Stint]:
-        return list(dict.fromkeys(ticket.stint for ticket in self.tickets.values()))
+    def bookings(self) -> list[Booking]:
+        return list(dict.fromkeys(ticket.booking for ticket in self.tickets.values()))
 
     @property
     def held(self) -> int:
-        return sum(stint.open for stint in self.stints)
+        return sum(booking.open for booking in self.bookings)
 
     @property
     def free(self) -> Resources:
         free = self.profile.capacity
-        for stint in self.stints:
-            free = free.less(stint.job.spec.options.demand, stint.lanes)
+        for booking in self.bookings:
+            free = free.less(booking.group.options.demand, booking.running)
         return free
 
     def serves(self, job: JobState) -> bool:
         """The slave inside a `run` is there for that command's job alone."""
         return not self.leaving and self.profile.only_for in ("", *job.feeds, *job.followers)
 
-    def could_run(self, job: JobState) -> bool:
-        options, profile = job.spec.options, self.profile
+    def could_run(self, job: JobState, group: Group) -> bool:
+        options, profile = group.options, self.profile
         return (
             profile.capacity.fits(options.demand) > 0
             and all(tag in profile.tags for tag in options.needs)
             and self.serves(job)
         )
 
-
-class Feed:
-    """How far the master has answered one client."""
-
-    def __init__(self) -> None:
-        self.serial = 0
-        self.end = 0
-        self.job: int | None = None
-        self.refusal = ""
-        self.closed: records.FeedClosed | None = None
-        self.closings = 0
+    def due_groups(self, job: JobState, room: Resources | None = None) -> Iterator[Group]:
+        """The job's groups with tasks that this slave could run, in `room` or when it is empty."""
+        capacity, tags = self.profile.capacity, self.profile.tags
+        return (
+            job.groups.due_within(room or capacity, capacity, tags)
+            if self.serves(job)
+            else iter(())
+        )

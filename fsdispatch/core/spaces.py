@@ -19,6 +19,12 @@ Owner = str | AttemptId
 LITERAL, PICKLED = "=", "p"
 
 
+class Answer(NamedTuple):
+    feed: str
+    name: str  # Of the request.
+    fields: Fields | None  # None answers a request that was withdrawn or refused.
+
+
 class Transaction(NamedTuple):
     feed: str
     taken: list[tuple[str, Fields]]
@@ -71,9 +77,7 @@ class Spaces:
         self.named: dict[str, Space] = {}
         self.transactions: dict[Owner, Transaction] = {}
         self._rolled_back: set[str] = set()  # Without their client's knowledge.
-        # Only for the feed that a client listens to. None answers a withdrawn request.
-        self.listener = ""
-        self.answers: dict[str, Fields | None] = {}
+        self.answers: list[Answer] = []  # `State.apply` takes them away after each record.
 
     def apply(self, feed: str, request: SpaceRequest) -> None:
         match request:
@@ -123,8 +127,7 @@ class Spaces:
                 self.settle(owner, commit=False)
 
     def answer(self, feed: str, name: str, fields: Fields | None) -> None:
-        if feed == self.listener:
-            self.answers[name] = fields
+        self.answers.append(Answer(feed, name, fields))
 
     def _dismiss(self, *, of_owner: Owner = "", of_feed: str = "") -> None:
         for space in self.named.values():

@@ -1,4 +1,4 @@
-"""What a job is: where its inputs came from, what to do with them, and on what terms."""
+"""What a job is: where its inputs came from, what to do with them, and with which options."""
 
 from typing import Literal
 
@@ -48,6 +48,21 @@ class Resources(Struct, frozen=True, omit_defaults=True, gc=False):
             self.gpus - demand.gpus * times,
         )
 
+    def at_most(self, other: "Resources") -> "Resources":
+        return Resources(
+            min(self.cpus, other.cpus),
+            min(self.memory_mb, other.memory_mb),
+            min(self.gpus, other.gpus),
+        )
+
+    def share_of(self, capacity: "Resources") -> float:
+        """The largest part that this demand takes of any one of a slave's resources."""
+        return max(
+            self.cpus / capacity.cpus,
+            self.memory_mb / max(1, capacity.memory_mb),
+            self.gpus / max(1, capacity.gpus),
+        )
+
     def fits(self, demand: "Resources") -> int:
         """How many tasks with this demand can run here at once."""
         times = self.cpus // demand.cpus
@@ -59,7 +74,7 @@ class Resources(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class JobOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """How a job is scheduled. Typing a command again with other terms keeps its results."""
+    """How a job is scheduled. Typing a command again with other options keeps its results."""
 
     demand: Resources = Resources()
     needs: tuple[str, ...] = ()
@@ -95,6 +110,11 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     sample: tuple[int, ...] = ()  # Checksums: of its list or table, or else of its first inputs.
     python: str = ""
     code: Code | None = None
+
+    @property
+    def has_promises(self) -> bool:
+        """Its tasks return values, and may have prerequisites and needs of their own."""
+        return self.action in ("call", "graph")
 
     @property
     def identity(self) -> tuple[object, ...]:

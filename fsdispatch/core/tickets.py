@@ -1,5 +1,7 @@
 """The ticket that goes with an allocation. Any master can write it again from the ledger."""
 
+from msgspec import structs
+
 from fsdispatch.core import ranges
 from fsdispatch.core.job import OpenTicket
 from fsdispatch.core.messages import Ticket, Work
@@ -22,17 +24,18 @@ def ticket_for(state: State, slave: Slave) -> Ticket:
 
 
 def _work(state: State, ticket: OpenTicket) -> Work:
-    job, tasks = ticket.stint.job, ticket.open
+    job, group, tasks = ticket.booking.job, ticket.booking.group, ticket.open
     tried = [span for span in tasks if any(job.earlier[span[0] : span[1]])]
     max_fails = job.spec.options.max_fails
     return Work(
         job=job.number,
         token=job.token,
         edition=job.feed,
-        spec=job.spec,
+        spec=structs.replace(job.spec, options=group.options),
+        group=group.number,
         tasks=tasks,
         inputs=job.inputs_of(tasks),
-        lanes=ticket.record.lanes,
+        at_once=ticket.record.at_once,
         refill_at=ticket.record.refill_at,
         earlier={task: job.earlier[task] for task in ranges.each(tried) if job.earlier[task]},
         values=job.promises.values_for(tasks) if job.promises else {},

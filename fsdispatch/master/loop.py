@@ -138,10 +138,10 @@ class MasterLoop:
 
     def _serves(self, job: JobState) -> bool:
         ahead = health.jobs_ahead(self.state, job)
-        is_next = all(self._is_forsaken(other) and not other.lanes for other in ahead)
-        return self._is_serving and is_next and not self._is_forsaken(job)
+        is_next = all(self._is_abandoned(other) and not other.running for other in ahead)
+        return self._is_serving and is_next and not self._is_abandoned(job)
 
-    def _is_forsaken(self, job: JobState) -> bool:
+    def _is_abandoned(self, job: JobState) -> bool:
         """A guest must not revive another command that was interrupted."""
         is_guest = self._settings.role == "guest"
         return is_guest and job.spec.attached and self.request_reader.present.isdisjoint(job.feeds)
@@ -179,7 +179,7 @@ class MasterLoop:
     def _note_sick_slaves(self) -> None:
         state, now_aside = self.state, set()
         for job in state.active.values():
-            for key in list(job.stints):
+            for key in list(job.scores):
                 slave = state.live.get(key)
                 if slave and (reason := health.set_aside(state, job, slave)):
                     now_aside.add((job.number, key))

@@ -26,6 +26,7 @@ class Assignment:
     def __init__(self, number: int, work: Work, files: JobFiles, setup: Setup) -> None:
         self.number = number
         self.work = work
+        self.group = work.job, work.group
         self.files = files
         self.setup = setup
         self.items: dict[int, Item] = {}  # Those with no result yet.
@@ -33,7 +34,7 @@ class Assignment:
         self.names: dict[int, str] = {}  # Of the tasks' files, if results go beside them.
         self.emitted_counts: dict[int, int] = {}
         self.withdrawn = False  # Start no more of its tasks.
-        self.cautious = False  # A slot died under one of its chunks.
+        self.one_at_a_time = False  # A slot died under one of its chunks.
 
     def load(self, items: dict[int, Item]) -> None:
         self.items = items
@@ -42,9 +43,9 @@ class Assignment:
             self.names = {task: os.fsdecode(item[1]) for task, item in items.items()}
 
     def failing(self, tasks: list[int], reason: str) -> Update:
-        """In place of the update that no slot can give."""
+        """An update that fails these tasks, for when no slot can send one."""
         nothing = [b""] * len(tasks)
-        values = nothing.copy() if self.work.spec.action in ("call", "graph") else []
+        values = nothing.copy() if self.work.spec.has_promises else []
         details = {task: Detail(None, reason) for task in tasks}
         return Update(Results(tasks, [0.0] * len(tasks), nothing, values, details), idle=True)
 
@@ -79,8 +80,9 @@ class TaskQueue:
         self._busy_slots: dict[int, BusySlot] = {}
         self._idle = list(reversed(range(capacity.cpus)))
         self._last_chunk: dict[int, tuple[str, tuple[str, ...]]] = {}  # Job and GPUs, by slot.
-        self._latest: dict[int, Work] = {}  # By job.
-        self._mean_seconds: dict[int, float] = {}
+        # These two are by job and group.
+        self._latest: dict[tuple[int, int], Work] = {}
+        self._mean_seconds: dict[tuple[int, int], float] = {}
         # For --max-fails, by job: how many more tasks may fail, and how many have failed since
         # the last ticket came. The master may have written the next before it heard of those.
         self._fails_left: dict[int, int] = {}
@@ -104,14 +106,14 @@ class TaskQueue:
     def wants_work(self) -> bool:
         if self.has_idle_core:
             return True
-        unfinished: dict[int, int] = {}
+        unfinished: dict[tuple[int, int], int] = {}
         for each in self.assignments.values():
-            unfinished[each.work.job] = unfinished.get(each.work.job, 0) + len(each.items)
-        return any(0 < count <= self._latest[job].refill_at for job, count in unfinished.items())
+            unfinished[each.group] = unfinished.get(each.group, 0) + len(each.items)
+        return any(0 < count <= self._latest[key].refill_at for key, count in unfinished.items())
 
     def add(self, assignment: Assignment) -> None:
         self.assignments[assignment.number] = assignment
-        work = self._latest[assignment.work.job] = assignment.work
+        work = self._latest[assignment.group] = assignment.work
         if work.fails_left:
             self._fails_left[work.job] = work.fails_left - self._recent_failures[work.job]
         else:
@@ -136,20 +138,20 @@ class TaskQueue:
                 self.withdraw(assignment)  # If the job goes on after all, the master sends more.
             if not assignment.queue:
                 continue
-            job, demand = assignment.work.job, assignment.work.spec.options.demand
-            lanes = self._latest[job].lanes
-            posts = {
-                s: busy for s, busy in self._busy_slots.items() if busy.assignment.work.job == job
+            group, demand = assignment.group, assignment.work.spec.options.demand
+            at_once = self._latest[group].at_once
+            own_slots = {
+                s: busy for s, busy in self._busy_slots.items() if busy.assignment.group == group
             }
-            used = len(posts)
-            while assignment.queue and used < lanes and self._free.fits(demand):
+            used = len(own_slots)
+            while assignment.queue and used < at_once and self._free.fits(demand):
                 slot = self._occupy(assignment)
-                self._start(slot, assignment, self._take_chunk(assignment, lanes), now)
+                self._start(slot, assignment, self._take_chunk(assignment, at_once), now)
                 used += 1
-            for slot, busy in posts.items():
+            for slot, busy in own_slots.items():
                 is_same = busy.assignment.work.edition == assignment.work.edition
                 if busy.is_waiting and is_same and assignment.queue:
-                    self._start(slot, assignment, self._take_chunk(assignment, lanes), now)
+                    self._start(slot, assignment, self._take_chunk(assignment, at_once), now)
 
     def absorb(
         self, slot: int, update: Update | None, now: float
@@ -159,7 +161,7 @@ class TaskQueue:
         if busy is None:
             return None
         assignment, items = busy.assignment, busy.assignment.items
-        update = update or self._last_words(busy)
+        update = update or self._update_for_dead_slot(busy)
         if update.waits is False and not update.idle:
             if busy.is_waiting:
                 self._end_chunk(slot, now, may_wait=False)
@@ -213,7 +215,7 @@ class TaskQueue:
         self._give_back(assignment, tasks, unable=unable)
 
     def abandon(self, now: float, *, wall_time: bool) -> None:
-        """Hand back everything. The crew has been dismissed."""
+        """Hand back everything. The slots have been dismissed."""
         for slot, busy in list(self._busy_slots.items()):
             if wall_time and not (busy.is_waiting or busy.is_collecting):
                 seconds = now - busy.since
@@ -229,12 +231,14 @@ class TaskQueue:
         for number, assignment in list(self.assignments.items()):
             if not assignment.items and assignment not in busy:
                 del self.assignments[number]
+                if all(each.group != assignment.group for each in self.assignments.values()):
+                    del self._latest[assignment.group]
 
-    def _take_chunk(self, assignment: Assignment, lanes: int) -> list[int]:
-        queue, mean = assignment.queue, self._mean_seconds.get(assignment.work.job)
+    def _take_chunk(self, assignment: Assignment, at_once: int) -> list[int]:
+        queue, mean = assignment.queue, self._mean_seconds.get(assignment.group)
         size = 1
-        if mean is not None and not assignment.cautious:
-            fair = ceil(len(queue) / lanes)
+        if mean is not None and not assignment.one_at_a_time:
+            fair = ceil(len(queue) / at_once)
             size = max(1, min(int(CHUNK_SECONDS / (mean + 1e-6)), fair, MAX_CHUNK_TASKS))
         return [queue.popleft() for _ in range(size)]
 
@@ -299,10 +303,9 @@ class TaskQueue:
         self._idle.append(slot)
 
     def _note_pace(self, assignment: Assignment, seconds: Collection[float]) -> None:
-        work = assignment.work
-        earlier = self._mean_seconds.get(work.job)
+        earlier = self._mean_seconds.get(assignment.group)
         mean = sum(seconds) / len(seconds)
-        self._mean_seconds[work.job] = mean if earlier is None else (mean + earlier) / 2
+        self._mean_seconds[assignment.group] = mean if earlier is None else (mean + earlier) / 2
 
     def _count_failures(self, work: Work, results: Results) -> None:
         if work.job not in self._fails_left:
@@ -313,7 +316,7 @@ class TaskQueue:
             self._recent_failures[work.job] += count
             self._fails_left[work.job] -= count
 
-    def _last_words(self, busy: BusySlot) -> Update:
+    def _update_for_dead_slot(self, busy: BusySlot) -> Update:
         """A slot has died. Blame its task if it had only one, or else try them one at a time."""
         for assignment, held in busy.held.items():
             assignment.queue.extendleft(t for t in reversed(held) if t in assignment.items)
@@ -322,7 +325,7 @@ class TaskQueue:
         assignment, busy.held, busy.is_collecting = busy.assignment, {}, False
         tasks = [task for task in busy.tasks if task in assignment.items]
         if len(tasks) != 1:
-            assignment.cautious = True
+            assignment.one_at_a_time = True
             return Update(unstarted=tasks, idle=True)
         return assignment.failing(tasks, SLOT_DIED)
 

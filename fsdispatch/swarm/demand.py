@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from msgspec import structs
+
+from fsdispatch.core.groups import Group
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Profile, SlaveBeat
 from fsdispatch.core.slaves import Slave
 from fsdispatch.core.spec import Resources
 from fsdispatch.core.state import State
-from fsdispatch.core.tasks import HELD, WAITING
 from fsdispatch.swarm.slave_spec import SlaveSpec
 from fsdispatch.system.process_id import ProcessId
 
@@ -19,14 +21,15 @@ class _Room:
     free: Resources
     seconds_left: float | None
 
-    def take(self, job: JobState, tasks: int) -> int:
-        """Make room for up to that many tasks, and say for how many."""
-        in_time = job.suits_wall_time(self.seconds_left, is_new_slave=not self.slave.done)
-        if not (in_time and self.slave.could_run(job)):
+    def take(self, job: JobState, group: Group, tasks: int) -> int:
+        """Make room for up to that many tasks of a group, and say for how many."""
+        demand = group.options.demand
+        in_time = group.suits_wall_time(self.seconds_left, is_new_slave=not self.slave.done)
+        if not (self.free.fits(demand) and in_time and self.slave.could_run(job, group)):
             return 0
-        tasks = max(0, tasks - len(job.too_long_for(self.seconds_left)))
-        taken = min(tasks, self.free.fits(job.spec.options.demand))
-        self.free = self.free.less(job.spec.options.demand, taken)
+        tasks = max(0, tasks - len(job.too_long_for(group, self.seconds_left)))
+        taken = min(tasks, self.free.fits(demand))
+        self.free = self.free.less(demand, taken)
         return taken
 
 
@@ -39,34 +42,45 @@ def slaves_wanted(
         if not (beat.leaving or beat.resting):
             slave = state.live.get(key) or Slave(key, beat.profile)
             rooms.append(_Room(slave, slave.free, beat.seconds_left))
-    living = len(rooms)
+    wanted = 0
     for job in state.active.values():
-        due = _due(state, job)
-        for room in rooms:
-            due -= room.take(job, due)
-        while due and len(rooms) - living < limit:
-            room = _new_room(slave_spec)
-            if not (taken := room.take(job, due)):
-                break
-            rooms.append(room)
-            due -= taken
-    return len(rooms) - living
+        for group, count in _due(state, job):
+            due = count
+            for room in rooms:
+                due -= room.take(job, group, due) if due else 0
+            while due and wanted < limit:
+                room = _new_room(slave_spec)
+                if not (taken := room.take(job, group, due)):
+                    break
+                rooms.append(room)
+                wanted += 1
+                due -= taken
+            rooms = [room for room in rooms if room.free.cpus > 0]
+    return wanted
 
 
 def beyond_reach(state: State, slave_spec: SlaveSpec) -> list[JobState]:
-    """The jobs with tasks due that no slave of this recipe could take."""
-    due = (job for job in state.active.values() if _due(state, job))
-    return [job for job in due if not _new_room(slave_spec).take(job, _due(state, job))]
+    """The jobs with tasks due that no slave of this kind could take."""
+    return [
+        job
+        for job in state.active.values()
+        if not all(_new_room(slave_spec).take(job, group, due) for group, due in _due(state, job))
+    ]
 
 
-def _due(state: State, job: JobState) -> int:
-    """Tasks that wait only for a slot, be it at the master or in a slave's queue."""
+def _due(state: State, job: JobState) -> list[tuple[Group, int]]:
+    """How many tasks of each group wait only for a slot, at the master or in a slave's queue.
+
+    The largest come first, so that the small ones fill the gaps that they leave.
+    """
     if state.low_space or state.obstacle(job) or state.prerequisites(job):
-        return 0
+        return []
     under_guest = state.term is not None and state.term.role == "guest"
     if under_guest and job.spec.attached and all(state.feeds[feed].closed for feed in job.feeds):
-        return 0  # Another command's `run` does not revive it.
-    return max(0, job.tasks.counts[WAITING] + job.tasks.counts[HELD] - job.lanes)
+        return []  # Another command's `run` does not revive it.
+    counts = ((group, group.waiting + group.held - group.running) for group in job.groups.all)
+    due = [(group, count) for group, count in counts if count > 0]
+    return sorted(due, key=lambda each: structs.astuple(each[0].options.demand), reverse=True)
 
 
 def _new_room(slave_spec: SlaveSpec) -> _Room:
