@@ -86,10 +86,12 @@ class History:
         claimed = self._tickets[slave]
         self.add(records.SlaveGone(slave=slave, lost="it fell silent", claimed=claimed))
 
-    def allocate(self, slave, job, tasks, lanes=1):
+    def allocate(self, slave, job, tasks, at_once=1):
         self._tickets[slave] += 1
         ticket, span = self._tickets[slave], [(tasks.start, tasks.stop)]
-        self.add(records.Allocated(slave=slave, ticket=ticket, job=job, tasks=span, lanes=lanes))
+        self.add(
+            records.Allocated(slave=slave, ticket=ticket, job=job, tasks=span, at_once=at_once)
+        )
 
     def complete(self, slave, job, tasks, seconds, stderr=None):
         """The slave's last ticket. With `stderr`, its first task fails."""

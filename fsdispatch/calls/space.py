@@ -59,8 +59,8 @@ class SpaceLink(threading.local):
         if requests:
             session.send(*requests)
         with session.changed:
-            answered = session.wait_until(lambda: name in session.state.spaces.answers, timeout)
-            return answered, session.state.spaces.answers.pop(name) if answered else None
+            answered = session.wait_until(lambda: name in session.answers, timeout)
+            return answered, session.answers.pop(name) if answered else None
 
 
 class Space:

@@ -116,7 +116,7 @@ class Attendance:
             jobs = self.jobs()
             if not (jobs and session.is_answered()):
                 return False
-            if not all(session.state.has_ended(j) or (j.cancelled and not j.lanes) for j in jobs):
+            if not all(session.state.has_ended(j) or (j.cancelled and not j.running) for j in jobs):
                 return False
             stopped = any(job.tasks.unfinished or job.cancelled for job in jobs)
         if submission is None or stopped:

@@ -116,7 +116,7 @@ def _begin(attendance: Attendance, flow: FlowSubmission) -> JobState:
             "stops them."
         )
         serial = session.send(Control("interrupt", earlier.number))
-        wait(lambda: session.is_answered(serial) and not earlier.lanes)
+        wait(lambda: session.is_answered(serial) and not earlier.running)
 
     job = flow.begin(wait, let_finish)
     attendance.numbers[job.number] = None

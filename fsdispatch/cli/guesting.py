@@ -53,7 +53,7 @@ class Guest(Attendance):
         except BaseException:
             signals.aborted = True
             self._interrupt()
-            session.wait_until(lambda: not any(job.lanes for job in self.jobs()), 1)
+            session.wait_until(lambda: not any(job.running for job in self.jobs()), 1)
             raise
         finally:
             with session.changed:
@@ -76,7 +76,7 @@ class Guest(Attendance):
                 return not (self.master and self.master.loop)
             own_slave_works = self.slave is not None and self.slave.is_alive()
             return self.session.is_answered() and all(
-                not (job.lanes or job.unpublished) if job.paused else not own_slave_works
+                not (job.running or job.unpublished) if job.paused else not own_slave_works
                 for job in jobs
             )
 

@@ -69,7 +69,7 @@ class _Mastery(Attendance):
         elif isinstance(record, TermEnded) and record.finished and self.given["standby"]:
             self._other_master_finished = not self.given["watch"]
         active = self.session.state.active
-        self.numbers.update((number, None) for number, job in active.items() if job.lanes)
+        self.numbers.update((number, None) for number, job in active.items() if job.running)
 
     def _is_stopped(self, master: MasterThread) -> bool:
         loop = master.loop

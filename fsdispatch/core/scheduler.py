@@ -298,7 +298,7 @@ class Scheduler:
         return chosen
 
     def _suspects_for(self, job: JobState, group: Group, ready: ReadySlave) -> list[int]:
-        """The suspects that a slave may take. The least lost come first, to spread chance losses."""
+        """The suspects that a slave may take. The least lost go first, so losses spread."""
         if not job.suspects:
             return []
         barred = job.too_long_for(group, ready.seconds_left).union(self._held_until.get(job, ()))

@@ -200,8 +200,10 @@ class Client:
 
     def running_tasks(self) -> list[int]:
         """Call it with the session's lock held."""
-        stints = self.job.stints.values()
-        return [task for stint in stints for _, tasks in stint.running() for task in tasks]
+        bookings = self.job.bookings.values()
+        return [
+            task for booking in bookings for _, tasks in booking.running_tasks() for task in tasks
+        ]
 
     def _wake_if_closing(self) -> None:
         if self.is_closing:
@@ -281,7 +283,7 @@ class Client:
 
     def _mind_lack_of_slaves(self) -> None:
         job, now = self.session.job, self.session.host.now()
-        if job is None or job.lanes or not job.tasks.unfinished:
+        if job is None or job.running or not job.tasks.unfinished:
             self._stuck_since = None
             return
         self._stuck_since = self._stuck_since or now

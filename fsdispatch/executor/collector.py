@@ -18,6 +18,7 @@ from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Value
 from fsdispatch.core.promises import Broken, Node, Promises
 from fsdispatch.core.slaves import slave_id
+from fsdispatch.core.state import Changes
 from fsdispatch.executor.loader import Loader, runs_no_code
 from fsdispatch.share.packs import SUCCESS, Outcome
 from fsdispatch.share.session import Session
@@ -40,6 +41,8 @@ class Collector:
         self._unplaced: deque[Promise[Any]] = deque()  # The ledger does not know them yet.
         self._waiting: dict[Node, list[tuple[Promise[Any], Node]]] = {}  # By what must end.
         self._due: deque[_Due] = deque()  # Their results are yet to be read.
+        self._ended: list[Node] = []  # What has ended or settled since the last step.
+        session.on_changes = self._note_changes
 
     @property
     def is_idle(self) -> bool:
@@ -68,13 +71,17 @@ class Collector:
                 self._due[0].promise._fail(TaskError(f"Its result cannot be read: {error}"))
             self._due.popleft()
 
+    def _note_changes(self, changes: Changes) -> None:
+        if self._waiting:
+            for job, tasks in changes.ended:
+                self._ended += ranges.each(tasks) if job is self._job else ()
+            self._ended += (name for job, name in changes.settled if job is self._job)
+
     def _collect(self, job: JobState, promises: Promises) -> None:
         if job is not self._job:  # The first look, or the ledger was read anew.
             self._unplaced.extendleft(p for each in self._waiting.values() for p, _ in each)
-            self._job, self._waiting, job.news, promises.news = job, {}, [], []
-        ended, job.news = job.news or [], []
-        settled, promises.news = promises.news or [], []
-        nodes: list[Node] = [*ranges.each(ended), *settled] if self._waiting else []
+            self._job, self._waiting = job, {}
+        nodes, self._ended = self._ended, []
         for node in nodes:
             for promise, own in self._waiting.pop(node, ()):
                 self._place(promises, promise, own, node)

@@ -52,6 +52,4 @@ class Replica:
         return self.state
 
     def start_over(self) -> None:
-        listener = self.state.spaces.listener
         self.state, self._reader = State(self.state.now), LedgerReader(self.farm)
-        self.state.spaces.listener = listener

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
 from fsdispatch.core.job import JobState
-from fsdispatch.core.messages import Goodbye, Request
+from fsdispatch.core.messages import Fields, Goodbye, Request
 from fsdispatch.core.records import Record
-from fsdispatch.core.state import State
+from fsdispatch.core.state import Changes, State
 from fsdispatch.errors import FarmError
 from fsdispatch.share import file_events
 from fsdispatch.share.farm import OWN_MASTER, FarmFolder
@@ -35,6 +35,8 @@ class Session(BackgroundThread):
         self.store = Store(farm)
         self.changed = threading.Condition()
         self.on_record: Callable[[Record], None] | None = None  # Called with `changed` held.
+        self.on_changes: Callable[[Changes], None] | None = None  # Likewise.
+        self.answers: dict[str, Fields | None] = {}  # To its own requests for tuples, by name.
         self.on_step: Callable[[], None] = lambda: None  # Called without it.
         self.has_caught_up = False
         self.trouble: OSError | None = None
@@ -46,8 +48,6 @@ class Session(BackgroundThread):
         self._last_activity = self.host.now()
         self._next_farm_check = self._last_activity + FARM_CHECK_SECONDS
         self._unwatch: Callable[[], None] | None = None
-        if self._feed:
-            self.state.spaces.listener = self._feed.name
 
     def __enter__(self) -> "Session":
         self.start()
@@ -184,7 +184,12 @@ class Session(BackgroundThread):
         self._last_activity = self.host.now()
         with self.changed:
             for record in records:
-                self.state.apply(record)
+                changes = self.state.apply(record)
+                for feed, name, fields in changes.answers:
+                    if self._feed and feed == self._feed.name:
+                        self.answers[name] = fields
+                if self.on_changes:
+                    self.on_changes(changes)
                 if self.on_record:
                     self.on_record(record)
             self.has_caught_up = True

@@ -67,7 +67,7 @@ class EventDetector:
 
     def _review(self, state: State, job: JobState) -> bool:
         """True if the job has ended."""
-        ended = state.has_ended(job) or (job.cancelled and not job.lanes and not job.unpublished)
+        ended = state.has_ended(job) or (job.cancelled and not job.running and not job.unpublished)
         told = self._told.get(job.token)
         if told is None:
             return ended

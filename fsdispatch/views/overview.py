@@ -69,7 +69,7 @@ def count_tasks(jobs: Iterable[JobState]) -> Counts:
     counts = Counts()
     for job in jobs:
         by_state = job.tasks.counts
-        running = min(job.lanes, by_state[HELD])
+        running = min(job.running, by_state[HELD])
         counts.total += job.tasks.total
         counts.running += running
         counts.waiting += job.tasks.unfinished - running
@@ -84,7 +84,7 @@ def job_state(state: State, job: JobState) -> str:
     if job.tasks.unfinished and (obstacle := state.obstacle(job)):
         return job.paused or obstacle.partition(":")[0].partition(" ")[0]
     if not state.has_ended(job):
-        return "running" if job.lanes or job.unpublished else "waiting"
+        return "running" if job.running or job.unpublished else "waiting"
     if counts[FAILED]:
         return "failed"
     if counts[CANCELLED] and (job.cancelled or not job.promises):
@@ -94,7 +94,7 @@ def job_state(state: State, job: JobState) -> str:
 
 def job_row(state: State, job: JobState, *, has_master: bool = True) -> JobRow:
     name = job_state(state, job)
-    is_waiting = job.tasks.unfinished and not job.lanes
+    is_waiting = job.tasks.unfinished and not job.running
     note = health.why_waiting(state, job, has_master=has_master) if is_waiting else ""
     if name == "incomplete":
         note = "its submitter stopped before all the inputs were in"
@@ -145,20 +145,20 @@ def _blank_row(key: str, profile: Profile) -> SlaveRow:
 
 def _held_tasks(slave: Slave, beat: SlaveBeat | None, age: float) -> list[HeldTask]:
     held: list[HeldTask] = []
-    for stint in slave.stints:
-        job = stint.job
+    for booking in slave.bookings:
+        job = booking.job
         running = {
             each.task: HeldTask(
                 job.label(each.task), job.number, each.task, "", each.seconds + age, each.progress
             )
             for each in (beat.running if beat else ())
-            if each.ticket in stint.tickets
-            and ranges.contains(stint.tickets[each.ticket].open, each.task)
+            if each.ticket in booking.tickets
+            and ranges.contains(booking.tickets[each.ticket].open, each.task)
         }
         # A heartbeat is up to a second old. The ledger tells the rest.
-        for _, tasks in stint.running():
+        for _, tasks in booking.running_tasks():
             for task in tasks:
-                if len(running) < stint.lanes:
+                if len(running) < booking.running:
                     running.setdefault(task, HeldTask(job.label(task), job.number, task))
         held += running.values()
     return held

@@ -78,7 +78,7 @@ class Reporter:
     def hindrance(self) -> str:
         state = self.session.state
         for job in self.jobs():
-            if job.tasks.unfinished and not job.lanes and not state.has_ended(job):
+            if job.tasks.unfinished and not job.running and not state.has_ended(job):
                 if job.paused or state.prerequisites(job) or health.jobs_ahead(state, job):
                     why = health.why_waiting(state, job)
                 else:

@@ -69,7 +69,7 @@ class FlowSubmission:
                 wait(lambda: earlier.complete or not session.state.is_listing(earlier))
                 if self._may_adopt(earlier):
                     return earlier
-                if earlier.lanes and not self._spec.again:
+                if earlier.running and not self._spec.again:
                     let_finish(earlier)
                 ask(Control("cancel", earlier.number))
             return None
@@ -101,7 +101,7 @@ class FlowSubmission:
         """Remove what killed attempts have left."""
         drafts = self.results.drafts(job.token)
         with self._session.changed:
-            is_idle = not job.lanes
+            is_idle = not job.running
         for path in drafts if is_idle else ():
             shutil.rmtree(path, ignore_errors=True)
 

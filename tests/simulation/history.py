@@ -3,8 +3,9 @@
 from collections import Counter
 
 from fsdispatch.core import ranges, records
+from fsdispatch.core.invariants import broken_invariants, overbooking
 from fsdispatch.core.state import State
-from fsdispatch.core.tasks import BLOCKED, DONE, HELD, PARKED, WAITING
+from fsdispatch.core.tasks import DONE, HELD, REFUSED, WAITING
 from simulation.truth import require
 
 
@@ -41,8 +42,11 @@ class History:
         self.state.apply(record)
         if isinstance(record, records.TermBegan):
             self._term_began = self._true_time(record)
+        faults = broken_invariants(self.state)
+        require(not faults, "the state adds up", *faults)
+        fault = overbooking(self.state, record)
+        require(not fault, "no slave is overbooked", fault)
         for each in [job] if job else self.state.jobs.values():
-            self._check_counts(each)
             self._check_revivals(each, record)
         self._check_releases(record)
 
@@ -58,7 +62,7 @@ class History:
         return master.true_time(record.time)
 
     def _check_allocation(self, job, record):
-        allowed = (WAITING, PARKED, HELD) if job.spec.options.speculate else (WAITING, PARKED)
+        allowed = (WAITING, REFUSED, HELD) if job.spec.options.speculate else (WAITING, REFUSED)
         for task in ranges.each(record.tasks):
             require(job.tasks[task] in allowed, "no needless rerun", record)
             self.allocations.add((job.token, task, record.slave, record.ticket))
@@ -95,27 +99,9 @@ class History:
         is_fair = is_fair or slave.straggled_at < watched
         require(is_fair, "no healthy slave is lost", slave.name, record)
 
-    def _check_counts(self, job):
-        table, tickets = job.tasks, job.tickets
-        states = self._states[job.number, "now"] = [table[task] for task in range(len(table))]
-        listed = [state for task, state in enumerate(states) if table.is_listed(task)]
-        on_tickets = {task for ticket in tickets for task in ranges.each(ticket.open)}
-        stints = job.stints.values()
-        facts = {
-            "counts": table.counts[:8] == [listed.count(state) for state in range(8)],
-            "held": on_tickets == {task for task, state in enumerate(states) if state == HELD},
-            "open": sum(s.open for s in stints) == sum(ranges.count(t.open) for t in tickets),
-            "lanes": job.lanes == sum(min(stint.open, stint.granted) for stint in stints),
-            "waiting": ranges.count(table.next_waiting(len(table))) == table.counts[WAITING],
-            "active": job.number in self.state.active or self.state.has_ended(job),
-            "blocked": bool(job.promises) or not table.counts[BLOCKED],
-        }
-        for name, holds in facts.items():
-            require(holds, "the state adds up", name, "of job", job.number)
-
     def _check_revivals(self, job, record):
         """A task that has ended changes only when a user asks for it again."""
-        now = self._states[job.number, "now"]
+        now = [job.tasks[task] for task in range(len(job.tasks))]
         before, self._states[job.number] = self._states.get(job.number, []), now
         for task, (old, new) in enumerate(zip(before, now, strict=False)):
             if old != new and (old >= DONE or (old == HELD and _is_a_new_request(record))):
@@ -127,7 +113,7 @@ class History:
     def _check_releases(self, record):
         """An attempt that has started is given up only for a reason."""
         held = {
-            (ticket.stint.job.token, task, slave.key, number)
+            (ticket.booking.job.token, task, slave.key, number)
             for slave in self.state.live.values()
             for number, ticket in slave.tickets.items()
             for task in ranges.each(ticket.open)

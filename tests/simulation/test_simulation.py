@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
+from fsdispatch.core import attempts
 from fsdispatch.core.spaces import Spaces
 from fsdispatch.core.spec import JobOptions
-from fsdispatch.core.state import State
 from fsdispatch.share.append_file import AppendFile
 from fsdispatch.share.ledger import LedgerWriter
 from simulation.disk import FakeDisk
@@ -20,12 +20,12 @@ SEEDS_PER_TEST = 40
 
 @pytest.mark.parametrize("first", range(1, 4 * SEEDS_PER_TEST, SEEDS_PER_TEST))
 def test_the_guarantees_hold(first):
-    attempts = faults = 0
+    started = faults = 0
     for seed in range(first, first + SEEDS_PER_TEST):
         print(f"python -m simulation --seeds {seed} --trace")
         counts = Scenario(seed).run().world.counts
-        attempts, faults = attempts + counts["attempts"], faults + counts["faults"]
-    assert attempts > 5 * SEEDS_PER_TEST
+        started, faults = started + counts["attempts"], faults + counts["faults"]
+    assert started > 5 * SEEDS_PER_TEST
     assert faults > SEEDS_PER_TEST
 
 
@@ -67,11 +67,11 @@ def count_a_stall_against_the_slaves(patch):
 
 
 def requeue_what_may_have_started_at_most_once(patch):
-    requeue = State._requeue
+    requeue = attempts.requeue
     patch.setattr(
-        State,
-        "_requeue",
-        lambda self, job, tasks, *, started, why: requeue(self, job, tasks, started=False, why=why),
+        attempts,
+        "requeue",
+        lambda job, tasks, *, started, why: requeue(job, tasks, started=False, why=why),
     )
 
 

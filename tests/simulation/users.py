@@ -176,9 +176,9 @@ def take_in_task(truth, attempt):
 def _take(session, owner):
     name = f"{session.feed.name}-take"
     session.send(Seek(name, SPACE, RAW, True, owner), Withdraw(name))
-    while name not in session.state.spaces.answers:
+    while name not in session.answers:
         yield
-    return session.state.spaces.answers[name]
+    return session.answers[name]
 
 
 def control(rng, session):

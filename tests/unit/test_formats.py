@@ -48,7 +48,7 @@ works = st.builds(
     spec=specs,
     tasks=spans,
     inputs=st.lists(st.builds(messages.Inputs, locations, spans), max_size=2),
-    lanes=numbers,
+    at_once=numbers,
     refill_at=numbers,
     earlier=st.dictionaries(numbers, numbers, max_size=2),
 )

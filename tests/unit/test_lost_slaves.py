@@ -42,9 +42,9 @@ class DyingSlave(Model):
         for _ in range(int(self._lifetimes() / TICK_SECONDS)):
             self.hand_out()
             keys = [
-                (stint.job.number, task, ticket.record.ticket)
-                for stint in slave.stints
-                for ticket, tasks in stint.running()
+                (booking.job.number, task, ticket.record.ticket)
+                for booking in slave.bookings
+                for ticket, tasks in booking.running_tasks()
                 for task in tasks
             ]
             running = {key: running.get(key, 0) + TICK_SECONDS for key in keys}
@@ -137,6 +137,6 @@ def test_a_task_that_outlasted_a_wall_time_waits_for_more_and_lets_others_pass()
 def test_a_new_slave_takes_tasks_that_fit_its_wall_time_with_no_margin():
     model = Model()
     job = model.submit(5)
-    job.note_duration(80, 1)
+    job.groups.plain.note_duration(80, 1)
     assert not offered(model, "a", 79).tickets
     assert offered(model, "b", 100).tickets

@@ -77,15 +77,15 @@ def test_a_late_job_gets_an_equal_share_and_a_higher_priority_gets_all():
     first = model.submit(1000)
     model.hand_out()
     second = model.submit(1000)
-    lanes = Counter()
+    running = Counter()
     for _ in range(100):
         model.finish("a", count=1)
-        lanes[first.lanes, second.lanes] += 1
-    assert lanes.most_common(1)[0][0] == (4, 4)
+        running[first.running, second.running] += 1
+    assert running.most_common(1)[0][0] == (4, 4)
     urgent = model.submit(1000, priority=1)
     for _ in range(8):
         model.finish("a", count=1)
-    assert urgent.lanes == 8
+    assert urgent.running == 8
 
 
 def test_a_big_task_is_not_starved_by_small_ones():
@@ -95,7 +95,7 @@ def test_a_big_task_is_not_starved_by_small_ones():
     big = model.submit(1, demand=Resources(cpus=4))
     for _ in range(4):
         model.finish("a", count=1)
-    assert big.lanes == 1
+    assert big.running == 1
 
 
 def test_a_million_short_tasks_take_few_tickets():
@@ -175,8 +175,10 @@ def test_a_task_that_was_lost_on_every_machine_still_runs_at_once():
     model = Model(a=1, b=1)
     job, state = model.submit(1), model.state
     for name in "ab":
-        state.apply(records.Allocated(slave=f"{name}.1", ticket=1, job=1, tasks=[(0, 1)], lanes=1))
+        state.apply(
+            records.Allocated(slave=f"{name}.1", ticket=1, job=1, tasks=[(0, 1)], at_once=1)
+        )
         state.apply(records.SlaveGone(slave=f"{name}.1", lost="killed", claimed=1))
         model.join(name, 1, 2)
     model.hand_out()
-    assert (job.losses, job.lanes) == ({0: 2}, 1)
+    assert (job.losses, job.running) == ({0: 2}, 1)

@@ -88,7 +88,7 @@ def test_only_tasks_that_could_run_now_count():
 
 def test_slaves_that_are_there_count_unless_they_would_not_take_the_tasks():
     state = add_job(State(), 10)
-    state.jobs[1].mean_seconds = 100
+    state.jobs[1].groups.plain.mean_seconds = 100
     unwilling = [beat(resting="busy"), beat(leaving=True), beat(seconds_left=90)]
     beats = {f"0{n}.1": each for n, each in enumerate([beat(cpus=4), *unwilling])}
     assert slaves_wanted(state, beats, SlaveSpec(), 99) == 6

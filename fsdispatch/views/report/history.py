@@ -140,7 +140,7 @@ class History:
         failures = record.failed + record.retried
         count = ranges.count(record.done) + len(failures)
         if count:
-            width = max(1, min(count, ticket.record.lanes))
+            width = max(1, min(count, ticket.record.at_once))
             start = max(ticket.since, state.now - record.seconds / width)
             task = failures[0].task if failures else record.done[0][0]
             fate: Fate = "failed" if failures else "done"
@@ -160,4 +160,4 @@ def _fate(record: records.Record) -> Fate:
 
 
 def _running(slave: Slave) -> list[tuple[OpenTicket, list[int]]]:
-    return [held for stint in slave.stints for held in stint.running()]
+    return [held for booking in slave.bookings for held in booking.running_tasks()]
