@@ -1,4 +1,4 @@
-"""The commands in the docs are run, or at least parsed where they would need more machines."""
+"""The examples in the docs are run, or at least parsed where they would need more machines."""
 
 import re
 import shlex
@@ -7,17 +7,20 @@ import sys
 import click
 import pytest
 from harness import PROJECT
+from transcripts import Shell, blocks, steady_lines, steps
 
 from fsdispatch.cli.commands import cli
 
 PAGES = sorted(
-    [PROJECT / "README.md", *PROJECT.glob("docs/*.md"), *PROJECT.glob("examples/*/*.md")]
+    [PROJECT / "README.md", *PROJECT.glob("docs/**/*.md"), *PROJECT.glob("examples/*/*.md")]
 )
+GUIDES = [page for page in PAGES if steps(page) and page.name != "tutorial.md"]
 NEEDS_MORE_MACHINES = re.compile(r"fsdispatch (master|slave|swarm|top)|bootstrap|pip |mail")
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(PROJECT)))
@@ -31,36 +34,43 @@ def test_commands_parse_and_links_lead_somewhere(page, tmp_path, monkeypatch):
             while isinstance(command, click.Group):
                 command = command.commands[words.pop(0)]
             command.make_context("fsdispatch", words)
-    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+@pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.name)
+def test_a_guides_commands_print_what_it_shows(site, page):
+    """A guide shows all of a command's standard output, and those of its messages that matter."""
+    shell = Shell(site)
+    for step in steps(page):
+        printed = shell.run(step.command)
+        shown, messages = steady_lines(step.shown), steady_lines(printed.err)
+        output = [line for line in shown if line not in messages]
+        assert output == steady_lines(printed.out), (step.command, printed.err)
+        assert printed.status == 0 or output != shown, (step.command, printed.err)
 
 
 @pytest.mark.parametrize(
     ("name", "printed"),
-    [
-        ("README.md", "sample 7"),
-        ("docs/jobs.md", "A got 007"),
-        ("docs/inputs.md", "B got 1.25"),
-        ("docs/security.md", "3"),
-        ("docs/filters.md", "5"),
-        ("docs/workflows.md", "flow.toml.results/total.txt"),
-    ],
+    [("README.md", "sample 7"), ("docs/workflows.md", "flow.toml.results/total.txt")],
 )
 def test_the_commands_work_in_order(site, name, printed):
     page = PROJECT / name
     site.write("tasks/a.sh", "echo a")
     site.write("data/a.txt", "a")
     site.write("book.txt", "two words\n")
-    site.write("words.txt", "hello\n")
-    site.write("score.py", "import sys\nfor line in sys.stdin: print(len(line.strip()))")
     site.write("flow.toml", "".join(blocks(page, "toml")[:1]))
     lines = "".join(blocks(page, "sh")).splitlines()
     script = [line for line in lines if not NEEDS_MORE_MACHINES.search(line)]
-    script.append("if [ -e scores.txt ]; then cat scores.txt; fi")
     shell = site.start_program("bash", "-ec", "\n".join(script), env={"HOME": str(site.path)})
     assert printed in shell.finish().out
 
 
-def test_the_python_in_the_readme_works(site):
-    (program,) = blocks(PROJECT / "README.md", "python")
-    assert site.start_program(sys.executable, "-c", program).finish().out == "332833500\n"
+@pytest.mark.parametrize("name", ["README.md", "docs/python.md"])
+def test_whole_python_examples_print_what_their_comments_say(site, name):
+    program = "".join(it for it in blocks(PROJECT / name, "python") if "import fsdispatch" in it)
+    promised = re.findall(r"print\(.*\)  # (.*)", program)
+    assert promised
+    assert site.start_program(sys.executable, "-c", program).finish().out.splitlines() == promised
