@@ -27,10 +27,6 @@ class TransactionError(Exception):
     """A transaction was rolled back, because its client was out of touch for a whole lease."""
 
 
-class StepFailed(Exception):
-    """A workflow's step fails with this text alone: the fault is not in any Python code."""
-
-
 class RemoteTraceback(Exception):
     """The `__cause__` of an exception that a call raised."""
 

@@ -15,7 +15,7 @@ from fsdispatch.calls import task as task_api
 from fsdispatch.calls.code_bundle import SnapshotImporter
 from fsdispatch.calls.copies import Functions, StoredValues, never
 from fsdispatch.calls.encoding import Blobs, Encoder, pickle_in, pickle_result, split_input
-from fsdispatch.calls.errors import StepFailed, one_line, pack_exception
+from fsdispatch.calls.errors import one_line, pack_exception
 from fsdispatch.calls.memmaps import call_maps
 from fsdispatch.calls.pickle_refs import pickle_context, unpickle
 from fsdispatch.calls.pickle_reuse import IMMUTABLE
@@ -220,8 +220,6 @@ class Worker:
 
 
 def _failure(error: BaseException) -> CallResult:
-    if isinstance(error, StepFailed):
-        return CallResult(b"", str(error))
     call_maps.explain(error)
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename == __file__:

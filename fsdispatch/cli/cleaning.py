@@ -27,7 +27,7 @@ def clean(
     for job in reversed(jobs):
         what = f"job {job.number} ({escape_controls(job.spec.name)})"
         if dry_run or job.number not in cleaning.garbage_scan.state.jobs:
-            is_workflow = job.spec.source == "python" and job.spec.path
+            is_workflow = job.spec.is_workflow
             fate = ", but not its steps' .results folder" if is_workflow else " and its results"
             say(f"{'Would remove' if dry_run else 'Removed'} {what}{fate}.")
         else:

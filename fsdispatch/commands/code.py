@@ -1,4 +1,4 @@
-"""Which arguments of well-known programs are code, and which values may be filled into code.
+"""Knows which arguments of common programs are code, and which values may go into code.
 
 There is one rule: a value is filled in only if it cannot change the code around it.
 """
@@ -11,7 +11,7 @@ from fsdispatch.commands.scripts import POSIX_SHELLS
 
 
 class Rule(NamedTuple):
-    """The values that one place in some code can take. `{}` in the remedy is the placeholder."""
+    """The values that one position in some code can take. `{}` in the remedy is the placeholder."""
 
     where: str
     allows: Callable[[str], object]
@@ -25,12 +25,12 @@ def _rule(where: str, pattern: str, allowed: str, remedy: str) -> Rule:
 
 
 def word_rule(where: str, remedy: str) -> Rule:
-    """For text that a shell will split into words and expand."""
+    """Return the rule for text that a shell will split into words and expand."""
     return _rule(where, r"[\w./:,+=@%-]+", "a number, or a plain name or path", remedy)
 
 
 def arithmetic_rule(before: str) -> Rule:
-    """`before` is the code up to the value."""
+    """Return the rule for shell arithmetic, where `before` is the code up to the value."""
     if re.search(r"(\d#|\b0[xX])$", before):
         pattern, allowed = r"[0-9a-fA-F]{1,18}", "digits"
     elif re.search(r"\w$", before):
@@ -52,8 +52,8 @@ BRACE_RANGE = _rule(
 
 
 def parameter_rule(before: str) -> Rule:
-    """For a value in `${...}`. `before` is the text between the opening brace and the value."""
-    if re.match(r"[#!]?\w+(\[[^]]*$|(\[.*\])?:(?![-=+?]))", before):  # An index or an offset.
+    """Return the rule within `${...}`, where `before` is the text from the brace to the value."""
+    if re.match(r"[#!]?\w+(\[[^]]*$|(\[.*\])?:(?![-=+?]))", before):  # It is an index or offset.
         return arithmetic_rule(before)
     remedy = 'Set a variable first, as in v={}; echo "${OTHER:-$v}".'
     if re.match(r"\w+:?[-=+?]", before):
@@ -79,14 +79,14 @@ _PATTERN = (
     r"|(?<![\w)\]])(?<![\d)\]] )/(?![ /])(?:\\.|[^\\/\n])*/"
 )
 _COMMENT = r"(?P<comment>(?<!\S)#[^\n]*)"
-# The parts of a program that are text to it, by the kind of language.
+# These match the parts of a program that are text to it, by the kind of language.
 _LITERALS = {
     "strings": f"{_COMMENT}|{_STRING}",
     "patterns": f"{_COMMENT}|{_STRING}|{_PATTERN}",
     "sed": rf"{_PATTERN}|[aicrw](?:\\\n?| )[^\n]*",
 }
 _RUNS_STRINGS = re.compile(r"`|\b(?:system2?|popen|subprocess|shell|eval|exec\w*|qx|getline)\b")
-_TWO_VALUES = ("--arg", "--argjson", "--slurpfile", "--rawfile")  # Of jq: a name, then its value.
+_JQ_PAIRS = ("--arg", "--argjson", "--slurpfile", "--rawfile")  # Each takes a name and a value.
 
 
 class Language(NamedTuple):
@@ -98,12 +98,12 @@ class Language(NamedTuple):
     code_option: str = "(?!)"  # The code follows, in the same word or in the next.
     file_option: str = "(?!)"  # The code is in a file.
     valued_option: str = "(?!)"  # The next word is this option's value.
-    operands: slice = slice(0, 0)  # Those that are code where no option gave any.
+    operands: slice = slice(0, 0)  # These are code if no option gave any.
     has_script: bool = False  # The first operand is a script or command, and the rest are its own.
     has_octal: bool = False
 
     def find_code(self, arguments: Sequence[str]) -> list[tuple[int, int]] | None:
-        """The index of each argument that holds code, and the offset in it where that begins.
+        """Return the index of each argument that holds code, and the offset where that begins.
 
         None means that the program reads its code from standard input.
         """
@@ -117,7 +117,7 @@ class Language(NamedTuple):
                 at += option[0] == word
                 found.append((at, 0 if option[0] == word else option.end()))
             elif re.fullmatch(self.valued_option, word):
-                at += 2 if word in _TWO_VALUES else 1
+                at += 2 if word in _JQ_PAIRS else 1
             elif word == "-" and self.has_script:
                 break
             elif word == "--" or not word.startswith("-"):
@@ -134,7 +134,7 @@ class Language(NamedTuple):
         return [(at, offset) for at, offset in found if at < len(arguments)]
 
     def rule(self, program: str, code: str, at: int) -> Rule:
-        """For the value that stands at this offset in the code."""
+        """Return the rule for the value that stands at this offset in the code."""
         where, remedy = f"code for {program}", self.remedy.replace("PROGRAM", program)
         if self.kind == "shell":
             return word_rule(where, remedy)
@@ -280,7 +280,7 @@ LANGUAGES = [
         "strings",
         "Pass it as an argument, as in jq --arg v {} '.name == $v'.",
         file_option="-[a-zA-Z]*f|--from-file",
-        valued_option="-L|--indent|" + "|".join(_TWO_VALUES),
+        valued_option="-L|--indent|" + "|".join(_JQ_PAIRS),
         operands=slice(0, 1),
     ),
     Language(

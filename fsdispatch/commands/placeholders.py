@@ -1,20 +1,20 @@
-"""What the braces in a command template stand for. `template` puts the values in safely."""
+"""Decides what the braces in a command template stand for. `template` puts the values in."""
 
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from fsdispatch.commands.scanner import Place
+from fsdispatch.commands.scanner import MarkContext
 from fsdispatch.errors import FarmError
 
-NUMBER, SLOT = -1, -2  # The positions of `{#}` and `{%}`.
+NUMBER, SLOT = -1, -2  # These are the positions of `{#}` and `{%}`.
 BRACES = re.compile(r"(?<!\$)\{(-?\d*=.*?=|[^{}]*)\}", re.DOTALL)
 _POSITION = re.compile(r"-?[1-9][0-9]{0,5} *")
 LIKE_A_NAME = re.compile(r" *[^\W\d](?:[\w -]|\.\w)*(?:/\.|//|/|\.)?")
 
-# GNU parallel's other placeholders, after an optional position. The second kind takes text, as
-# ${v%text} does in a shell, and other languages have braces that look the same.
+# These match GNU parallel's other placeholders, after an optional position. The second kind takes
+# text, as ${v%text} does in a shell, and other languages have braces that look the same.
 _PARALLEL_FIXED = r"=.*=|##|0?[#%]|/?\.\.\.?|\+/|\+\.{1,3}|\.\s*|/[/.]?"
 _PARALLEL_WITH_TEXT = r":-.+|:\d+(?::\d+)?|[#%^]\S.*|,,?[^\d,].*|/[^\s,][^,]*/[^,]*"
 _PARALLEL_NAMES = r"0\d*|slot|host|sshlogin|hgrp|agrp|uniq|choose_k"
@@ -38,30 +38,32 @@ MODIFIERS: dict[str, Callable[[str], str]] = {
 
 
 class Field(NamedTuple):
-    position: int  # Among the values that fill the template, or NUMBER or SLOT.
+    position: int  # This is an index into the values, or NUMBER or SLOT.
     modifier: str
 
 
 class Vocabulary(Protocol):
     """The placeholders of one kind of template, and its words for a mistake in them."""
 
-    subject: str  # What messages call the template.
+    subject: str  # Messages call the template this.
     appends_values: bool  # A template with no placeholder gets `{}` at its end.
+    has_arrays: bool  # The command's runner defines `Invocation.arrays`.
 
     def fields(self, inside: str) -> list[Field] | None:
-        """For the text between braces. Empty for an unknown placeholder, and None for no such."""
+        """Return the fields in braces: none for an unknown placeholder, and None for no such."""
 
     def why_unknown(self, braces: str) -> str: ...
 
     def why_several(self, count: int) -> str:
-        """For a placeholder of `count` values where only one fits."""
+        """Explain that a placeholder has `count` values where only one fits."""
 
 
 class Columns:
-    """For `--command`. `names` is a table's header, and `width` the values in each input."""
+    """The vocabulary of `--command`, for a table's `names` or inputs of `width` values."""
 
     subject = "--command"
     appends_values = True
+    has_arrays = False
 
     def __init__(self, names: Sequence[str] = (), width: int = 1) -> None:
         self._names = names
@@ -112,30 +114,30 @@ class Columns:
         return f"each input has {count} values. Name them singly, as in {{1}}-{{2}}."
 
 
-def has_another_meaning(braces: str, place: Place, before: str) -> bool:
-    """Whether braces that look like an unknown placeholder belong to the shell or a program.
+def has_another_meaning(braces: str, context: MarkContext, before: str) -> bool:
+    """Return whether braces that look like an unknown placeholder belong to some other code.
 
     `before` is the command up to them.
     """
-    in_code = place.in_other_language
+    in_code = context.in_other_language
     inside = braces[1:-1]
     if re.fullmatch(rf"-?\d*(?:{_PARALLEL_FIXED})", inside, re.DOTALL):
         return False
-    if "," in inside and not place.is_quoted:  # The shell expands them, as in a{,.bak}.
+    if "," in inside and not context.is_quoted:  # The shell expands them, as in a{,.bak}.
         return not re.match(r"-?\d*(,,|[^\w,])", inside)
-    if inside.isdigit():  # A count in a regular expression, or Python's first format field.
+    if inside.isdigit():  # It may be a count in a regular expression, or a format field.
         return before.endswith(("]", ")", r"\d", r"\w")) or (in_code and inside[0] == "0")
-    if inside == "print" or before.endswith(("%", "@")):  # For awk, curl and git.
+    if inside == "print" or before.endswith(("%", "@")):  # These are for awk, curl and git.
         return True
-    if place.is_quoted and re.fullmatch(r"%[\d.]*[sdfg]", inside):  # A format of printf.
+    if context.is_quoted and re.fullmatch(r"%[\d.]*[sdfg]", inside):  # It is a format of printf.
         return True
-    if any(rule.is_in_string for rule in place.rules) and re.match(r"\d*([#%^/]|:-)", inside):
+    if any(rule.is_in_string for rule in context.rules) and re.match(r"\d*([#%^/]|:-)", inside):
         return False
     return in_code and not _POSITION.fullmatch(inside)
 
 
 def columns_named(command: str, header: Sequence[str]) -> set[int]:
-    """The columns that the command's braces name. A number is a position, and names none."""
+    """Return the columns that the command's braces name. A number is a position, and names none."""
     names = (name for inside in BRACES.findall(command) for name, _ in readings(inside))
     return {
         at for name in names if not _POSITION.fullmatch(name) for at in positions_of(name, header)
@@ -143,19 +145,19 @@ def columns_named(command: str, header: Sequence[str]) -> set[int]:
 
 
 def columns_used(command: str, header: Sequence[str]) -> set[int]:
-    """The columns that the command may be given, which with no placeholder is all of them."""
+    """Return the columns that the command may be given. With no placeholder, that is all."""
     fields = map(Columns(header).fields, BRACES.findall(command))
     used = {field.position for each in fields for field in each or ()}
     return used or set(range(len(header)))
 
 
 def readings(inside: str) -> Iterator[tuple[str, str]]:
-    """Each way to split the text between braces into a name and a modifier."""
+    """Yield each way to split the text between braces into a name and a modifier."""
     return ((inside.removesuffix(end), end) for end in MODIFIERS if inside.endswith(end))
 
 
 def positions_of(name: str, names: Sequence[str]) -> list[int]:
-    """Of the exact matches, else of those that differ only in case, spaces or a leading `#`."""
+    """Find the exact matches, or else those that differ only in case, spaces or a leading `#`."""
     wanted = name.strip().casefold()
     if not wanted:
         return []

@@ -41,7 +41,7 @@ class ProgramStamps:
 
 
 def verify_programs(stamp: str) -> None:
-    """For a farm with a key. An absolute path is this machine's own program, and is trusted."""
+    """Raise FarmError if a program was altered. One with an absolute path is trusted."""
     for line in stamp.split("\n")[:-1]:
         digest, _, path = line.partition(" ")
         if not os.path.isabs(path) and _digest(path) != digest:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from fsdispatch.commands import code
 from fsdispatch.commands.code import Rule
-from fsdispatch.commands.shell import KEYWORDS
 from fsdispatch.errors import FarmError
+from fsdispatch.system.shells import KEYWORDS
 
 # Marks are high surrogates, which no decoded text holds, even with surrogateescape.
 FIRST_MARK, MAX_MARKS = 0xD800, 1024
@@ -38,13 +38,13 @@ def _escaping(characters: str) -> _Layer:
 _AFTER_BACKSLASH = _between("\\", "")
 
 
-class Place:
-    """Where a mark stands in a script."""
+class MarkContext:
+    """What surrounds a mark, which is the character that stands for a placeholder."""
 
     def __init__(self, *layers: _Layer, is_pasted: bool = False) -> None:
-        self.layers = list(layers)  # innermost first
+        self.layers = list(layers)  # The innermost comes first.
         self.is_quoted = bool(layers)
-        self.rules: list[Rule] = []  # One for each kind of code that the value becomes part of.
+        self.rules: list[Rule] = []  # There is one for each kind of code around the value.
         self.is_pasted = is_pasted  # No quoting works here, so only the rules keep it literal.
         self.in_other_language = False
         self.is_command = False
@@ -59,7 +59,7 @@ class Place:
 
 class Word(NamedTuple):
     source: str
-    text: str  # without quotes, and with "_" for the output of each substitution
+    text: str  # It has no quotes, and "_" stands for the output of each substitution.
 
 
 @dataclass
@@ -68,15 +68,15 @@ class Command:
 
     piped_from: "Command | None" = None
     words: list[Word] = field(default_factory=list)
-    inputs: list[Word] = field(default_factory=list)  # Its here-strings and here-documents.
+    inputs: list[Word] = field(default_factory=list)  # These are here-strings and here-documents.
 
 
 class Token(NamedTuple):
-    """A word, a redirection, an operator or a whole `(...)`, by its place in the script."""
+    """A word, a redirection, an operator or a whole `(...)`, by its offsets in the script."""
 
     start: int
     end: int
-    blocks: "list[Block]"  # The scripts inside it.
+    blocks: "list[Block]"  # These are the scripts inside it.
 
 
 class Block(NamedTuple):
@@ -88,18 +88,18 @@ class Block(NamedTuple):
 
 
 class Scanner:
-    """Reads a script closely enough to place its marks. Escaped and commented ones get no place."""
+    """Reads a script closely enough to give its marks a context. It skips escaped marks."""
 
     def __init__(self, script: str) -> None:
         self.commands: list[Command] = []
-        self.blocks: list[Block] = []  # Those that no token holds. The last is the whole script.
+        self.blocks: list[Block] = []  # No token holds these. The last is the whole script.
         self._script = script
         self._at = 0
-        self._places: dict[str, Place] = {}
+        self._contexts: dict[str, MarkContext] = {}
 
-    def scan(self) -> dict[str, Place]:
+    def scan(self) -> dict[str, MarkContext]:
         self._commands(closer="")
-        return self._places
+        return self._contexts
 
     def _take(self, expected: str) -> bool:
         found = self._script.startswith(expected, self._at)
@@ -139,8 +139,8 @@ class Scanner:
                 while self._take(" "):
                     pass
                 target = self._word()
-                for mark in self._places.keys() & set(target.text):
-                    self._places[mark].takes_one_word = True
+                for mark in self._contexts.keys() & set(target.text):
+                    self._contexts[mark].takes_one_word = True
                 if redirection[0] in ("<<", "<<-"):
                     here_documents.append((command, target))
                 elif redirection[0] == "<<<":
@@ -178,9 +178,11 @@ class Scanner:
             body._unquotable("here-document")
         for line in text.split("\n"):
             for mark in MARK.findall(line):
-                place = self._places[mark] = body._places.get(mark, Place(is_pasted=True))
-                if place.is_pasted:
-                    place.rules += code.here_document_rules(end.text, line, mark)
+                context = self._contexts[mark] = body._contexts.get(
+                    mark, MarkContext(is_pasted=True)
+                )
+                if context.is_pasted:
+                    context.rules += code.here_document_rules(end.text, line, mark)
         self.commands += body.commands
         command.inputs.append(Word(text, text))
 
@@ -193,8 +195,8 @@ class Scanner:
         return character
 
     def _paste(self, mark: str, rule: Rule) -> None:
-        place = self._places[mark] = Place(is_pasted=True)
-        place.rules, place.takes_one_word = [rule], True
+        context = self._contexts[mark] = MarkContext(is_pasted=True)
+        context.rules, context.takes_one_word = [rule], True
 
     def _word(self) -> Word:
         start, text = self._at, ""
@@ -218,7 +220,7 @@ class Scanner:
     def _character(self, opener: str, *layers: _Layer) -> str:
         character = self._next(opener)
         if MARK.match(character):
-            self._places[character] = Place(*layers)
+            self._contexts[character] = MarkContext(*layers)
         return character
 
     def _single_quotes(self) -> str:
@@ -274,9 +276,9 @@ class Scanner:
                 after_backslash.add(character)
             script += character
         inner = Scanner(script)
-        for mark, place in inner.scan().items():
-            place.layers.append(_escaping(escapable))
+        for mark, context in inner.scan().items():
+            context.layers.append(_escaping(escapable))
             if mark in after_backslash:
-                place.layers.append(_AFTER_BACKSLASH)
-            self._places[mark] = place
+                context.layers.append(_AFTER_BACKSLASH)
+            self._contexts[mark] = context
         self.commands += inner.commands

@@ -1,18 +1,16 @@
-"""Which files are scripts, and which interpreter runs each."""
+"""Decides which files are scripts, and which interpreter runs each."""
 
 import os
 import re
 import shlex
-import shutil
 import sys
 from codecs import BOM_UTF8
 from collections.abc import Mapping
-from functools import cache
 
 from fsdispatch.errors import FarmError
+from fsdispatch.system import shells
 from fsdispatch.system.windows_commands import CMD_BATCH
 
-WINDOWS = os.name == "nt"
 POSIX_SHELLS = frozenset({"sh", "bash", "dash", "ash", "ksh", "mksh", "zsh"})
 
 _INTERPRETERS = {
@@ -30,7 +28,7 @@ _INTERPRETERS = {
     ".tcl": ["tclsh"],
     ".bat": list(CMD_BATCH),
     ".cmd": list(CMD_BATCH),
-    ".ps1": ["powershell" if WINDOWS else "pwsh", "-NoProfile", "-NonInteractive", "-File"],
+    ".ps1": [shells.POWERSHELL, "-NoProfile", "-NonInteractive", "-File"],
 }
 SCRIPT_EXTENSIONS = tuple(_INTERPRETERS)
 
@@ -38,21 +36,17 @@ _READS_WINDOWS_TEXT = ("python", "pypy", "uv", "perl", "ruby", "node", "julia", 
 _OWN_BASH_SOURCE = rb"\$BASH_SOURCE\b|\$\{BASH_SOURCE(?:\[0\])?(?=[}%#:])"
 
 
-@cache
-def on_path(program: str) -> str | None:
-    return shutil.which(program)
-
-
 def is_script(name: str, head: bytes) -> bool:
     return name.lower().endswith(SCRIPT_EXTENSIONS) or head.startswith((b"#!", BOM_UTF8 + b"#!"))
 
 
 def default_python(env: Mapping[str, str]) -> str:
-    """The Python of the active venv or conda environment, or else the one that runs us."""
-    places = ("Scripts/python.exe", "python.exe") if WINDOWS else ("bin/python",)
+    """Return the Python of the active venv or conda environment, or else the one that runs us."""
     prefixes = filter(None, map(env.get, ("VIRTUAL_ENV", "CONDA_PREFIX")))
     paths = (
-        os.path.abspath(os.path.join(prefix, place)) for prefix in prefixes for place in places
+        os.path.abspath(os.path.join(prefix, path))
+        for prefix in prefixes
+        for path in shells.PYTHON_PATHS
     )
     active = {os.path.dirname(path): path for path in paths if os.path.exists(path)}
     # Where both are active, the one that was activated last comes first on PATH.
@@ -63,7 +57,7 @@ def default_python(env: Mapping[str, str]) -> str:
 def script_command(
     name: str, content: bytes, interpreter: str | None, python: str = ""
 ) -> list[str]:
-    """The arguments that go before the script's path."""
+    """Return the arguments that go before the script's path."""
     if interpreter is not None:
         words = _split(interpreter, "--interpreter")
         if not words:
@@ -78,13 +72,13 @@ def script_command(
             f"{name} names no interpreter and has no known extension. "
             "Give it a first line such as #!/bin/sh, or use --interpreter."
         )
-    if extension == ".sh" and not on_path("bash"):
+    if extension == ".sh" and not shells.on_path("bash"):
         return ["sh"]
     return list(_INTERPRETERS[extension]) or [python]
 
 
 def cleaned(name: str, content: bytes, command: list[str]) -> bytes | None:
-    """The content without the BOM and CRLF that would trip the interpreter, or None if none do."""
+    """Return the content without any BOM or CRLF that trips the interpreter, or else None."""
     if not (content.startswith(BOM_UTF8) or b"\r\n" in content):
         return None
     program = program_name(command[0])
@@ -102,7 +96,7 @@ def cleaned(name: str, content: bytes, command: list[str]) -> bytes | None:
 
 
 def cleaned_invocation(command: list[str], original_path: str, copy_path: str) -> list[str]:
-    """The arguments that run a cleaned copy. In a shell, `$0` still names the original."""
+    """Return the arguments that run a cleaned copy. In a shell, `$0` still names the original."""
     if program_name(command[0]) not in POSIX_SHELLS:
         return [*command, copy_path]
     # With `.` in place of eval, a script that checks whether it is being sourced would do nothing.
@@ -118,14 +112,7 @@ def _shebang_command(name: str, content: bytes, python: str) -> list[str]:
     words = line.split()
     if words and program_name(words[0]) == "env":
         words = _without_env(_split(line, f"The #! line of {name}"))
-    if not words:
-        return []
-    if WINDOWS and words[0].startswith("/"):
-        words[0] = words[0].rpartition("/")[2]
-    # On Windows these names often lead to a stub that only offers to install Python.
-    if words[0] in ("python", "python3") and (WINDOWS or not on_path(words[0])):
-        words[0] = python
-    return words
+    return words and [shells.local_interpreter(words[0], python), *words[1:]]
 
 
 def _without_env(words: list[str]) -> list[str]:
@@ -138,7 +125,7 @@ def _without_env(words: list[str]) -> list[str]:
 
 def _split(text: str, source: str) -> list[str]:
     try:
-        return shlex.split(text.replace("\\", "\\\\") if WINDOWS else text)
+        return shells.split_words(text)
     except ValueError:
         raise FarmError(f"{source} has a quote that is never closed: {text}. Close it.") from None
 

@@ -11,25 +11,25 @@ PIECE_BYTES = 1 << 16
 
 
 def content_stamp(content: bytes, rest: Iterable[bytes] = ()) -> str:
-    """A file that may not fit in memory passes its `rest` in pieces."""
+    """Return a digest of some content. What may not fit in memory comes in `rest`."""
     digest = blake2b(content, digest_size=12)
     for piece in rest:
         digest.update(piece)
     return digest.hexdigest()
 
 
-def pieces_of(fd: int) -> Iterator[bytes]:
-    while piece := os.read(fd, PIECE_BYTES):
+def pieces_of(fd: int, size: int = PIECE_BYTES) -> Iterator[bytes]:
+    while piece := os.read(fd, size):
         yield piece
 
 
 def stat_stamp(status: os.stat_result) -> str:
-    # Whole microseconds, because SMB and NFS clients disagree about the digits below.
+    # SMB and NFS clients disagree about the digits below a microsecond.
     return f"{status.st_size}:{status.st_mtime_ns // 1000}"
 
 
 def files_stamp(paths: Iterable[str]) -> str:
-    """For the input files that a task names. Values that name no file count for nothing."""
+    """Return a stamp of the input files that a task names. Other values count for nothing."""
     stamps = []
     for path in paths:
         with suppress(OSError, ValueError):

@@ -4,26 +4,34 @@
 `set -o pipefail` is no remedy, because it also fails `sort | head`, whose reader only stopped
 early. So a `cat` goes between each two parts of a pipe. SIGPIPE kills it exactly when its reader
 left input unread, and that excuses the part before it, however that program reports a closed pipe.
+
+A pipe is left as it is if the script checks it itself, with `set -o pipefail` or `PIPESTATUS`.
 """
 
+import os
 import re
+import shlex
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import dropwhile, takewhile
 
 from fsdispatch.commands.scanner import Block, Scanner, Token
-from fsdispatch.commands.scripts import on_path
-from fsdispatch.commands.shell import Invocation, word_set
+from fsdispatch.commands.shell import Invocation
+from fsdispatch.system.shells import shell_arguments, word_set
 
-# It names the file that gets the exit code of a substitution or background job that fails.
+# This names the file that gets the exit code of a substitution or background job that fails.
 FAILURE_FILE_VARIABLE = "FSDISPATCH_FAILURE_FILE"
+_FAILURE_FILE = "failures"
 
-# It is one line, so that bash's messages give the user's own line numbers.
+# The preamble is one line, so that bash's messages give the user's own line numbers.
 _PREAMBLE = (
     "set -e; shopt -s inherit_errexit 2>/dev/null || :; "
     '_check_pipe() { set -- "${PIPESTATUS[@]}"; while [ $# -gt 1 ]; do '
     '[ "$1" = 0 ] || [ "$2" = 141 ] || return "$1"; shift 2; done; return "${1-0}"; }; '
     f'_note_failure() {{ case $? in 0|141) ;; *) echo $? >>"${FAILURE_FILE_VARIABLE}";; esac; }}; '
 )
-_WATCH = " trap _note_failure EXIT; "
+_NOTE_FAILURE = " trap _note_failure EXIT; "
 _CASE_ENDS = word_set(";; ;& ;;&")
 _LIST_OPERATORS = {";", "&", "&&", "||", "\n", *_CASE_ENDS}
 _CONDITIONS = word_set("if elif while until")
@@ -32,21 +40,41 @@ _CLOSERS = word_set("fi done } esac")
 _BEFORE_A_COMMAND = word_set("if while until { time")
 # A shell around a background job would get the signals that the script means for the job.
 _MANAGES_ITS_JOBS = re.compile(r"\$\{?!|\bkill\b")
+_SETS_PIPEFAIL = re.compile(r"set\s[-+\w\s]*?([-+])[a-zA-Z]*o\s+pipefail\b")
 _ASSIGNMENT = re.compile(r"\w+\+?=")
 
 
-def strict(invocation: Invocation) -> Invocation:
-    """One that runs a single program, with no shell, is strict already."""
-    if invocation.argv[:2] != [on_path("bash") or "/bin/sh", "-c"] or len(invocation.argv) != 3:
-        return invocation
-    return invocation._replace(argv=["bash", "-c", strict_script(invocation.argv[2])])
+def strict(invocation: Invocation, scratch: str) -> Invocation:
+    """Make an invocation strict, and define its arrays. It keeps files in the folder `scratch`."""
+    failures = os.path.join(scratch, _FAILURE_FILE)
+    with suppress(FileNotFoundError):
+        os.remove(failures)
+    if invocation.argv[:-1] != shell_arguments("")[:-1]:
+        return invocation  # A single program, with no shell, is strict already.
+    definitions = ""
+    for name, values in invocation.arrays.items():
+        path = os.path.join(scratch, name)
+        with open(path, "wb") as file:
+            file.writelines(os.fsencode(value) + b"\0" for value in values)
+        # The bash of macOS has no `mapfile`.
+        definitions += f'while IFS= read -rd "" _v; do {name}+=("$_v"); done <{shlex.quote(path)}; '
+    argv = ["bash", "-c", definitions + strict_script(invocation.argv[-1])]
+    return Invocation(argv, {**invocation.env, FAILURE_FILE_VARIABLE: failures}, invocation.program)
 
 
+def noted_failure(scratch: str) -> int:
+    """Return the exit code of the last script's first failed substitution or job, or else 0."""
+    with suppress(FileNotFoundError), open(os.path.join(scratch, _FAILURE_FILE)) as file:
+        return int(file.readline() or 1)
+    return 0
+
+
+@lru_cache(16)
 def strict_script(script: str) -> str:
     scanner = Scanner(script)
     scanner.scan()
     insertions: list[tuple[int, str]] = []
-    _Rewriter(script, insertions, is_tested=False).rewrite(scanner.blocks[-1])
+    _Rewriter(script, insertions, is_tested=False, has_pipefail=False).rewrite(scanner.blocks[-1])
     parts, copied = [_PREAMBLE], 0
     for position, text in sorted(insertions, key=lambda each: each[0]):
         parts += script[copied:position], text
@@ -59,28 +87,39 @@ class _Pipeline:
     is_tested: bool  # The script looks at its status, so a failure in it is the script's to handle.
     tokens: list[Token] = field(default_factory=list)
     bars: list[Token] = field(default_factory=list)
-    blocks: list[tuple[Block, bool]] = field(default_factory=list)  # True if its status is lost.
+    blocks: list[tuple[Block, bool]] = field(default_factory=list)  # The flag marks a lost status.
 
 
 class _Rewriter:
-    """Goes through one block. Each open compound command has a pipeline on the stack."""
+    """Collects a block's insertions. Each open compound command has a pipeline on the stack."""
 
-    def __init__(self, script: str, insertions: list[tuple[int, str]], *, is_tested: bool) -> None:
+    def __init__(
+        self, script: str, insertions: list[tuple[int, str]], *, is_tested: bool, has_pipefail: bool
+    ) -> None:
         self._script, self._insertions = script, insertions
         self._is_tested = is_tested
+        self._has_pipefail = has_pipefail
+        self._tokens: list[Token] = []
+        self._position = 0
         self._stack = [_Pipeline(is_tested)]
         self._in_condition = [False]
         self._at_command = True
         self._skip_to: tuple[str, ...] = ()  # In a test or a pattern, `|` is no pipe.
-        self._awaits = ""  # The keyword `case` or `function`, until its name has gone by.
+        self._awaits = ""  # This is `case` or `function` until the name after it has gone by.
 
     def rewrite(self, block: Block) -> None:
-        for token in block.tokens:
-            self._read(token, self._script[token.start : token.end])
+        self._tokens = block.tokens
+        for self._position, token in enumerate(block.tokens):
+            self._read(token, self._text(token))
+        self._position = len(block.tokens)
         self._end_pipeline("")
 
+    def _text(self, token: Token) -> str:
+        """Return a token's text, without the here-documents that follow a line's end."""
+        return "\n" if self._script[token.start] == "\n" else self._script[token.start : token.end]
+
     def _read(self, token: Token, text: str) -> None:
-        text, pipeline = "\n" if text[0] == "\n" else text, self._stack[-1]
+        pipeline = self._stack[-1]
         if self._skip_to:
             self._skip(token, text)
         elif text in ("|", "|&"):
@@ -117,7 +156,7 @@ class _Rewriter:
             pipeline.blocks += ((block, not is_assignment) for block in token.blocks)
         elif self._script[token.start - 1 : token.start] in ("<", ">"):
             pipeline.blocks += ((block, True) for block in token.blocks)
-        elif is_command and self._is_apart(token):  # Else it is an array or a pattern.
+        elif is_command and self._is_apart(token):  # Otherwise it is an array or a pattern.
             pipeline.blocks += ((block, False) for block in token.blocks)
         is_function_name = self._awaits == "function" or re.fullmatch(r"\(\s*\)", text)
         self._at_command = bool(is_function_name) or (is_command and text in _BEFORE_A_COMMAND)
@@ -148,15 +187,32 @@ class _Rewriter:
         self._stack[-1].tokens.append(token)
         self._at_command = False
 
+    def _next_command_reads_statuses(self) -> bool:
+        rest = dropwhile(
+            _LIST_OPERATORS.__contains__, map(self._text, self._tokens[self._position :])
+        )
+        command = takewhile(lambda text: text not in _LIST_OPERATORS, rest)
+        return "PIPESTATUS" in self._script and any("PIPESTATUS" in text for text in command)
+
     def _end_pipeline(self, operator: str) -> None:
         pipeline, insert = self._stack.pop(), self._insertions.append
         self._stack.append(self._new_pipeline())
         self._at_command = True
         is_watched_job = operator == "&" and not _MANAGES_ITS_JOBS.search(self._script)
-        if pipeline.tokens and (pipeline.bars or is_watched_job):
-            insert((pipeline.tokens[0].start, "{ " + _WATCH * is_watched_job))
+        if (
+            pipeline.tokens
+            and pipeline.bars
+            and (self._has_pipefail or self._next_command_reads_statuses())
+        ):
+            before, after = ("{ " + _NOTE_FAILURE, "; }") if is_watched_job else ("", "")
+            self._insertions += (pipeline.tokens[0].start, before), (pipeline.tokens[-1].end, after)
+        elif pipeline.tokens and (pipeline.bars or is_watched_job):
+            insert((pipeline.tokens[0].start, "{ " + _NOTE_FAILURE * is_watched_job))
             self._insertions.extend((bar.end, " cat |") for bar in pipeline.bars)
             insert((pipeline.tokens[-1].end, "; _check_pipe; }"))
+        elif setting := _SETS_PIPEFAIL.match(" ".join(map(self._text, pipeline.tokens))):
+            # Within a function or a branch, it may never take effect.
+            self._has_pipefail = setting[1] == "-" and (self._has_pipefail or len(self._stack) == 1)
         is_tested = pipeline.is_tested or operator == "||"
         for block, is_status_lost in pipeline.blocks:
             # `$(<file)` reads the file only while nothing else stands in it.
@@ -164,7 +220,9 @@ class _Rewriter:
             is_watched = is_status_lost and is_command and not is_tested
             is_read = self._script.startswith("<(", block.start - 2)
             if is_watched:
-                insert((block.start, _WATCH + "{ " * is_read))
-            _Rewriter(self._script, self._insertions, is_tested=is_tested).rewrite(block)
+                insert((block.start, _NOTE_FAILURE + "{ " * is_read))
+            _Rewriter(
+                self._script, self._insertions, is_tested=is_tested, has_pipefail=self._has_pipefail
+            ).rewrite(block)
             if is_watched and is_read:
                 insert((block.end, "\n} | cat; _check_pipe"))

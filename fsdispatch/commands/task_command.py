@@ -12,11 +12,13 @@ from fsdispatch.core.spec import PortablePath
 
 
 class TaskCommand(Struct, kw_only=True, omit_defaults=True):
-    """A field that is None takes its value from the job."""
+    """One task's command. A field that is None takes its value from the job."""
 
-    command: bytes | list[bytes]  # A shell line, or a program and its arguments.
+    command: bytes | list[bytes]  # This is a shell line, or a program and its arguments.
     folder: PortablePath | None = None
     timeout_seconds: float | None = None
+    # A workflow's task has its declared inputs and outputs here, as a `steps.tasks.StepTask`.
+    step: bytes = b""
 
     def encode(self, name: str) -> bytes:
         return os.fsencode(name) + FIELD_SEPARATOR + msgpack.encode(self)

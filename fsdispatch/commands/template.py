@@ -1,10 +1,10 @@
 """Command templates, in which a value is always one literal argument.
 
-A template is compiled once. Each placeholder becomes a one-character mark, and `find_places` reads
+A template is compiled once. Each placeholder becomes a one-character mark. `find_contexts` reads
 the text as a shell would, to learn which quotes, backticks and nested shells surround each mark.
 A simple command then has its values put straight into its arguments. Anything else becomes a fixed
 script that refers to environment variables, so no shell ever parses a value. Where a value
-becomes part of some code all the same, it must pass that place's rules, or its task fails.
+becomes part of some code all the same, it must pass that context's rules, or its task fails.
 """
 
 import re
@@ -12,6 +12,7 @@ import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from fsdispatch.commands.contexts import find_contexts
 from fsdispatch.commands.placeholders import (
     BRACES,
     MODIFIERS,
@@ -22,19 +23,22 @@ from fsdispatch.commands.placeholders import (
     Vocabulary,
     has_another_meaning,
 )
-from fsdispatch.commands.places import find_places
-from fsdispatch.commands.scanner import FIRST_MARK, MARK, MAX_MARKS, Place, single_quoted
-from fsdispatch.commands.scripts import POSIX_SHELLS, WINDOWS, program_name
+from fsdispatch.commands.scanner import FIRST_MARK, MARK, MAX_MARKS, MarkContext, single_quoted
+from fsdispatch.commands.scripts import POSIX_SHELLS, program_name
 from fsdispatch.commands.shell import Invocation, direct_words, line_invocation
 from fsdispatch.errors import FarmError
+from fsdispatch.system.shells import HAS_POSIX_SHELL
 
 _ONE_VALUE = Columns()
+# A placeholder with more values becomes an array, which no limit on arguments applies to. Nested
+# shells do not inherit arrays, so shorter ones stay variables.
+_MAX_VARIABLES = 1000
 _PLAIN_VALUE = re.compile(r"[\w./-]+")
 
 
 class _Braces(NamedTuple):
     text: str
-    fields: list[Field]  # empty if the braces name a value that does not exist
+    fields: list[Field]  # It is empty if the braces name a value that does not exist.
 
 
 class Template:
@@ -44,19 +48,20 @@ class Template:
             raise self._refusal("is empty. Give a command, as in --command 'gzip -k {}'.")
         self._braces: dict[str, _Braces] = {}
         self._locate(text)
-        if not self._places and vocabulary.appends_values:
+        if not self._contexts and vocabulary.appends_values:
             self._append_values(text)
-        self._fields = list(
-            dict.fromkeys(field for mark in self._places for field in self._braces[mark].fields)
-        )
+        fields = dict.fromkeys(f for mark in self._contexts for f in self._braces[mark].fields)
+        self._fields = {field: index for index, field in enumerate(fields)}
         self.positions_used = {field.position for field in self._fields}
         self.uses_number = NUMBER in self.positions_used
         self._getters = [(field.position, MODIFIERS[field.modifier]) for field in self._fields]
-        self._variables = [f"FSDISPATCH_VALUE_{n + 1}" for n in range(len(self._fields))]
+        # These hold the indexes of the values that each of the script's names stands for.
+        self._variables: dict[str, int] = {}
+        self._arrays: dict[str, list[int]] = {}
         self._checks = [
-            (self._fields.index(field), self._braces[mark].text, rule)
-            for mark, place in self._places.items()
-            for rule in place.rules
+            (self._fields[field], self._braces[mark].text, rule)
+            for mark, context in self._contexts.items()
+            for rule in context.rules
             for field in self._braces[mark].fields
         ]
         self._argument_formats = self._compile_arguments()
@@ -64,22 +69,23 @@ class Template:
             self._script = self._compile_script()
 
     def fill(self, values: Sequence[str], number: int, slot: int = 1) -> Invocation:
-        """Raises FarmError for a value that could change the code that it lands in."""
+        """Fill the values in. One that could change the code around it raises FarmError."""
         texts = self._texts(values, number, slot)
         if self._argument_formats:
             argv = [argument.format(*texts) for argument in self._argument_formats]
             return Invocation(argv, {}, argv[0])
-        variables = dict(zip(self._variables, texts, strict=True))
+        variables = {name: texts[index] for name, index in self._variables.items()}
+        arrays = {name: [texts[n] for n in indexes] for name, indexes in self._arrays.items()}
 
         def pasted(mark: re.Match[str]) -> str:
-            return " ".join(texts[self._fields.index(f)] for f in self._braces[mark[0]].fields)
+            return " ".join(texts[self._fields[f]] for f in self._braces[mark[0]].fields)
 
         *shell, script = self._script.argv
         script = MARK.sub(pasted, script) if self._checks else script
-        return Invocation([*shell, script], variables, self._script.program)
+        return Invocation([*shell, script], variables, self._script.program, arrays)
 
     def preview(self, values: Sequence[str], number: int) -> str:
-        """A line that does the same as the task when pasted into a shell."""
+        """Return a line that does the same as the task when pasted into a shell."""
         if self._argument_formats:
             return shlex.join(self.fill(values, number).argv)
         texts = dict(zip(self._fields, self._texts(values, number, 1), strict=True))
@@ -89,14 +95,14 @@ class Template:
             before, after = self._marked[: mark.start()], self._marked[mark.end() :]
             would_merge = re.search(r"[$~]\w*$|\.\.$", before) or after.startswith(("<", ">"))
             is_plain = len(words) == 1 and _PLAIN_VALUE.fullmatch(words[0])
-            place = self._places[mark[0]]
-            if place.is_pasted or (is_plain and not would_merge):
+            context = self._contexts[mark[0]]
+            if context.is_pasted or (is_plain and not would_merge):
                 return " ".join(words)
-            return place.embed(" ".join(map(single_quoted, words)))
+            return context.embed(" ".join(map(single_quoted, words)))
 
         return MARK.sub(literal, self._marked)
 
-    def _texts(self, values: Sequence[str], number: int, slot: int) -> list[str]:
+    def _texts(self, values: Sequence[str], number: int, slot: int) -> tuple[str, ...]:
         texts = [
             modify(values[at]) if at >= 0 else str(slot if at == SLOT else number)
             for at, modify in self._getters
@@ -107,31 +113,31 @@ class Template:
                     f"has {braces} in {rule.where}, which the value {text[:60]!r} could change. "
                     f"Only {rule.allowed} is filled in there. " + rule.remedy.replace("{}", braces)
                 )
-        return texts
+        return tuple(texts)  # A list would be copied for every argument that is formatted.
 
     def _locate(self, text: str) -> None:
         """Find the placeholders in the text, and where each one stands."""
         self._braces.clear()
         marked = BRACES.sub(self._mark, text)
         try:
-            places = _windows_places(marked) if WINDOWS else find_places(marked)
+            contexts = find_contexts(marked) if HAS_POSIX_SHELL else _argument_contexts(marked)
         except FarmError as error:
             raise self._refusal(str(error)) from None
-        self._places: dict[str, Place] = {}
+        self._contexts: dict[str, MarkContext] = {}
         for mark, braces in self._braces.items():
-            place = places.get(mark)
-            if place and braces.fields:
-                self._refuse_if_unsafe(braces, place, marked.partition(mark)[0])
-                self._places[mark] = place
+            context = contexts.get(mark)
+            if context and braces.fields:
+                self._refuse_if_unsafe(braces, context, marked.partition(mark)[0])
+                self._contexts[mark] = context
                 continue
-            if place:
-                self._refuse_if_mistyped(braces.text, place, marked.partition(mark)[0])
+            if context:
+                self._refuse_if_mistyped(braces.text, context, marked.partition(mark)[0])
             marked = marked.replace(mark, braces.text)
         self._marked = marked
 
     def _append_values(self, text: str) -> None:
         self._locate(text.rstrip() + " {}")
-        if not self._places or any(place.is_command for place in self._places.values()):
+        if not self._contexts or any(context.is_command for context in self._contexts.values()):
             raise self._refusal(
                 "has no placeholder, and an argument cannot be added at its end. "
                 "Write {} where the value belongs."
@@ -147,20 +153,20 @@ class Template:
         self._braces[mark] = _Braces(match[0], fields)
         return mark
 
-    def _refuse_if_mistyped(self, text: str, place: Place, before: str) -> None:
-        if not has_another_meaning(text, place, before):
+    def _refuse_if_mistyped(self, text: str, context: MarkContext, before: str) -> None:
+        if not has_another_meaning(text, context, before):
             raise self._refusal(
                 f"uses {text}, but {self._vocabulary.why_unknown(text)} "
                 f"For literal braces, break them up with empty quotes: {{''{text[1:]}."
             )
 
-    def _refuse_if_unsafe(self, braces: _Braces, place: Place, before: str) -> None:
-        if place.is_pasted and (variable := re.search(r"\$(\w+)$", before)):
+    def _refuse_if_unsafe(self, braces: _Braces, context: MarkContext, before: str) -> None:
+        if context.is_pasted and (variable := re.search(r"\$(\w+)$", before)):
             raise self._refusal(
                 f"has {braces.text} right after {variable[0]}, where it would become part of "
                 f"that name. Write ${{{variable[1]}}}."
             )
-        if place.takes_one_word and len(braces.fields) > 1:
+        if context.takes_one_word and len(braces.fields) > 1:
             raise self._refusal(
                 f"has {braces.text} in a redirection, an assignment or code, where one word fits, "
                 f"but {self._vocabulary.why_several(len(braces.fields))}"
@@ -170,50 +176,54 @@ class Template:
         return FarmError(f"{self._vocabulary.subject} {complaint}")
 
     def _compile_arguments(self) -> list[str]:
-        """A format string for each argument, or none if the values must travel as variables."""
+        """Return a format string for each argument, or none if the values must be variables."""
         words = direct_words(self._marked)
-        if not words or any(place.is_nested for place in self._places.values()):
+        if not words or any(context.is_nested for context in self._contexts.values()):
             return []
-        if WINDOWS and _reaches_a_shell(words):
+        if not HAS_POSIX_SHELL and _reaches_a_shell(words):
             return []
 
         def slots(mark: re.Match[str]) -> str:
             fields = self._braces[mark[0]].fields
-            return "\0".join(f"{{{self._fields.index(field)}}}" for field in fields)
+            return "\0".join(f"{{{self._fields[field]}}}" for field in fields)
 
         escaped = "\0".join(words).replace("{", "{{").replace("}", "}}")
         return MARK.sub(slots, escaped).split("\0")
 
     def _compile_script(self) -> Invocation:
-        if WINDOWS:
+        if not HAS_POSIX_SHELL:
             raise self._refusal(
                 "needs a shell, and on Windows none can keep a value literal. "
                 "Move it to a script, and pass that the values, as in 'python script.py {}'."
             )
-        # With `?`, a nested shell that lost the variables stops, and never runs with empty values.
-        references = {
-            field: f"${{{name}?}}"
-            for field, name in zip(self._fields, self._variables, strict=True)
-        }
 
+        # With `?`, a nested shell that lost the variables stops, and never runs with empty values.
         def reference(mark: re.Match[str]) -> str:
-            place, fields = self._places[mark[0]], self._braces[mark[0]].fields
-            if place.is_pasted:
+            context = self._contexts[mark[0]]
+            indexes = [self._fields[field] for field in self._braces[mark[0]].fields]
+            is_long = len(indexes) > _MAX_VARIABLES and self._vocabulary.has_arrays
+            if is_long and not (context.is_nested or context.is_pasted):
+                name = f"FSDISPATCH_VALUES_{indexes[0] + 1}"
+                self._arrays[name] = indexes
+                return context.embed(f'"${{{name}[@]?}}"')
+            variables = {f"FSDISPATCH_VALUE_{index + 1}": index for index in indexes}
+            self._variables |= variables
+            if context.is_pasted:
                 return mark[0]
-            return place.embed(" ".join(f'"{references[field]}"' for field in fields))
+            return context.embed(" ".join(f'"${{{name}?}}"' for name in variables))
 
         return line_invocation(MARK.sub(reference, self._marked))
 
 
-def _windows_places(marked: str) -> dict[str, Place]:
-    """Windows splits a line in its own way, but the same arguments are code there."""
+def _argument_contexts(marked: str) -> dict[str, MarkContext]:
+    """Find the contexts by argument, for a system whose shell splits a line in its own way."""
     words = direct_words(marked)
-    places = find_places(shlex.join(words)) if words else {}
-    return {mark: places.get(mark, Place()) for mark in MARK.findall(marked)}
+    contexts = find_contexts(shlex.join(words)) if words else {}
+    return {mark: contexts.get(mark, MarkContext()) for mark in MARK.findall(marked)}
 
 
 def _reaches_a_shell(words: list[str]) -> bool:
-    """Whether a shell among these words would take one of the later ones as its code."""
+    """Return whether a shell among these words would take a later one as its code."""
     for position, word in enumerate(words):
         program, rest = program_name(word), words[position + 1 :]
         first = next((n for n, each in enumerate(rest) if MARK.search(each)), None)

@@ -143,7 +143,6 @@ class Promises:
             for task, (parent, link) in enumerate(born, first):
                 numbers[link.position] = task
                 self.parents[task] = parent
-                self._named[link.promise] = task
             job.add_batch(children, ranges.of(numbers))
             for task, (_, link) in enumerate(born, first):
                 self._link(task, link)
@@ -223,6 +222,8 @@ class Promises:
         return True
 
     def _link(self, task: int, link: Link) -> None:
+        if link.promise:
+            self._named[link.promise] = task
         self.links[task] = link
         self._job.tasks.set_needs(task, link)
 

@@ -117,6 +117,11 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.action in ("call", "graph")
 
     @property
+    def is_workflow(self) -> bool:
+        """A workflow is a graph that came from a file. In format 1 it was made of Python calls."""
+        return self.has_promises and self.path is not None
+
+    @property
     def identity(self) -> tuple[object, ...]:
         """Jobs that differ here can never share a result."""
         return (

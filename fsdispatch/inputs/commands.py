@@ -5,9 +5,9 @@ from codecs import BOM_UTF8
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from fsdispatch.commands.scripts import WINDOWS
 from fsdispatch.errors import FarmError
 from fsdispatch.inputs.lines import MAX_LINE_BYTES, in_batches, numbered_blocks
+from fsdispatch.system.shells import HAS_POSIX_SHELL
 
 _SCHEDULERS = {
     "Slurm": rb"SBATCH\b",
@@ -77,7 +77,7 @@ def read_commands(stream: BinaryIO, name: str) -> Iterator[list[bytes]]:
             line = lines[at]
             if command is None and line.lstrip().startswith(b"#"):
                 _refuse_a_directive(line, f"{name}, line {first + at}")
-            elif WINDOWS:  # cmd.exe runs the line, and there a final backslash ends a path.
+            elif not HAS_POSIX_SHELL:  # To cmd.exe, a final backslash ends a path.
                 commands.append(line)
             else:
                 command = command or _Command(f"{name}, line {first + at}")

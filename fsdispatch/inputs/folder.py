@@ -7,18 +7,19 @@ so a later look costs one listing, and a stat only for the files that came late.
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from fnmatch import fnmatch
 from typing import NamedTuple
 
 from fsdispatch.commands.scripts import SCRIPT_EXTENSIONS, is_script
-from fsdispatch.commands.shell import word_set
 from fsdispatch.commands.stamps import content_stamp, pieces_of, stat_stamp
+from fsdispatch.core.natural_order import in_natural_order
 from fsdispatch.errors import FarmError
 from fsdispatch.share.result_files import SUMMARY_SUFFIXES, parse_summary
 from fsdispatch.system.files import read_up_to
 from fsdispatch.system.open_files import is_open_for_writing
+from fsdispatch.system.shells import word_set
 
 SETTLE_SECONDS = 2.0
 SECOND_LOOK_SECONDS = 0.05
@@ -343,11 +344,3 @@ def _own_output_files() -> set[tuple[int, int]]:
             status = os.fstat(descriptor)
             files.add((status.st_dev, status.st_ino))
     return files
-
-
-def in_natural_order(names: Iterable[str]) -> list[str]:
-    def key(name: str) -> tuple[list[int | str], str]:
-        parts = re.split(r"([0-9]+)", name.casefold())
-        return [int(part) if n % 2 else part for n, part in enumerate(parts)], name
-
-    return sorted(names, key=key)

@@ -1,1 +1,1 @@
-"""The processes that run tasks. They hold no farm file, so a hung share cannot stop a kill."""
+"""The processes that run tasks. They keep no farm file open, so no hung share stops a kill."""

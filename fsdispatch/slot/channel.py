@@ -1,4 +1,4 @@
-"""Whole messages over a pair of pipes between two of our own processes."""
+"""Carries whole messages over a pair of pipes between two of our own processes."""
 
 import os
 import pickle
@@ -17,7 +17,7 @@ class Channel:
         self._received = bytearray()
 
     def send(self, message: object) -> None:
-        """Raises BrokenPipeError if the other side has gone."""
+        """Send what the pipe takes now. Raises BrokenPipeError if the other side has gone."""
         payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         self.unsent += len(payload).to_bytes(_LENGTH_BYTES, "little")
         self.unsent += payload
@@ -28,7 +28,7 @@ class Channel:
             del self.unsent[:sent]
 
     def receive(self) -> list[Any]:
-        """The messages that have arrived. Raises EOFError if the other side has gone."""
+        """Return the messages that have arrived. Raises EOFError if the other side has gone."""
         messages: list[Any] = []
         buffer = self._received
         while not messages and (data := processes.read_now(self.reader)) is not None:
@@ -43,7 +43,7 @@ class Channel:
         return messages
 
     def await_messages(self, seconds: float | None = None) -> list[Any]:
-        """Empty only if nothing at all arrived in that time."""
+        """Wait for messages. The list is empty only if nothing at all arrived in time."""
         while True:
             writer = self.writer if self.unsent else None
             if not processes.wait_for([self.reader], seconds, writer):

@@ -1,6 +1,6 @@
-"""A slot's turn at one chunk: its clock, its output, and its ear for the slave.
+"""A slot's run through one chunk: it times the tasks, gathers output, and listens to the slave.
 
-Short tasks cost one message for the whole chunk. Once a chunk has run for a tick, the slot
+Short tasks cost one message for the whole chunk. Once a chunk has run for a moment, the slot
 reports what is done and gives back what has not started, so that nothing waits behind a task
 that turned out to be long.
 """
@@ -11,19 +11,19 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from fsdispatch.core.messages import Detail, Emission
+from fsdispatch.core.messages import Detail, Effect, Emission
 from fsdispatch.slot.channel import Channel
 from fsdispatch.slot.protocol import Chunk, Stop, Update
 from fsdispatch.system import processes
 from fsdispatch.system.progress_file import ProgressFile
 
 TICK_SECONDS = 0.1
-FIRST_TICK_SECONDS = 0.03  # A little longer than a slave means a chunk to take.
+FIRST_TICK_SECONDS = 0.03  # A slave means a chunk to take a little less than this.
 SPILL_AFTER_SECONDS = 1.0
 SPILL_BYTES = 1 << 17
 MAX_UNSENT_BYTES = 1 << 22
 REASON_CHARACTERS = 300
-TIMED_OUT = 124  # The exit code that timeout(1) gives.
+TIMED_OUT = 124  # This is the exit code that timeout(1) gives.
 _LIMIT_SIGNALS = {
     "SIGXFSZ": " at the limit on a file's size; raise `ulimit -f`",
     "SIGXCPU": " at the limit on CPU time; raise `ulimit -t`",
@@ -31,7 +31,7 @@ _LIMIT_SIGNALS = {
 
 
 class Interrupted(Exception):
-    """The running task must be killed, and then passed to `Turn.abandon`."""
+    """The running task must be killed, and then passed to `ChunkRun.abandon`."""
 
     def __init__(self, *, timed_out: bool) -> None:
         self.timed_out = timed_out
@@ -45,20 +45,21 @@ class Stderr(NamedTuple):
 
 
 class ChunkRun:
-    def __init__(self, channel: Channel, posts: ProgressFile, chunk: Chunk) -> None:
+    def __init__(self, channel: Channel, progress_file: ProgressFile, chunk: Chunk) -> None:
         self.setup = chunk.setup
         self.chunk = chunk
-        self.position = 0  # Of the running task, or the next.
+        self.position = 0  # This is the index of the running task, or of the next.
         self.limit = len(chunk.items)  # No task from here on is to start.
-        self.started = time.monotonic()  # When the running task did.
-        self.timeout_seconds = self.setup.spec.options.timeout_seconds  # For the running task.
+        self.started = time.monotonic()  # The running task started at this time.
+        # A runner may change this for the running task alone.
+        self.timeout_seconds = self.setup.spec.options.timeout_seconds
         self.update = Update()
         # A runner whose program works ahead by itself sets this. It must stop that program from
         # starting more, and bring `position` up to date.
         self.catch_up: Callable[[], None] | None = None
         self.is_muted = False
         self._channel = channel
-        self._posts = posts
+        self._progress_file = progress_file
         self._next_tick = self.started + (FIRST_TICK_SECONDS if self.limit > 1 else TICK_SECONDS)
         self._output = {"out": bytearray(), "err": bytearray()}
         self._stderr_tail = b""
@@ -77,14 +78,14 @@ class ChunkRun:
     def wait(
         self, fds: Sequence[int], seconds: float | None = None, writable: int | None = None
     ) -> list[int]:
-        """Those of `fds` that are ready. It may return none early. Raises Interrupted."""
+        """Wait, and return those of `fds` that are ready, which may be none. Raises Interrupted."""
         channel, now = self._channel, time.monotonic()
         if now >= self._next_tick:
             self._tick(now)
         limit = self.timeout_seconds
         if limit is not None and now - self.started >= limit and self.has_more:
             position = self.position
-            self.trim()
+            self.give_back_rest()
             if position == self.position:
                 raise Interrupted(timed_out=True)
         pause = self._next_tick - now if seconds is None else min(seconds, self._next_tick - now)
@@ -97,7 +98,7 @@ class ChunkRun:
             channel.send_more()
         if channel.reader in ready:
             stops: list[Stop] = channel.receive()
-            self.trim()
+            self.give_back_rest()
             if self.has_more and any(self.task in stop.tasks for stop in stops):
                 raise Interrupted(timed_out=False)
         return ready
@@ -112,7 +113,7 @@ class ChunkRun:
             self._spill(stream)
             self.send()
 
-    def remark(self, line: str) -> None:
+    def add_note(self, line: str) -> None:
         """Add a line of our own to the task's stderr. It never becomes the reason for a failure."""
         start = b"" if self._stderr_tail[-1:] in (b"", b"\n") else b"\n"
         self._output["err"] += start + line.encode(errors="backslashreplace") + b"\n"
@@ -128,8 +129,8 @@ class ChunkRun:
     ) -> None:
         """End the running task. Without a `reason`, a failure's is its last line of stderr."""
         now, task, results = time.monotonic(), self.task, self.update.results
-        self._collect_posts()
-        self._posts.empty()
+        self._collect_progress()
+        self._progress_file.empty()
         for stream in self._spilled:
             self._spill(stream)
         stdout, stderr = bytes(self._output["out"]), bytes(self._output["err"])
@@ -150,10 +151,17 @@ class ChunkRun:
             if not self.catch_up:
                 self.give_back(self.position)
 
+    def add_effect(self, effect: Effect, children: list[bytes]) -> None:
+        """Record what a task created. `children` holds the inputs of the tasks that it added."""
+        for link in effect.children:
+            link.position += len(self.update.children)
+        self.update.effects.append(effect)
+        self.update.children += children
+
     def hold(self, seconds: float) -> Stderr:
-        """Go on to the next task, and leave this one to be resumed and finished in a later turn."""
-        self._collect_posts()
-        self._posts.empty()
+        """Go on to the next task, and leave this one to be finished in a later chunk."""
+        self._collect_progress()
+        self._progress_file.empty()
         self.update.held[self.task] = seconds
         stderr = Stderr(bytes(self._output["err"]), "err" in self._spilled)
         self._advance(time.monotonic())
@@ -166,17 +174,17 @@ class ChunkRun:
 
     @contextmanager
     def muted(self) -> Iterator[None]:
-        """For while a program works on other tasks than the running one. Its posts are dropped."""
-        self._collect_posts()
+        """Drop the progress and emitted results of a program that works on other tasks."""
+        self._collect_progress()
         was_muted, self.is_muted = self.is_muted, True
         try:
             yield
         finally:
-            self._collect_posts()
+            self._collect_progress()
             self.is_muted = was_muted
 
     def refuse(self, reason: str) -> None:
-        """The task cannot start on this machine, though it might on another."""
+        """Report that the running task cannot start on this machine, though it may on another."""
         self.update.refused.append((self.task, reason))
         self._advance(time.monotonic())
 
@@ -184,8 +192,8 @@ class ChunkRun:
         if interruption.timed_out:
             self.finish(TIMED_OUT, self.timeout_reason)
         else:
-            self._posts.collect()
-            self._posts.empty()
+            self._progress_file.collect()
+            self._progress_file.empty()
             self._advance(time.monotonic())
 
     @property
@@ -196,7 +204,7 @@ class ChunkRun:
     def timeout_reason(self) -> str:
         return f"timed out after {self.timeout_seconds:g} s"
 
-    def trim(self) -> None:
+    def give_back_rest(self) -> None:
         """Give back every task after the running one."""
         if self.limit > self.position + 1:
             if self.catch_up:
@@ -225,10 +233,10 @@ class ChunkRun:
 
     def _tick(self, now: float) -> None:
         self._next_tick = now + TICK_SECONDS
-        self.trim()
+        self.give_back_rest()
         if not self.has_more:
             return
-        self._collect_posts()
+        self._collect_progress()
         if now - self.started >= SPILL_AFTER_SECONDS:
             for stream in (name for name, buffer in self._output.items() if buffer):
                 self._spill(stream)
@@ -241,8 +249,8 @@ class ChunkRun:
         self.update.output.append((self.task, stream, bytes(self._output[stream])))
         self._output[stream].clear()
 
-    def _collect_posts(self) -> None:
-        progress, results = self._posts.collect()
+    def _collect_progress(self) -> None:
+        progress, results = self._progress_file.collect()
         if self.is_muted:
             return
         self.update.progress = progress or self.update.progress
@@ -254,10 +262,10 @@ def last_line(text: bytes) -> str:
     return lines[-1].strip() if lines else ""
 
 
-def describe_exit(exit_code: int, last_words: str) -> str:
+def describe_exit(exit_code: int, last_error_line: str) -> str:
     what = f"exit {exit_code}"
     if exit_code < 0:
         known = -exit_code in set(signal.Signals)
         name = signal.Signals(-exit_code).name if known else str(-exit_code)
         what = f"killed by {name}{_LIMIT_SIGNALS.get(name, '')}"
-    return f"{what}: {last_words}" if last_words else what
+    return f"{what}: {last_error_line}" if last_error_line else what

@@ -24,6 +24,8 @@ CANNOT_EXECUTE = 126
 
 
 class ProcessRunner(Runner):
+    """The base of every runner that starts a program for each task."""
+
     def __init__(self, slot_context: SlotContext, setup: Setup, gpus: tuple[str, ...]) -> None:
         super().__init__(slot_context, setup, gpus)
         self._outputs = Outputs()
@@ -33,7 +35,7 @@ class ProcessRunner(Runner):
 
     def execute(self, run: ChunkRun, invocation: Invocation) -> int:
         """Run one process, and all that it starts, to the end. Raises Interrupted."""
-        outputs, residents = self._outputs, self.slot_context.residents
+        outputs, spared = self._outputs, self.slot_context.long_lived
         child = self._start(run, invocation)
         if child is None:
             return CANNOT_EXECUTE
@@ -46,11 +48,11 @@ class ProcessRunner(Runner):
                     pause = max(EXIT_POLL_SECONDS / 2, (time.monotonic() - run.started) / 20)
                 outputs.pump(run, run.wait(fds, pause))
                 exit_code = child.poll()
-            outputs.await_background(run, child, residents)
+            outputs.await_leftovers(run, child, spared)
             allow_for_shutdown(run, exit_code)
             return exit_code
         except Interrupted:
-            child.kill(residents)
+            child.kill(spared)
             raise
         finally:
             outputs.drain(run)

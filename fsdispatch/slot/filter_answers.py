@@ -11,7 +11,7 @@ Where the count is wrong, the lines since the last proof run again in smaller gr
 only when it is the one line since a proof.
 
 A count cannot show an extra line that a later missing one makes up for. So a filter that is not
-seen at rest gets each line's end only after it has read the rest of that line. One that reads,
+seen waiting gets each line's end only after it has read the rest of that line. One that reads,
 answers and reads again has by then printed all that it will about the line before.
 """
 
@@ -27,11 +27,11 @@ from fsdispatch.slot.runner import allow_for_shutdown
 from fsdispatch.slot.spawn import CannotStart
 from fsdispatch.system.line_streams import fits_terminal
 
-PATIENCE_SECONDS = 10.0  # For an answer from a program that seems idle, but may not be.
-EXIT_SECONDS = 2.0  # The least wait for an exit after the last answer.
+IDLE_ANSWER_SECONDS = 10.0  # A program that only seems idle gets this long to answer.
+EXIT_SECONDS = 2.0  # A program gets at least this long to exit after its last answer.
 FLUSH_SECONDS = 1.0  # An answer this soon after the end of input had been waiting in a buffer.
-_HOPELESS_AFTER = 3  # Lines that all get an extra one, before a footer or banner is suspected.
-_NOT_STARTED = (126, 127)  # From a shell, stdbuf or env.
+_SUSPICIOUS_SURPLUSES = 3  # After this many lines get extra ones, a footer is suspected.
+_NOT_STARTED = (126, 127)  # A shell, stdbuf and env exit with these.
 _RULE = "It must print one line for each input, and all else to standard error"
 
 
@@ -41,12 +41,12 @@ class Line:
     __slots__ = ("answer", "exit_code", "is_decided", "reason", "seconds", "text", "was_unanswered")
 
     def __init__(self, text: bytes) -> None:
-        self.text = text  # Without its end.
+        self.text = text  # This lacks the line's end.
         self.answer = Printed()
         self.seconds = 0.0
-        self.was_unanswered = False  # In an earlier run, so there is no use in waiting for it.
+        self.was_unanswered = False  # If an earlier run gave no answer, waiting is of no use.
         self.is_decided = False
-        self.reason = ""  # Why it failed.
+        self.reason = ""  # This says why it failed.
         self.exit_code: int | None = 0
 
     def fail(self, reason: str, exit_code: int | None = None) -> None:
@@ -61,33 +61,33 @@ class _EmptyRun(NamedTuple):
 
 
 class Answers:
-    """The methods that take a turn raise Interrupted only if its task is cancelled."""
+    """Decides each line's answer. A method raises Interrupted only if its task is cancelled."""
 
     def __init__(self, start: Callable[[ChunkRun, BufferingMode], FilterProgram]) -> None:
         self.program: FilterProgram | None = None
-        self.unproven: list[Line] = []  # What the program has been given since the last proof.
-        self.end_seconds = 0.0  # How long it last took to exit.
+        self.unproven: list[Line] = []  # The program has been given these since the last proof.
+        self.end_seconds = 0.0  # The program last took this long to exit.
         self._start = start
-        self._doubted: list[list[Line]] = []  # Groups to run again, the next one last.
+        self._doubted: list[list[Line]] = []  # These groups must run again, the last one first.
         self._buffering = BufferingMode.PIPES
-        self._patience = PATIENCE_SECONDS
-        self._longest_seconds = 0.0  # That any line has taken, with the start before it.
-        self._shows_rest = True
+        self._idle_seconds = IDLE_ANSWER_SECONDS
+        self._longest_seconds = 0.0  # No line has taken longer, even with a start before it.
+        self._shows_blocking = True
         self._empty_run: _EmptyRun | None = None
         self._has_failed_for_banner = False
         self._has_accepted = False
         self._lone_surpluses = 0
-        self._fails_always = ""  # The reason, once it is plain that every line would fail.
+        self._fails_always = ""  # This is the reason, once it is plain that every line would fail.
 
     def ask(self, run: ChunkRun, line: Line) -> None:
-        """Afterwards the line is decided, or else it is the last of `unproven`."""
+        """Give the filter a line, which is then either decided or the last of `unproven`."""
         while not self._give(run, line):
             self._run_doubted(run)
             run.started = time.monotonic()
         self._run_doubted(run)
 
     def take_over(self, run: ChunkRun, line: Line) -> None:
-        """Like `ask`, for a line that the program was given while it was at rest."""
+        """Await the answer to a line that the program was given while it waited for input."""
         assert self.program
         self.program.printed, self.program.errors = line.answer, b""
         self.unproven.append(line)
@@ -135,7 +135,7 @@ class Answers:
                 self._time_out(run, interruption)
 
     def _give(self, run: ChunkRun, line: Line) -> bool:
-        """False if the program ended or went wrong over earlier lines, and never got this one."""
+        """Give a line and await its answer. Return False if the program never got the line."""
         if self._fails_always:
             line.fail(self._fails_always)
             return True
@@ -162,7 +162,7 @@ class Answers:
             return True
         program.collect(run)
         is_ready = program.child.poll() is None and program.buffering is buffering
-        if not self.unproven:  # It was at rest.
+        if not self.unproven:  # It was seen waiting for input.
             if not is_ready or program.printed.size:
                 self._kill()
                 return False
@@ -190,32 +190,32 @@ class Answers:
         self.unproven.append(line)
         unsent = line.text + b"\n"
         if buffering is not BufferingMode.ONE_LINE:
-            if self._shows_rest:
-                program.await_rest(run)
-            if not program.is_at_rest:
+            if self._shows_blocking:
+                program.await_blocking(run)
+            if not program.is_blocked:
                 program.give(line.text)
                 program.await_reading(run)
                 unsent = b"\n"
             # Less than a line may be the start of an answer, as from `cat`.
-            if program.printed.newlines or program.is_at_rest:
+            if program.printed.newlines or program.is_blocked:
                 program.banner, program.printed = program.printed, Printed()
-                self._shows_rest = self._shows_rest and program.is_at_rest  # See `_judge`.
+                self._shows_blocking = self._shows_blocking and program.is_blocked  # See `_judge`.
         line.answer = program.printed
         program.give(unsent)
 
     def _await_answer(self, run: ChunkRun, program: FilterProgram, line: Line) -> None:
         if program.buffering is not BufferingMode.ONE_LINE and not line.was_unanswered:
-            program.await_answer(run, self._patience, may_rest=self._shows_rest)
+            program.await_answer(run, self._idle_seconds, may_block=self._shows_blocking)
         line.seconds = time.monotonic() - run.started
         if not line.answer.newlines:
             return self._end_input(run, program)
-        if self._shows_rest:
+        if self._shows_blocking:
             with _unless_timed_out():
-                program.await_rest(run)
-            self._shows_rest = program.is_at_rest or program.child.exit_code is not None
-        if program.child.exit_code is not None or (line.answer.surplus and not program.is_at_rest):
+                program.await_blocking(run)
+            self._shows_blocking = program.is_blocked or program.child.exit_code is not None
+        if program.child.exit_code is not None or (line.answer.surplus and not program.is_blocked):
             return self._judge(run, program)
-        if program.is_at_rest:
+        if program.is_blocked:
             self.unproven = []
             self._accept(program, [line])
             program.printed = Printed()
@@ -224,7 +224,7 @@ class Answers:
         return None
 
     def _end_input(self, run: ChunkRun, program: FilterProgram) -> None:
-        line, was_at_rest, began = self.unproven[-1], program.is_at_rest, time.monotonic()
+        line, was_blocked, began = self.unproven[-1], program.is_blocked, time.monotonic()
         if line.answer.surplus or program.child.poll() is not None:
             program.collect(run)
             return self._judge(run, program)
@@ -236,14 +236,14 @@ class Answers:
         line.seconds = time.monotonic() - run.started
         if line.answer.size and not (line.answer.surplus or line.was_unanswered):
             is_late = time.monotonic() - began > FLUSH_SECONDS
-            if not was_at_rest and (is_late or self.unproven[1:]):  # It was only slow.
-                self._patience = max(self._patience, 4 * line.seconds)
+            if not was_blocked and (is_late or self.unproven[1:]):  # It was only slow.
+                self._idle_seconds = max(self._idle_seconds, 4 * line.seconds)
             elif program.buffering is not BufferingMode.ONE_LINE and not program.has_answered:
                 self._buffering = program.buffering.surer
         return self._judge(run, program, answered_at_end=True)
 
     def _await_exit(self, run: ChunkRun, program: FilterProgram) -> None:
-        """Some filters never exit, so one is waited for without end only if it is known to."""
+        """Wait for the exit. Some filters never exit, so only one that is known to has no limit."""
         if self._empty_run and self._empty_run.ending[0] is not None:
             program.await_end(run, inf)
         else:
@@ -254,7 +254,7 @@ class Answers:
     def _judge(
         self, run: ChunkRun, program: FilterProgram, *, answered_at_end: bool = False
     ) -> None:
-        """The program will print no more that counts. Accept, fail or doubt the unproven lines."""
+        """Accept, fail or rerun the unproven lines, once the program can print no more."""
         lines, ending, was_ended = self.unproven, program.ending, program.stdin.has_ended
         line, exit_code = lines[-1], ending[0]
         answer, how = line.answer, describe_exit(exit_code or 0, ending[1])
@@ -265,14 +265,14 @@ class Answers:
         allow_for_shutdown(run, exit_code or 0)
         self.unproven = []
         banner = program.banner
-        if banner.size and not (self._shows_rest or self._run_empty(run).printed.size):
+        if banner.size and not (self._shows_blocking or self._run_empty(run).printed.size):
             # It came after the start of the first line, and so may be an answer to that.
             lines[0].fail(_banner_reason(banner))
             return self._doubted.extend(filter(None, [lines[1:]]))
         if answer.surplus:
             reason = _surplus_reason(answer)
             self._lone_surpluses += len(lines) == 1
-            if self._lone_surpluses == _HOPELESS_AFTER and not self._has_accepted:
+            if self._lone_surpluses == _SUSPICIOUS_SURPLUSES and not self._has_accepted:
                 self._fails_always = self._unasked_output(run, program)
         elif not answer.size:
             if exit_code == 0:  # Each of the others had a line before this one was given.
@@ -327,12 +327,12 @@ class Answers:
         run.started = time.monotonic()
 
     def _is_usual(self, run: ChunkRun, ending: tuple[int | None, str]) -> bool:
-        """Whether the filter always ends so, as one does that lets EOFError go uncaught."""
+        """Return whether the filter always ends so, as one does that lets EOFError go uncaught."""
         usual = self._run_empty(run).ending
         return ending == usual or ending[0] is usual[0] is None
 
     def _unasked_output(self, run: ChunkRun, program: FilterProgram) -> str:
-        """A heading or a total is no answer. Returns the reason for failure, if there is one."""
+        """Return a reason for failure if the filter prints a heading or a total with no input."""
         printed = self._run_empty(run).printed
         if printed.size and (printed.newlines > program.banner.newlines or not program.banner.size):
             return f"the filter prints {printed.excerpt} even with no input. {_RULE}"
@@ -344,7 +344,7 @@ class Answers:
                 run.started = time.monotonic()
                 program = self.program = self._start(run, BufferingMode.ONE_LINE)
                 with _unless_timed_out():
-                    program.await_end(run, self._patience + 2 * self._longest_seconds)
+                    program.await_end(run, self._idle_seconds + 2 * self._longest_seconds)
                 self._empty_run = _EmptyRun(program.printed, program.ending)
                 self._kill()
                 run.started = time.monotonic()
@@ -353,7 +353,7 @@ class Answers:
 
 @contextmanager
 def _unless_timed_out() -> Iterator[None]:
-    """For a wait that may be in vain, and that --timeout merely cuts short."""
+    """Let --timeout merely cut short a wait that may be in vain."""
     try:
         yield
     except Interrupted as interruption:

@@ -15,16 +15,16 @@ from fsdispatch.system.line_streams import HAS_TERMINALS, LineInput, make_termin
 from fsdispatch.system.processes import Child
 from fsdispatch.system.stdin_probe import Look, stdin_probe_of
 
-# How long to wait for rest, if input would wake the program and if not. To give up costs time
-# only, since the count of its answers is then proven at the end of its input.
-REST_SECONDS, DEAF_REST_SECONDS = 1.0, 10.0
+# A program gets this long to block on its input: the first limit counts while a thread waits for
+# input, and the second overall. To give up costs only time, since its exit proves the count too.
+LISTENING_SECONDS, BLOCKING_SECONDS = 1.0, 10.0
 LARGE_BYTES = 1 << 20
 _MEASURE_SECONDS, _IDLE_CPU_SECONDS = 1.0, 0.03  # Timers alone use less CPU in that time.
 _EAGER_SECONDS = 0.0005  # The shortest pause of poll(2) is longer than this.
 
 
 class BufferingMode(IntEnum):
-    """From the plainest to the surest way of getting an answer out of a program's buffers."""
+    """The ways to get an answer out of a program's buffers, from the plainest to the surest."""
 
     PIPES = 0
     TERMINAL_OUT = 1
@@ -44,7 +44,7 @@ class Printed:
     def __init__(self) -> None:
         self.size = 0
         self.newlines = 0
-        self.surplus = 0  # Bytes after the first line.
+        self.surplus = 0  # This counts the bytes after the first line.
         self._start = b""
         self._overflow: IO[bytes] | None = None
 
@@ -59,7 +59,7 @@ class Printed:
             self._overflow.write(data)
 
     def pieces(self) -> Iterator[bytes]:
-        """The line with its end. This can be read only once."""
+        """Yield the line with its end. It can be read only once."""
         yield self._start
         if self._overflow:
             with self._overflow as file:
@@ -74,19 +74,19 @@ class Printed:
 
 
 class FilterProgram:
-    """Each wait also ends if the program does, or if it floods us. Each may raise Interrupted."""
+    """A running filter. Each wait also ends if it exits or floods, and may raise Interrupted."""
 
     def __init__(
         self, runner: Runner, argv: list[str], env: dict[str, str], how: BufferingMode
     ) -> None:
         self.buffering = how
-        self.printed = Printed()  # Where its standard output goes for now.
-        self.banner = Printed()  # What it printed before it read anything.
-        self.errors = b""  # The end of its standard error.
+        self.printed = Printed()  # Its standard output goes here for now.
+        self.banner = Printed()  # It printed this before it read anything.
+        self.errors = b""  # This is the end of its standard error.
         self.has_answered = False  # An answer of this run has been accepted.
-        self.is_at_rest = False  # It can do nothing more until it gets input.
-        self.lost_a_stage = False  # As `a | head -1` does, which would swallow the next line.
-        self._residents = runner.slot_context.residents
+        self.is_blocked = False  # It can do nothing more until it gets input.
+        self.lost_a_stage = False  # Part of a pipe has ended, and may swallow the next line.
+        self._long_lived = runner.slot_context.long_lived
         self._stages: frozenset[str] | None = None
         self._unsent = memoryview(b"")
         on_terminal = how in (BufferingMode.TERMINAL_OUT, BufferingMode.TERMINAL_BOTH)
@@ -95,46 +95,46 @@ class FilterProgram:
         self.stdin = LineInput(terminal=how is BufferingMode.TERMINAL_BOTH)
         self.out, out = make_terminal() if on_terminal else processes.make_pipe()
         self._err, err = processes.make_pipe()
-        self.posts = os.open(runner.slot_context.posts, os.O_RDONLY)  # Empty until it posts.
-        self._fds = self.out, self._err, self.posts, out, err
+        self.progress_fd = os.open(runner.slot_context.progress_path, os.O_RDONLY)
+        self._fds = self.out, self._err, self.progress_fd, out, err
         try:
             self.child = Child(argv[0], argv, env, (self.stdin.reader, out, err))
         except OSError:
             self._close_streams()
             raise
-        self._residents.add(self.child.pid)
-        self.stdin_probe = stdin_probe_of(self.child.pid, self.stdin.reader, self._residents)
+        self._long_lived.add(self.child.pid)
+        self.stdin_probe = stdin_probe_of(self.child.pid, self.stdin.reader, self._long_lived)
         self.await_output = make_waiter([self.out, self._err])
 
     @property
     def ending(self) -> tuple[int | None, str]:
-        """Its exit code, or None while it runs, and its last line of stderr."""
+        """This is its exit code, or None while it runs, and its last line of stderr."""
         return self.child.exit_code, last_line(self.errors)
 
     def give(self, data: bytes) -> None:
-        self._unsent, self.is_at_rest = memoryview(data), False
+        self._unsent, self.is_blocked = memoryview(data), False
 
     def await_reading(self, run: ChunkRun) -> None:
-        """Until it has taken all that it was given."""
-        self._attend(run, lambda _: self._has_read_all)
+        """Wait until it has taken all that it was given."""
+        self._exchange_until(run, lambda _: self._has_read_all)
 
-    def await_rest(self, run: ChunkRun) -> None:
-        """Until it is seen at rest, or it is clear that this cannot be seen."""
-        deaf_at = began = time.monotonic()
-        longest = min(DEAF_REST_SECONDS, (run.setup.spec.options.timeout_seconds or inf) / 4)
+    def await_blocking(self, run: ChunkRun) -> None:
+        """Wait until it is seen blocked on its input, or it is clear that this cannot be seen."""
+        listening_since = began = time.monotonic()
+        longest = min(BLOCKING_SECONDS, (run.setup.spec.options.timeout_seconds or inf) / 4)
 
         def is_over(_: float) -> bool:
-            nonlocal deaf_at
+            nonlocal listening_since
             look, now = self._look(), time.monotonic()
-            if look is None or self.is_at_rest:
+            if look is None or self.is_blocked:
                 return True
-            deaf_at = deaf_at if look.listening else now
-            return now - deaf_at > REST_SECONDS or now - began > longest
+            listening_since = listening_since if look.listening else now
+            return now - listening_since > LISTENING_SECONDS or now - began > longest
 
-        self._attend(run, is_over)
+        self._exchange_until(run, is_over)
 
-    def await_answer(self, run: ChunkRun, patience: float, *, may_rest: bool) -> None:
-        """Until it has printed a line, is at rest, or has seemed idle for `patience` seconds."""
+    def await_answer(self, run: ChunkRun, idle_seconds: float, *, may_block: bool) -> None:
+        """Wait until it has printed a line, is blocked, or has seemed idle for `idle_seconds`."""
         worked = measured = time.monotonic()
         cpu_seconds = 0.0
 
@@ -142,7 +142,7 @@ class FilterProgram:
             nonlocal worked, measured, cpu_seconds
             if self.printed.newlines or silent_seconds < _EAGER_SECONDS:
                 return bool(self.printed.newlines)
-            if may_rest:
+            if may_block:
                 self._look()
             now = time.monotonic()
             if not self._has_read_all:
@@ -153,25 +153,25 @@ class FilterProgram:
                 before, cpu_seconds = cpu_seconds, tree_cpu_seconds(self.child.pid)
                 measured = now
                 worked = now if abs(cpu_seconds - before) > _IDLE_CPU_SECONDS else worked
-            return self.is_at_rest or min(silent_seconds, now - worked) > patience
+            return self.is_blocked or min(silent_seconds, now - worked) > idle_seconds
 
-        self._attend(run, is_over)
+        self._exchange_until(run, is_over)
 
-    def await_end(self, run: ChunkRun, patience: float) -> None:
-        """End its input. Wait until it exits, or has been silent for `patience` seconds."""
+    def await_end(self, run: ChunkRun, idle_seconds: float) -> None:
+        """End its input. Wait until it exits, or has been silent for `idle_seconds`."""
 
         def is_over(silent_seconds: float) -> bool:
             if not self._unsent and not self.stdin.has_ended:
                 self.stdin.end()
-            return silent_seconds > patience
+            return silent_seconds > idle_seconds
 
-        self.is_at_rest = False
-        self._attend(run, is_over)
+        self.is_blocked = False
+        self._exchange_until(run, is_over)
 
     def collect(self, run: ChunkRun) -> bool:
-        """Take what it has written. True if there was standard output."""
+        """Take what it has written, and return whether there was standard output."""
         size = self.printed.size
-        for _ in range(64):  # More than any pipe holds, in case it still writes.
+        for _ in range(64):  # This is more than any pipe holds, in case it still writes.
             if not self.await_output(0):
                 break
             self.printed.add(processes.read_now(self.out) or b"")
@@ -182,8 +182,8 @@ class FilterProgram:
         return self.printed.size > size
 
     def kill(self) -> None:
-        self._residents.discard(self.child.pid)
-        self.child.kill(self._residents)
+        self._long_lived.discard(self.child.pid)
+        self.child.kill(self._long_lived)
         self.stdin_probe.close()
         self._close_streams()
 
@@ -200,12 +200,12 @@ class FilterProgram:
         has_read_all = self._has_read_all
         look = self.stdin_probe.look()
         if look and look.listening and not look.may_act and has_read_all:
-            self.is_at_rest = True
+            self.is_blocked = True
             self._stages = look.piped if self._stages is None else self._stages
             self.lost_a_stage = not all(map(os.path.exists, self._stages - look.piped))
         return look
 
-    def _attend(self, run: ChunkRun, is_over: Callable[[float], bool]) -> None:
+    def _exchange_until(self, run: ChunkRun, is_over: Callable[[float], bool]) -> None:
         """Pass input and output along. `is_over` is told how long it is since either moved."""
         moved, pause = time.monotonic(), 0.0
         while True:
@@ -217,14 +217,14 @@ class FilterProgram:
                 self.child.poll()
                 self.collect(run)  # Only now is it known to be all.
                 return
-            # Nothing signals that a program has read or come to rest, so ask ever less often.
+            # Nothing signals that a program has read or blocked, so ask ever less often.
             pause = silent_seconds / 8
             if silent_seconds < _EAGER_SECONDS:
                 pause = 0.0
-                time.sleep(_EAGER_SECONDS / 50)  # To yield would lose a busy machine's whole turn.
+                time.sleep(_EAGER_SECONDS / 50)  # To yield would lose a busy machine's time slice.
 
     def _exchange(self, run: ChunkRun, seconds: float) -> bool:
-        """True if any input or standard output moved."""
+        """Move what can be moved, and return whether any input or standard output did."""
         sent = processes.write_now(self.stdin.writer, bytes(self._unsent)) if self._unsent else 0
         self._unsent = self._unsent[sent:]
         fds = [self.out, self._err, *filter(None, [self.child.exit_fd])]

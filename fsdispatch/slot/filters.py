@@ -21,9 +21,9 @@ from fsdispatch.system.line_streams import line_buffered
 
 RUN_PER_START = 20  # A filter runs this many times as long as it takes to start it again.
 SHORTEST_RUN_SECONDS = 1.0
-MAX_WAIT_SECONDS = 3.0  # For the next chunk, while results are held.
+MAX_WAIT_SECONDS = 3.0  # A slot that holds results waits this long for the next chunk.
 MAX_HELD_BYTES = 1 << 27
-_BYTES_PER_HELD_LINE = 500  # Our own objects.
+_BYTES_PER_HELD_LINE = 500  # Our own objects take this much.
 _QUICK_BYTES = 1 << 14
 _QUICK_MILLISECONDS = 10
 
@@ -59,12 +59,12 @@ class FilterRunner(Runner):
             raise
 
     def close(self) -> None:
-        """A held task whose answer is lost here runs again when the slave comes to collect it."""
+        """End the filter. A held task whose answer is lost runs again when it is collected."""
         self._answers.forget()
         self._held = {task: held for task, held in self._held.items() if held.line.is_decided}
 
     def seconds_to_wait(self) -> float:
-        """It is worth waiting for more lines about as long as a new start would take."""
+        """Return how long to wait for more lines, which is about as long as a new start takes."""
         lines = self._answers.unproven
         if not lines or self._held_bytes > MAX_HELD_BYTES or self.setup.spec.options.at_most_once:
             return 0.0
@@ -83,7 +83,7 @@ class FilterRunner(Runner):
     def _start(self, run: ChunkRun, buffering: BufferingMode) -> FilterProgram:
         if self.setup.key_file:
             verify_programs(run.chunk.items[run.position][4])
-        argv, env, needed = line_invocation(self.setup.spec.command)
+        argv, env, needed, _ = line_invocation(self.setup.spec.command)
         self.find_program(needed or argv[0])
         env = {"PYTHONUNBUFFERED": "1", **self.env, **env}
         return FilterProgram(self, line_buffered(argv, self.find_program), env, buffering)
@@ -94,8 +94,8 @@ class FilterRunner(Runner):
         answers.ask(run, line)
         self._conclude(run, line)
         program = answers.program
-        if program and program.is_at_rest and program.stdin_probe.is_simple:
-            self._sprint(run, program)
+        if program and program.is_blocked and program.stdin_probe.is_simple:
+            self._run_quick_lines(run, program)
 
     def _conclude(self, run: ChunkRun, line: Line) -> None:
         _, raw, _, files, _ = run.chunk.items[run.position]
@@ -118,8 +118,8 @@ class FilterRunner(Runner):
         run.resume(held.stderr)
         _finish(run, held.line, held.seen)
 
-    def _sprint(self, run: ChunkRun, program: FilterProgram) -> None:
-        """What `_run_line` does, for as long as lines are short, quick and uneventful."""
+    def _run_quick_lines(self, run: ChunkRun, program: FilterProgram) -> None:
+        """Do what `_run_line` does in one tight loop, while lines are short and quick."""
         is_plain = (
             self.setup.spec.source != "folder" and program.buffering < BufferingMode.TERMINAL_BOTH
         )
@@ -128,11 +128,11 @@ class FilterRunner(Runner):
         results, first, last = run.update.results, run.position, run.started
         answers, seconds = results.stdout, results.seconds
         stdin, out, await_output = program.stdin.writer, program.out, program.await_output
-        is_starved, posts = program.stdin_probe.is_simply_starved, program.posts
+        is_starved, progress = program.stdin_probe.is_simply_starved, program.progress_fd
         write, read, clock = os.write, os.read, time.monotonic
         deadline, known = last + TICK_SECONDS, len(answers)
         unfinished: bytes | None = None
-        os.lseek(posts, 0, os.SEEK_SET)
+        os.lseek(progress, 0, os.SEEK_SET)
         for _, raw, _, files, _ in run.chunk.items[first : run.limit]:
             text = raw.replace(FIELD_SEPARATOR, b"\t") + b"\n"
             if files or len(text) > _QUICK_BYTES or last > deadline:
@@ -145,7 +145,8 @@ class FilterRunner(Runner):
                 answer = read(out, _QUICK_BYTES)
             except BlockingIOError:
                 answer = b""
-            if not 0 <= answer.find(b"\n") == len(answer) - 1 or await_output(0) or read(posts, 1):
+            is_one_line = 0 <= answer.find(b"\n") == len(answer) - 1
+            if not is_one_line or await_output(0) or read(progress, 1):
                 unfinished = answer
                 break
             now = clock()

@@ -9,9 +9,11 @@ from fsdispatch.commands.task_command import TaskCommand
 from fsdispatch.errors import FarmError
 from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.locate import open_farm
+from fsdispatch.share.packs import JobFiles
 from fsdispatch.slot.chunk_run import ChunkRun
 from fsdispatch.slot.commands import ProcessRunner
 from fsdispatch.slot.spawn import CannotStart
+from fsdispatch.slot.steps import StepResults, run_step_task
 
 
 class GraphRunner(ProcessRunner):
@@ -22,9 +24,16 @@ class GraphRunner(ProcessRunner):
         except FarmError as error:
             raise CannotStart(str(error)) from None
 
+    @cached_property
+    def _step_results(self) -> StepResults:
+        return StepResults(self.farm, JobFiles(self.farm, self.setup.token, self.setup.spec))
+
     def run(self, run: ChunkRun) -> None:
         _, raw, _, _, programs = run.chunk.items[run.position]
         task = TaskCommand.decode(raw)
+        if task.step:
+            run_step_task(self, run, task.step, self._step_results)
+            return
         self.enter(self.farm.find(task.folder) if task.folder else self.setup.cwd)
         if task.timeout_seconds is not None:
             run.timeout_seconds = task.timeout_seconds

@@ -1,4 +1,4 @@
-"""One slot: takes chunks from its slave and hands each to the job's runner."""
+"""A slot's main loop, which takes chunks from its slave and hands each to the job's runner."""
 
 import os
 
@@ -15,7 +15,7 @@ from fsdispatch.system.limits import limit_behind
 from fsdispatch.system.progress_file import ProgressFile
 
 IDLE_SECONDS = 5.0
-WARM_IDLE_SECONDS = 600.0  # For a slot that keeps a program warm.
+WARM_IDLE_SECONDS = 600.0  # This applies to a slot that has a long-lived program.
 RUNNERS_KEPT = 3
 
 
@@ -39,15 +39,15 @@ class Slot:
     def __init__(self, channel: Channel, scratch: str) -> None:
         self._channel = channel
         self._slot_context = SlotContext(scratch)
-        self._posts = ProgressFile(self._slot_context.posts)
+        self._progress_file = ProgressFile(self._slot_context.progress_path)
         self._runners: dict[object, Runner] = {}
 
     def serve(self) -> None:
-        """Until it has been idle for long. Raises EOFError or BrokenPipeError if the slave goes."""
+        """Run chunks until idle. If the slave goes, this raises EOFError or BrokenPipeError."""
         wait = 0.0
         while True:
-            patience = WARM_IDLE_SECONDS if self._slot_context.residents else IDLE_SECONDS
-            messages = self._channel.await_messages(wait or patience)
+            idle_seconds = WARM_IDLE_SECONDS if self._slot_context.long_lived else IDLE_SECONDS
+            messages = self._channel.await_messages(wait or idle_seconds)
             if not messages:
                 if not wait:
                     return
@@ -62,9 +62,9 @@ class Slot:
             self._runners.popitem()[1].close()
 
     def _run_chunk(self, chunk: Chunk, *, stopped: bool) -> float:
-        """Returns how long to wait for another chunk, if the slot holds results."""
+        """Run a chunk. Return how long to wait for another, if the slot holds results."""
         self._slot_context.slot = chunk.slot
-        run = ChunkRun(self._channel, self._posts, chunk)
+        run = ChunkRun(self._channel, self._progress_file, chunk)
         if stopped:
             run.give_back(0)
         while run.has_more:
@@ -81,7 +81,7 @@ class Slot:
             except (OSError, UnicodeError, MemoryError) as error:
                 limit = limit_behind(error, starting_process=True)
                 run.refuse(f"this machine failed to start it: {limit or error}")
-        os.chdir(self._slot_context.scratch)  # So that the share can be unmounted.
+        os.chdir(self._slot_context.scratch)  # This lets the share be unmounted.
         latest = next(reversed(self._runners.values()), None)
         wait = latest.seconds_to_wait() if latest else 0.0
         run.update.waits = bool(wait)
@@ -105,7 +105,7 @@ class Slot:
 
 
 def serve_slot(channel: Channel, scratch: str) -> bool:
-    """True if the slot ended for lack of work, and its pipes can serve another."""
+    """Be a slot. Return True if it ended for lack of work, so that its pipes can be reused."""
     os.makedirs(scratch, exist_ok=True)
     processes.become_parent_of_orphans()
     slot = Slot(channel, scratch)
@@ -114,6 +114,6 @@ def serve_slot(channel: Channel, scratch: str) -> bool:
     except (EOFError, BrokenPipeError):
         return False
     finally:
-        processes.kill_strays()
+        processes.kill_leftovers()
         slot.close()  # Without fork, this process goes on to serve again.
     return True

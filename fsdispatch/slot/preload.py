@@ -1,4 +1,4 @@
-"""The parent behind `--preload`: imports modules once, then forks for each script.
+"""The process behind `--preload`, which imports modules once and then forks for each script.
 
 A forked script must not be able to tell. It gets its own `__main__`, arguments, folder and
 random state, and ends as the interpreter would, short of tearing down the preloaded modules.
@@ -90,7 +90,7 @@ def _run_script(path: str, content: bytes, variables: dict[str, str]) -> int:
 
 
 def _reseed() -> None:
-    """The standard `random` reseeds itself after a fork. These do not."""
+    """Reseed the generators that, unlike the standard `random`, do not do so after a fork."""
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
     if torch := sys.modules.get("torch"):
@@ -122,7 +122,7 @@ def _flush() -> None:
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         with suppress(Exception):
             stream.flush()  # type: ignore[union-attr]
-    _flush_c_streams(None)  # What compiled code printed.
+    _flush_c_streams(None)  # Compiled code has buffers of its own.
 
 
 if __name__ == "__main__":

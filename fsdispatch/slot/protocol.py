@@ -12,16 +12,16 @@ class Setup(Struct, kw_only=True):
     job: int
     token: str
     spec: JobSpec
-    edition: str  # Changes when the job's programs may have, so that none is kept warm.
+    edition: str  # This changes when the job's programs may have, so that none is kept warm.
     slave: str
     cwd: str
-    source: str  # The folder or file that the inputs came from.
+    source: str  # The inputs came from this folder or file.
     farm: str
     key_file: str | None
 
 
-# A task, its input, its place among the job's inputs (from 1), and the stamps that its input
-# files and its programs had when it was submitted. Plain tuples are the quickest to pickle.
+# An item holds a task, its input, its number among the job's inputs (from 1), and the stamps that
+# its files and its programs had when it was submitted. Plain tuples are the quickest to pickle.
 Item = tuple[int, bytes, int, str, str]
 
 
@@ -30,7 +30,7 @@ class Chunk(Struct, kw_only=True):
 
     setup: Setup
     ticket: int
-    slot: int  # Its number within the slave, from 1.
+    slot: int  # This is the slot's number within the slave, from 1.
     items: list[Item]
     earlier: dict[int, int] = {}
     values: dict[int, dict[str, Value]] = {}
@@ -51,16 +51,16 @@ class Update(Struct):
 
     results: Results = field(default_factory=Results)
     effects: list[Effect] = []
-    children: list[bytes] = []  # Inputs, at the positions that `effects` name.
-    refused: list[tuple[int, str]] = []  # Tasks that cannot start here, and why.
+    children: list[bytes] = []  # These are inputs, at the positions that `effects` name.
+    refused: list[tuple[int, str]] = []  # These tasks cannot start here, for these reasons.
     unstarted: list[int] = []
-    held: dict[int, float] = {}  # Tasks whose results are not yet proven, with their seconds.
-    output: list[tuple[int, str, bytes]] = []  # Task, "out" or "err", and bytes to spill.
+    held: dict[int, float] = {}  # These tasks took so many seconds, and await their proof.
+    output: list[tuple[int, str, bytes]] = []  # Each is a task, "out" or "err", and some bytes.
     emitted: list[tuple[int, Emission]] = []
     running: int | None = None
     running_seconds: float = 0.0
     progress: str = ""
     idle: bool = False  # The chunk is over. A task that no update accounted for was killed.
-    # Whether the slot would take more lines before its held results are collected. If it says so
-    # as its chunk ends, and no chunk comes soon, it says otherwise in an update of its own.
+    # If true, the slot would take more lines before its held results are collected. If no chunk
+    # then comes soon, it says otherwise in an update of its own.
     waits: bool | None = None

@@ -8,9 +8,9 @@ from collections.abc import Collection, Sequence
 
 from fsdispatch.core.messages import FIELD_SEPARATOR
 from fsdispatch.core.slaves import slave_id
-from fsdispatch.slot.background import SAMPLE_SECONDS, outwait_strays
 from fsdispatch.slot.channel import Channel
 from fsdispatch.slot.chunk_run import ChunkRun
+from fsdispatch.slot.leftovers import SAMPLE_SECONDS, await_leftovers
 from fsdispatch.slot.protocol import Setup
 from fsdispatch.slot.spawn import CannotStart, find_program
 from fsdispatch.system import processes
@@ -31,7 +31,7 @@ THREAD_VARIABLES = (
 EXIT_POLL_SECONDS = 0.002
 _SHUTDOWN_CODES = {-signal.SIGTERM, 128 + signal.SIGTERM}
 _SHUTDOWN_GRACE_SECONDS = 0.5
-# Like `python -m`, but the programs that the module starts get the user's locale.
+# This is like `python -m`, but the programs that the module starts get the user's locale.
 _RUN_MODULE = (
     "import runpy, sys; from fsdispatch.system.user_locale import restore_locale; "
     "restore_locale(); runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
@@ -42,10 +42,10 @@ class SlotContext:
     """What outlasts any one job in a slot."""
 
     def __init__(self, scratch: str) -> None:
-        self.slot = 0  # Its number within the slave, which comes with the first chunk.
-        self.scratch = scratch  # A private folder on the local disk.
-        self.posts = os.path.join(scratch, "posts")
-        self.residents: set[int] = set()  # Long-lived programs, which a task's end must spare.
+        self.slot = 0  # The slot's number within the slave comes with the first chunk.
+        self.scratch = scratch  # This is a private folder on the local disk.
+        self.progress_path = os.path.join(scratch, "progress")
+        self.long_lived: set[int] = set()  # A task's end must spare these processes.
 
 
 class Runner:
@@ -58,14 +58,14 @@ class Runner:
         self._programs: dict[str, str] = {}
 
     def run(self, run: ChunkRun) -> None:
-        """Run the task at the turn's position, and as many after it as suits the runner."""
+        """Run the chunk's current task, and as many after it as suits the runner."""
         raise NotImplementedError
 
     def close(self) -> None:
         """End any long-lived program."""
 
     def seconds_to_wait(self) -> float:
-        """How long to wait for another chunk before the slave should collect held results."""
+        """Return how long to wait for another chunk before held results should be collected."""
         return 0.0
 
     def enter(self, folder: str) -> None:
@@ -84,7 +84,7 @@ class Runner:
         return path
 
     def values_of(self, raw: bytes) -> list[str]:
-        """A task's input as arguments. A folder's file gets the path that it has here."""
+        """Return a task's input as arguments. A folder's file gets the path that it has here."""
         spec = self.setup.spec
         if spec.source != "folder":
             return list(map(os.fsdecode, raw.split(FIELD_SEPARATOR)))
@@ -105,7 +105,7 @@ class Outputs:
             if fd in self.streams and (data := processes.read_now(fd)):
                 run.output(self.streams[fd], data)
 
-    def await_background(self, run: ChunkRun, ended: Child, spared: Collection[int]) -> None:
+    def await_leftovers(self, run: ChunkRun, ended: Child, spared: Collection[int]) -> None:
         """Keep taking output until what the program left running has ended. Raises Interrupted."""
         began: float | None = time.monotonic()
 
@@ -117,11 +117,11 @@ class Outputs:
             self.pump(run, ready)
             return any(fd in self.streams for fd in ready)
 
-        outwait_strays(ended, spared, pause, run.remark)
+        await_leftovers(ended, spared, pause, run.add_note)
 
     def drain(self, run: ChunkRun) -> None:
         for fd, stream in self.streams.items():
-            for _ in range(64):  # More than any pipe holds, in case a thread still writes.
+            for _ in range(64):  # This is more than any pipe holds, in case a thread still writes.
                 if not (data := processes.read_now(fd)):
                     break
                 run.output(stream, data)
@@ -135,8 +135,8 @@ class WorkerProcess:
     """A long-lived Python process that a runner talks to."""
 
     def __init__(self, runner: Runner, *arguments: str, python: str = "") -> None:
-        """The first argument is one of our modules, or a file if another `python` is to run it."""
-        self._residents = runner.slot_context.residents
+        """Start one of our modules, or a file if another `python` is to run it."""
+        self._long_lived = runner.slot_context.long_lived
         self.outputs = Outputs()
         requests = processes.make_pipe(writer_waits=False)
         replies = processes.make_pipe()
@@ -150,10 +150,10 @@ class WorkerProcess:
             os.close(requests[0])
             os.close(replies[1])
         self.channel = Channel(replies[0], requests[1])
-        self._residents.add(self.child.pid)
+        self._long_lived.add(self.child.pid)
 
     def await_reply(self, run: ChunkRun) -> object | None:
-        """None if the process has ended. Raises Interrupted."""
+        """Return the next reply, or None if the process has ended. Raises Interrupted."""
         channel = self.channel
         exit_fd = [] if self.child.exit_fd is None else [self.child.exit_fd]
         while True:
@@ -169,12 +169,12 @@ class WorkerProcess:
             if self.child.poll() is not None:
                 return None
             if any(fd in self.outputs.streams for fd in ready):
-                run.trim()  # Only then is it certain which task is writing.
+                run.give_back_rest()  # Only then is it certain which task is writing.
                 self.outputs.pump(run, ready)
 
     def kill(self, run: ChunkRun | None = None) -> None:
-        self._residents.discard(self.child.pid)
-        self.child.kill(self._residents)
+        self._long_lived.discard(self.child.pid)
+        self.child.kill(self._long_lived)
         if run and run.has_more:
             self.outputs.drain(run)
         self.outputs.close()
@@ -182,7 +182,7 @@ class WorkerProcess:
 
 
 def allow_for_shutdown(run: ChunkRun, exit_code: int) -> None:
-    """A scheduler signals a task and its slave together. Give the slave time to hand it back."""
+    """Give the slave time to hand a task back, if a scheduler may have signalled them both."""
     if exit_code in _SHUTDOWN_CODES:
         deadline = time.monotonic() + _SHUTDOWN_GRACE_SECONDS
         while (left := deadline - time.monotonic()) > 0:
@@ -207,7 +207,7 @@ def _environment(slot_context: SlotContext, setup: Setup, gpus: tuple[str, ...])
         env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     if setup.key_file:
         env["FSDISPATCH_KEY_FILE"] = setup.key_file
-    env[POSTS_VARIABLE] = slot_context.posts
+    env[POSTS_VARIABLE] = slot_context.progress_path
     env["FSDISPATCH_FLAGS"] = setup.farm
     env["FSDISPATCH_SLAVE"] = slave_id(setup.slave)
     env["FSDISPATCH_SLOT"] = str(slot_context.slot)

@@ -14,7 +14,7 @@ from fsdispatch.slot.runner import SlotContext, WorkerProcess, allow_for_shutdow
 from fsdispatch.slot.spawn import CannotStart
 from fsdispatch.system import files, processes
 
-# Runs a private copy of a Python script as if it were the original.
+# This runs a private copy of a Python script as if it were the original.
 _PYTHON_LOADER = (
     "import sys, os; __file__ = sys.argv[0] = sys.argv.pop(); "
     "sys.path[0] = os.path.dirname(__file__); "
@@ -28,7 +28,7 @@ class ScriptRunner(ProcessRunner):
     def __init__(self, slot_context: SlotContext, setup: Setup, gpus: tuple[str, ...]) -> None:
         super().__init__(slot_context, setup, gpus)
         self._python = scripts.default_python(self.env)
-        self._warm: WorkerProcess | None = None
+        self._preloader: WorkerProcess | None = None
 
     def run(self, run: ChunkRun) -> None:
         _, raw, _, submitted, _ = run.chunk.items[run.position]
@@ -42,7 +42,7 @@ class ScriptRunner(ProcessRunner):
         if self.setup.key_file and stamp != submitted:
             raise altered(name)
         if self._is_preloaded(command):
-            exit_code = self._fork_from_warm_parent(run, path, content)
+            exit_code = self._fork_from_preloader(run, path, content)
         else:
             argv = self._arguments(command, path, content)
             exit_code = self.execute(run, Invocation(argv, {}, None))
@@ -50,10 +50,10 @@ class ScriptRunner(ProcessRunner):
 
     def close(self) -> None:
         super().close()
-        self._cool_down()
+        self._stop_preloader()
 
     def _read(self, path: str) -> tuple[list[str], bytes, str]:
-        """The script's interpreter, content and stamp. If it runs in place, its start will do."""
+        """Return the interpreter, content and stamp. A script run in place gives only its start."""
         name = os.path.basename(path)
         with _open(path) as file:
             content = files.read_up_to(file.fileno(), _HEAD_BYTES)
@@ -90,36 +90,38 @@ class ScriptRunner(ProcessRunner):
         same_folder = os.path.dirname(program) == os.path.dirname(self._python)
         return same_folder and os.path.samefile(program, self._python)
 
-    def _fork_from_warm_parent(self, run: ChunkRun, path: str, content: bytes) -> int:
-        if self._warm is None:
+    def _fork_from_preloader(self, run: ChunkRun, path: str, content: bytes) -> int:
+        if self._preloader is None:
             modules = ",".join(self.setup.spec.preload)
-            self._warm = WorkerProcess(self, _PRELOADER, modules, python=self._python)
-        warm = self._warm
+            self._preloader = WorkerProcess(self, _PRELOADER, modules, python=self._python)
+        preloader = self._preloader
         variables = task_variables(self.setup, run.task, run.chunk.earlier)
         try:
-            warm.channel.send((path, content, variables))
-            reply = warm.await_reply(run)
+            preloader.channel.send((path, content, variables))
+            reply = preloader.await_reply(run)
             if isinstance(reply, int):
-                warm.outputs.await_background(run, warm.child, self.slot_context.residents)
+                preloader.outputs.await_leftovers(
+                    run, preloader.child, self.slot_context.long_lived
+                )
         except BrokenPipeError:
             reply = None
         except Interrupted:
-            self._cool_down(run)
+            self._stop_preloader(run)
             raise
         if isinstance(reply, int):
-            warm.outputs.drain(run)
+            preloader.outputs.drain(run)
             allow_for_shutdown(run, reply)
             return reply
-        exit_code = warm.child.poll()
-        self._cool_down(run)
+        exit_code = preloader.child.poll()
+        self._stop_preloader(run)
         if isinstance(reply, str):
             raise CannotStart(reply)
         return exit_code or 1
 
-    def _cool_down(self, run: ChunkRun | None = None) -> None:
-        warm, self._warm = self._warm, None
-        if warm:
-            warm.kill(run)
+    def _stop_preloader(self, run: ChunkRun | None = None) -> None:
+        preloader, self._preloader = self._preloader, None
+        if preloader:
+            preloader.kill(run)
 
 
 def _open(path: str) -> FileIO:

@@ -1,4 +1,4 @@
-"""Finding and starting a task's program."""
+"""Finds and starts a task's program."""
 
 import errno
 import os
@@ -13,10 +13,6 @@ class CannotStart(Exception):
     """This machine lacks something that the task needs."""
 
 
-class ArgumentsTooLong(ValueError):
-    pass
-
-
 def find_program(name: str, search_path: str | None = None) -> str:
     if path := shutil.which(name, path=search_path):
         return path
@@ -28,18 +24,18 @@ def find_program(name: str, search_path: str | None = None) -> str:
 def start_program(
     program: str, argv: list[str], env: Mapping[str, str], streams: tuple[int | None, int, int]
 ) -> Child:
-    """Raises ValueError for arguments that no machine could pass."""
+    """Start a program. Arguments that no machine could pass raise ValueError."""
     try:
         try:
             return Child(program, argv, env, streams)
         except OSError as error:
             if error.errno != errno.ENOEXEC:
                 raise
-            # A script with no #! line, which any shell would run.
+            # It is a script with no #! line, which any shell would run.
             return Child("/bin/sh", ["sh", program, *argv[1:]], env, streams)
     except OSError as error:
         if error.errno == errno.E2BIG:
-            raise ArgumentsTooLong(error.strerror) from None
+            raise ValueError(error.strerror) from None
         hint = ". Check its #! line" if error.errno == errno.ENOENT else ""
         why = limit_behind(error, starting_process=True) or f"{error.strerror}{hint}"
         raise CannotStart(f"cannot start {argv[0]}: {why}") from None

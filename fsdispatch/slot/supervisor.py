@@ -1,9 +1,9 @@
-"""The process behind a slave's slots. It kills every task when its lifeline to the slave closes.
+"""The process behind a slave's slots. It kills every task when its pipe from the slave closes.
 
 It forks a slot when a message waits in that slot's pipe, and the slot ends when it has been idle
 for a while, so an idle slave costs two processes however many slots it has. Each slot kills its
 own tasks too if its pipe closes, so any one of the three processes can be killed outright.
-Where there is no fork, each keeper is itself one slot.
+Where there is no fork, each supervisor is itself one slot.
 """
 
 import os
@@ -29,7 +29,7 @@ class Supervisor:
         self._lifeline = lifeline
         self._scratch = scratch
         self._vacant = {channel.reader: channel for channel in channels}
-        self._working: dict[int, tuple[int, Channel]] = {}  # By a pipe that closes as each ends.
+        self._working: dict[int, tuple[int, Channel]] = {}  # The key closes as its slot ends.
 
     def serve(self) -> None:
         while self._vacant or self._working:
@@ -41,20 +41,20 @@ class Supervisor:
                 if fd in self._vacant:
                     self._fork(self._vacant.pop(fd))
                 else:
-                    self._bury(fd)
+                    self._reap(fd)
 
     def _fork(self, channel: Channel) -> None:
-        sign_of_life, held = os.pipe()
+        exit_pipe, held = os.pipe()
         try:
             pid = processes.fork()
         except OSError as error:
-            os.close(sign_of_life)
+            os.close(exit_pipe)
             os.close(held)
             self._refuse(channel, limit_behind(error, starting_process=True) or str(error))
             return
         if pid:
             os.close(held)
-            self._working[sign_of_life] = pid, channel
+            self._working[exit_pipe] = pid, channel
             return
         reusable = False
         try:
@@ -76,14 +76,14 @@ class Supervisor:
                     channel.send(Update(refused=refused, unstarted=others, idle=True))
             self._vacant[channel.reader] = channel
 
-    def _bury(self, sign_of_life: int) -> None:
-        pid, channel = self._working.pop(sign_of_life)
-        os.close(sign_of_life)
+    def _reap(self, exit_pipe: int) -> None:
+        pid, channel = self._working.pop(exit_pipe)
+        os.close(exit_pipe)
         if os.waitpid(pid, 0)[1] == 0:
             self._vacant[channel.reader] = channel
             return
         processes.kill_session(pid)
-        processes.kill_strays({pid for pid, _ in self._working.values()})
+        processes.kill_leftovers({pid for pid, _ in self._working.values()})
         channel.close()  # It may hold half a message. The slave starts afresh.
 
 
@@ -102,6 +102,6 @@ def main() -> None:
             while serve_slot(channels[0], scratch):
                 pass
     finally:
-        processes.kill_strays()
+        processes.kill_leftovers()
         os.chdir(os.path.dirname(scratch))  # Windows keeps a folder that a process stands in.
         shutil.rmtree(scratch, ignore_errors=True)

@@ -139,7 +139,7 @@ class Child:
             _kill_all(descendants(self.pid))
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
-        kill_strays(spared)
+        kill_leftovers(spared)
         if self.exit_code is None:
             with suppress(ChildProcessError):  # macOS may not have listed it once it was dead.
                 os.waitpid(self.pid, os.WNOHANG)
@@ -191,7 +191,7 @@ def become_parent_of_orphans() -> None:
             os.setsid()
 
 
-def has_strays(ended: Child, spared: Collection[int]) -> bool:
+def has_leftovers(ended: Child, spared: Collection[int]) -> bool:
     """Whether a child that has ended left processes behind."""
     if sys.platform != "linux":
         with suppress(ProcessLookupError, PermissionError):
@@ -199,7 +199,7 @@ def has_strays(ended: Child, spared: Collection[int]) -> bool:
             return True
         return False
     if spared:
-        return bool(_living_strays(spared))
+        return bool(_living_leftovers(spared))
     try:
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
@@ -208,10 +208,10 @@ def has_strays(ended: Child, spared: Collection[int]) -> bool:
     return True
 
 
-def strays(ended: Child, spared: Collection[int]) -> list[int]:
-    """The processes that `has_strays` finds, with their descendants."""
+def leftovers(ended: Child, spared: Collection[int]) -> list[int]:
+    """The processes that `has_leftovers` finds, with their descendants."""
     if sys.platform == "linux":
-        roots = _living_strays(spared)
+        roots = _living_leftovers(spared)
     else:
         import psutil
 
@@ -223,13 +223,13 @@ def strays(ended: Child, spared: Collection[int]) -> list[int]:
     return list(dict.fromkeys(pid for root in roots for pid in (root, *descendants(root))))
 
 
-def kill_strays(spared: Collection[int] = ()) -> None:
+def kill_leftovers(spared: Collection[int] = ()) -> None:
     """End every descendant of this process, except the trees of `spared`."""
     deadline = time.monotonic() + _KILL_SECONDS
-    while (roots := _living_strays(spared)) and time.monotonic() < deadline:
-        _kill_all([*roots, *(pid for stray in roots for pid in descendants(stray))])
-        for stray in roots:
-            kill_session(stray)
+    while (roots := _living_leftovers(spared)) and time.monotonic() < deadline:
+        _kill_all([*roots, *(pid for leftover in roots for pid in descendants(leftover))])
+        for leftover in roots:
+            kill_session(leftover)
         time.sleep(0.001)
     kill_session(os.getpid(), spared)
 
@@ -259,7 +259,7 @@ def _kill_all(pids: list[int]) -> None:
             os.kill(pid, signal.SIGKILL)
 
 
-def _living_strays(spared: Collection[int]) -> list[int]:
+def _living_leftovers(spared: Collection[int]) -> list[int]:
     while True:
         listed = [pid for pid in children(os.getpid()) if pid not in spared]
         living = [pid for pid in listed if not os.waitpid(pid, os.WNOHANG)[0]]

@@ -210,15 +210,15 @@ def become_parent_of_orphans() -> None:
     """Do nothing, because no process can leave its Job object."""
 
 
-def has_strays(ended: Child, spared: Collection[int]) -> bool:
+def has_leftovers(ended: Child, spared: Collection[int]) -> bool:
     return ended.has_family()
 
 
-def strays(ended: Child, spared: Collection[int]) -> list[int]:
+def leftovers(ended: Child, spared: Collection[int]) -> list[int]:
     return ended.family()
 
 
-def kill_strays(spared: Collection[int] = ()) -> None:
+def kill_leftovers(spared: Collection[int] = ()) -> None:
     for pid in _unreleased.keys() - set(spared):
         _unreleased[pid].kill()
 

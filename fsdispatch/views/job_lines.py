@@ -41,7 +41,11 @@ def summary(
         yield f"    fsdispatch show {job.label(task)}{farm}"
     if counts.failed > FAILURES_NAMED:
         yield f"  To list all {counts.failed:,}: fsdispatch results {job.number} --failed{farm}"
-    if job.spec.path and job.spec.results == "farm" and job.spec.action not in ("filter", "call"):
+    if (
+        job.spec.path
+        and job.spec.results == "farm"
+        and job.spec.action not in ("filter", "call", "graph")
+    ):
         yield f"The inputs are in a read-only folder. See: fsdispatch results {job.number}{farm}"
     if job.paused == "interrupted" and job.tasks.unfinished:
         yield "Interrupted. Type the same command again to go on."

@@ -1,5 +1,4 @@
-"""Workflows: a TOML file of steps that wrap programs, run as the Python calls of one job.
+"""Reads, checks and submits workflows, which are TOML files of steps that wrap programs.
 
-`document` reads a file, `planning` makes a `plan` of it, and `submitting` starts the job. Its
-`tasks` spawn one another, and have `running` make each step's outputs in the `results` folder.
+`document` reads one file, `plan` resolves its names, and `workflow` submits it as a graph.
 """

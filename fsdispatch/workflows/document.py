@@ -1,4 +1,4 @@
-"""One workflow file, checked for its form. `planning` checks what its names refer to."""
+"""Reads one workflow file and checks its form. `plan` checks what its names refer to."""
 
 import re
 import tomllib
@@ -12,7 +12,7 @@ _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,59}")
 _FILE_NAME = re.compile(r'(?![.])[^\0-\x1f/\\:*?"<>|]{1,100}(?<![. ])/?')  # SMB takes these.
 
 
-class Entry(NamedTuple):
+class StepTable(NamedTuple):
     """A [steps.NAME] table. It has either a command or a file to include."""
 
     command: str
@@ -24,7 +24,7 @@ class Entry(NamedTuple):
 
 class Document(NamedTuple):
     inputs: dict[str, str]
-    steps: dict[str, Entry]
+    steps: dict[str, StepTable]
     outputs: dict[str, str]
 
 
@@ -51,7 +51,7 @@ def read_document(path: str) -> Document:
         raise FarmError(f"{path}: a step cannot be called inputs. Give it another name.")
     return Document(
         _texts(tables, "inputs", path, 'text = "book.txt"'),
-        {name: _entry(table, f"{path}, step {name}") for name, table in steps.items()},
+        {name: _step_table(table, f"{path}, step {name}") for name, table in steps.items()},
         _texts(tables, "outputs", path, 'total = "step.output"'),
     )
 
@@ -62,10 +62,10 @@ def choices(wrong: str, known: Collection[str]) -> str:
     return f"Use one of: {', '.join(known)}." if known else "Add it."
 
 
-def _entry(table: object, where: str) -> Entry:
+def _step_table(table: object, where: str) -> StepTable:
     if not isinstance(table, dict):
         raise FarmError(f'{where}: it is not a table. Write command = "..." under [steps.NAME].')
-    _check_keys(table, Entry._fields, where)
+    _check_keys(table, StepTable._fields, where)
     actions = [table[key] for key in ("command", "include") if key in table]
     if len(actions) != 1 or not _is_text(actions[0]) or not actions[0].strip():
         raise FarmError(f'{where}: give it either command = "..." or include = "other.toml".')
@@ -86,7 +86,7 @@ def _entry(table: object, where: str) -> Entry:
             )
     _check_distinct((file.rstrip("/") for file in outputs.values()), where)
     command = table.get("command", "").strip()
-    return Entry(command, table.get("include", ""), inputs, each, outputs)
+    return StepTable(command, table.get("include", ""), inputs, each, outputs)
 
 
 def _is_text(value: object) -> bool:

@@ -10,14 +10,14 @@ from harness import AT_GATE, is_alive, mark, wait_until
 # Runs a shell line as a slot does, but with a shorter wait, and prints what it was told.
 DRIVER = """
 import json, os, sys, time
-from fsdispatch.slot import background
+from fsdispatch.slot import leftovers
 from fsdispatch.system import processes
-background.IDLE_SECONDS, background.SAMPLE_SECONDS = 1.0, 0.05
+leftovers.IDLE_SECONDS, leftovers.SAMPLE_SECONDS = 1.0, 0.05
 processes.become_parent_of_orphans()
 child, told = processes.Child("/bin/sh", ["sh", "-c", sys.argv[1]], os.environ, (None, 2, 2)), []
 while child.poll() is None:
     time.sleep(0.01)
-background.outwait_strays(child, (), lambda: time.sleep(0.01), told.append)
+leftovers.await_leftovers(child, (), lambda: time.sleep(0.01), told.append)
 print(json.dumps(told))
 """
 

@@ -57,8 +57,8 @@ IMPATIENT = """
 import os
 if "_TASK_KEEPER" in os.environ:
     from fsdispatch.slot import filter_answers, filter_program
-    filter_program.REST_SECONDS = 0.05
-    filter_answers.PATIENCE_SECONDS = filter_answers.EXIT_SECONDS = 0.7
+    filter_program.LISTENING_SECONDS = 0.05
+    filter_answers.IDLE_ANSWER_SECONDS = filter_answers.EXIT_SECONDS = 0.7
 """
 
 

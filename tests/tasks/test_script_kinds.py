@@ -4,9 +4,9 @@ from codecs import BOM_UTF8
 
 import pytest
 
-from fsdispatch.commands import scripts
 from fsdispatch.commands.scripts import cleaned, cleaned_invocation, is_script, script_command
 from fsdispatch.errors import FarmError
+from fsdispatch.system import shells
 
 
 def test_what_counts_as_a_script():
@@ -33,14 +33,14 @@ def test_script_command(name, content, interpreter, command):
 
 def test_python_on_the_path_wins_over_ours(monkeypatch):
     content = b"#!/usr/bin/env python3\n"
-    monkeypatch.setattr(scripts, "on_path", lambda program: program)
+    monkeypatch.setattr(shells, "on_path", lambda program: program)
     assert script_command("a", content, None) == ["python3"]
-    monkeypatch.setattr(scripts, "on_path", lambda program: None)
+    monkeypatch.setattr(shells, "on_path", lambda program: None)
     assert script_command("a", content, None) == [sys.executable]
 
 
 def test_windows_drops_the_unix_folder(monkeypatch):
-    monkeypatch.setattr(scripts, "WINDOWS", True)
+    monkeypatch.setattr(shells, "HAS_POSIX_SHELL", False)
     assert script_command("a", b"#!/usr/bin/perl -w\n", None) == ["perl", "-w"]
 
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fsdispatch.commands.shell import line_invocation, named_programs
+from fsdispatch.commands.shell import Invocation, line_invocation, named_programs
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ from fsdispatch.commands.shell import line_invocation, named_programs
     ],
 )
 def test_simple_lines_need_no_shell(line, argv):
-    assert line_invocation(line) == (argv, {}, argv[0])
+    assert line_invocation(line) == Invocation(argv, {}, argv[0])
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from fsdispatch.commands.placeholders import Columns
+from fsdispatch.commands.shell import Invocation
 from fsdispatch.commands.template import Template
 from fsdispatch.errors import FarmError
 
@@ -88,7 +89,9 @@ def test_several_values_are_separate_arguments(text, first, second):
     ],
 )
 def test_modifiers_and_simple_templates_need_no_shell(placeholder, value, expected):
-    assert Template(f"prog {placeholder}").fill([value], 7) == (["prog", expected], {}, "prog")
+    assert Template(f"prog {placeholder}").fill([value], 7) == Invocation(
+        ["prog", expected], {}, "prog"
+    )
 
 
 @pytest.mark.parametrize(

@@ -130,7 +130,7 @@ def test_an_argument_or_a_whole_program_may_be_any_text(text):
 
 
 def test_the_rule_holds_on_windows(monkeypatch):
-    monkeypatch.setattr(template, "WINDOWS", True)
+    monkeypatch.setattr(template, "HAS_POSIX_SHELL", False)
     compiled = Template('python.exe -c "print({})"')
     assert compiled.fill(["5"], 1).argv == ["python.exe", "-c", "print(5)"]
     with pytest.raises(FarmError, match="could change"):

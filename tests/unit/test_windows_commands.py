@@ -29,12 +29,12 @@ def test_cmd_gets_a_network_folder_by_its_drive_letter(monkeypatch):
     "text", ["cmd /c echo {}", "nice CMD.exe /c a {}", "powershell a {}", 'bash -ec "echo {}"']
 )
 def test_no_value_reaches_a_shell_as_code(monkeypatch, text):
-    monkeypatch.setattr(template, "WINDOWS", True)
+    monkeypatch.setattr(template, "HAS_POSIX_SHELL", False)
     with pytest.raises(FarmError, match="keep a value literal"):
         template.Template(text)
 
 
 @pytest.mark.parametrize("program", ["powershell -File a.ps1", "bash a.sh"])
 def test_a_shell_may_pass_a_value_to_its_script(monkeypatch, program):
-    monkeypatch.setattr(template, "WINDOWS", True)
+    monkeypatch.setattr(template, "HAS_POSIX_SHELL", False)
     assert template.Template(program + " {}").fill(["a & b"], 1).argv == [*program.split(), "a & b"]

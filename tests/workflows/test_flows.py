@@ -11,7 +11,7 @@ import pytest
 from harness import AT_GATE, PROJECT, is_alive, mark, wait_until
 
 from fsdispatch.errors import FarmError
-from fsdispatch.workflows.planning import read_plan
+from fsdispatch.workflows.plan import read_plan
 
 EXAMPLE = PROJECT / "examples" / "word_count"
 

@@ -1,5 +1,6 @@
 """The copies of a workflow's outputs, which lie where users read, edit and add to them.
 
+They are copies, so that an edit cannot spoil what a later run reuses.
 Each copy is announced by a list of its files' digests. Only a file that still matches is ever
 removed. A file that the user added stays where it is. One that was edited, or that is in the way
 of a new copy, moves to a folder `edited.*`, so that it is neither lost nor taken for a new result.
@@ -8,10 +9,12 @@ of a new copy, moves to a folder `edited.*`, so that it is neither lost nor take
 import json
 import os
 import secrets
+import shutil
 from contextlib import suppress
 
-from fsdispatch.workflows.results import ResultsFolder
-from fsdispatch.workflows.stamping import FOLDER, digest
+from fsdispatch.steps.file_sets import FOLDER
+from fsdispatch.steps.results_folder import ResultsFolder
+from fsdispatch.system.files import sync_folder
 
 _LISTS = ".copies"
 _EDITED = "edited."
@@ -20,13 +23,47 @@ _EDITED = "edited."
 class Copies:
     def __init__(self, results: ResultsFolder, job_token: str) -> None:
         self._results = results
+        self._job = job_token
         self._edited = f"{_EDITED}{job_token[-6:]}"  # Job numbers start again in a new farm.
 
     def exists(self, name: str) -> bool:
         return name in self._results.listing(_LISTS) and bool(self._lists(name))
 
-    def withdraw_all(self, outputs: list[str], bin_folder: str) -> None:
-        """Files are renamed into the bin, since SMB cannot reuse a deleted name that is open."""
+    def withdraw_all(self, outputs: list[str]) -> None:
+        """Take away the copies of earlier runs, so that no old output passes for a new one."""
+        # Files are renamed into a bin, since SMB cannot reuse a deleted name that is still open.
+        with self._results.scratch_folder(self._job) as bin_folder:
+            self._withdraw_all(outputs, bin_folder)
+
+    def add(self, name: str, pieces: dict[str, str]) -> None:
+        """Copy an output into place, given each piece's path. An unsplit output's piece is ""."""
+        results = self._results
+        with results.scratch_folder(self._job) as scratch:
+            copy = os.path.join(scratch, name)
+            for piece, source in pieces.items():
+                target = os.path.join(copy, piece, os.path.basename(source)) if piece else copy
+                os.makedirs(os.path.dirname(target), exist_ok=True)
+                if os.path.isdir(source):
+                    shutil.copytree(source, target, copy_function=self._copy_file)
+                else:
+                    self._copy_file(source, target)
+            text = json.dumps(self._stamps(copy, name)).encode()
+            path = os.path.join(results.make(f"{_LISTS}/{name}"), f"{secrets.token_hex(6)}.json")
+            results.disk.put(path, text, "new", None, sync=True)
+            self._merge(copy, name, set(results.listing()))
+
+    def moved_aside(self) -> str | None:
+        """Return the folder that this job has moved the user's files to, if there were any."""
+        return self._edited if self._edited in self._results.listing() else None
+
+    def _copy_file(self, source: str, target: str) -> None:
+        """Copy block by block, so that a slot can be stopped in the middle of a large file."""
+        with open(target, "wb") as file:
+            file.writelines(self._results.blocks(source))
+        shutil.copystat(source, target)
+        sync_folder(target)  # It syncs a file just as well.
+
+    def _withdraw_all(self, outputs: list[str], bin_folder: str) -> None:
         results = self._results
         known, present = results.listing(_LISTS), set(results.listing())
         for name in present.intersection(outputs).difference(known):
@@ -41,17 +78,6 @@ class Copies:
             for path in lists:
                 results.disk.remove(path)
 
-    def put_in_place(self, copy: str, name: str) -> None:
-        results = self._results
-        text = json.dumps(_stamps(copy, name)).encode()
-        path = os.path.join(results.make(f"{_LISTS}/{name}"), f"{secrets.token_hex(6)}.json")
-        results.disk.put(path, text, "new", None, sync=True)
-        self._merge(copy, name, set(results.listing()))
-
-    def moved_aside(self) -> str | None:
-        """The folder that this job has moved the user's files to, if there were any."""
-        return self._edited if self._edited in self._results.listing() else None
-
     def _lists(self, name: str) -> list[str]:
         inside = f"{_LISTS}/{name}"
         return [self._results.path(f"{inside}/{each}") for each in self._results.listing(inside)]
@@ -62,7 +88,7 @@ class Copies:
         path = self._results.path(inside)
         if inside not in names:
             return
-        if (inside, stamp := _stamp(path)) not in stamps:
+        if (inside, stamp := self._stamp(path)) not in stamps:
             self._move_aside(inside)
             return
         for name in self._results.listing(inside) if stamp == FOLDER else ():
@@ -72,7 +98,7 @@ class Copies:
 
     def _merge(self, copy: str, inside: str, neighbours: set[str]) -> None:
         is_taken = os.path.basename(inside) in neighbours
-        if is_taken and _stamp(copy) != _stamp(self._results.path(inside)):
+        if is_taken and self._stamp(copy) != self._stamp(self._results.path(inside)):
             self._move_aside(inside)
             is_taken = False
         if not is_taken:
@@ -89,16 +115,16 @@ class Copies:
             target += f".{secrets.token_hex(3)}"
         results.disk.rename(results.path(inside), results.path(target))
 
+    def _stamp(self, path: str) -> str:
+        """A copy holds only files and folders, so anything else gets a stamp that no list has."""
+        if os.path.islink(path):
+            return ""
+        if os.path.isdir(path):
+            return FOLDER
+        return self._results.digest(path) if os.path.isfile(path) else ""
 
-def _stamp(path: str) -> str:
-    """A copy holds only files and folders, so anything else matches no list."""
-    if os.path.islink(path):
-        return ""
-    return FOLDER if os.path.isdir(path) else digest(path) if os.path.isfile(path) else ""
-
-
-def _stamps(path: str, inside: str) -> dict[str, str]:
-    stamps = {inside: _stamp(path)}
-    for name in os.listdir(path) if stamps[inside] == FOLDER else ():
-        stamps |= _stamps(os.path.join(path, name), f"{inside}/{name}")
-    return stamps
+    def _stamps(self, path: str, inside: str) -> dict[str, str]:
+        stamps = {inside: self._stamp(path)}
+        for name in os.listdir(path) if stamps[inside] == FOLDER else ():
+            stamps |= self._stamps(os.path.join(path, name), f"{inside}/{name}")
+        return stamps

@@ -1,4 +1,4 @@
-"""Finds what each command in a template does with its marks: which of them land in code."""
+"""Finds the context of each mark in a template: the quotes around it, and any code it is in."""
 
 import os
 import re
@@ -7,10 +7,10 @@ from contextlib import suppress
 
 from fsdispatch.commands import code
 from fsdispatch.commands.code import Language
-from fsdispatch.commands.scanner import MARK, Command, Place, Scanner, Word, single_quoted
+from fsdispatch.commands.scanner import MARK, Command, MarkContext, Scanner, Word, single_quoted
 from fsdispatch.commands.scripts import is_script
-from fsdispatch.commands.shell import KEYWORDS, word_set
 from fsdispatch.errors import FarmError
+from fsdispatch.system.shells import KEYWORDS, word_set
 
 _PROGRAM_VARIABLE = re.compile(r'"?\$\{?(SHELL|BASH|PYTHON|PERL|AWK|SED)\d?\b(?!\}?/)')
 _DROP_VARIABLES = word_set("sudo doas docker podman kubectl ssh -i --cleanenv")
@@ -23,36 +23,36 @@ _LIKE_A_PATH = re.compile("[\\w./\ud800-\udbff-]*")
 _ASSIGNMENT = re.compile(r"\w+(\[.*\])?\+?=", re.DOTALL)
 
 
-def find_places(script: str) -> dict[str, Place]:
-    """Escaped and commented marks get no place. A script that cannot be read raises FarmError."""
-    return _Inspection(script).places
+def find_contexts(script: str) -> dict[str, MarkContext]:
+    """Return each mark's context, unless it is escaped or in a comment. Raises FarmError."""
+    return _Inspection(script).contexts
 
 
 class _Inspection:
     def __init__(self, script: str) -> None:
         self._has_comparisons = "[[" in script
         scanner = Scanner(script)
-        self.places = scanner.scan()
+        self.contexts = scanner.scan()
         for command in scanner.commands:
             self._inspect(command)
 
-    def _in(self, text: Iterable[str]) -> list[Place]:
-        return [self.places[mark] for mark in text if mark in self.places]
+    def _in(self, text: Iterable[str]) -> list[MarkContext]:
+        return [self.contexts[mark] for mark in text if mark in self.contexts]
 
     def _inspect(self, command: Command) -> None:
         words = command.words
         while words and (words[0].source in KEYWORDS or _ASSIGNMENT.match(words[0].source)):
             assignment = _ASSIGNMENT.match(words[0].text)
-            for place in self._in(words[0].text):
-                place.takes_one_word = True
+            for context in self._in(words[0].text):
+                context.takes_one_word = True
             self._arithmetic((assignment and assignment[1]) or "")
             words = words[1:]
         while len(words) > 1 and words[0].text in ("command", "builtin"):
             words = words[1:]
         if not words:
             return
-        for place in self._in(words[0].text):
-            place.is_command = True
+        for context in self._in(words[0].text):
+            context.is_command = True
         names = list(map(_program, words))
         if names[0] == "let" or (names[0] in ("declare", "typeset", "local") and "-i" in names):
             self._arithmetic(" ".join(word.text for word in words))
@@ -85,47 +85,47 @@ class _Inspection:
 
     def _arithmetic(self, text: str) -> None:
         for mark in MARK.finditer(text):
-            for place in self._in(mark[0]):
-                place.rules.append(code.arithmetic_rule(text[: mark.start()]))
+            for context in self._in(mark[0]):
+                context.rules.append(code.arithmetic_rule(text[: mark.start()]))
 
     def _code(self, program: str, language: Language, words: list[Word]) -> None:
         """Give a rule to each mark in words that become a program's code."""
         text = " ".join(word.text for word in words)
         self._substitutions(program, words)
         for mark in MARK.finditer(text):
-            for place in self._in(mark[0]):
-                place.in_other_language |= language.kind not in ("shell", "format")
+            for context in self._in(mark[0]):
+                context.in_other_language |= language.kind not in ("shell", "format")
                 # In `ssh host {}` or `sed {} file` the value is the code, as the user asked.
                 if text != mark[0] or program == "eval":
-                    place.rules.append(language.rule(program, text, mark.start()))
-                    place.takes_one_word |= language.kind != "shell"
+                    context.rules.append(language.rule(program, text, mark.start()))
+                    context.takes_one_word |= language.kind != "shell"
         if language.kind == "shell" and MARK.search(text):
             with suppress(FarmError):  # The code may be for another kind of shell.
-                for each, inner in find_places(text).items():
-                    for place in self._in(each):
-                        place.rules += inner.rules
-                        place.in_other_language |= inner.in_other_language
+                for each, inner in find_contexts(text).items():
+                    for context in self._in(each):
+                        context.rules += inner.rules
+                        context.in_other_language |= inner.in_other_language
 
     def _substitutions(self, program: str, words: list[Word]) -> None:
-        """The output of a substitution, such as $(basename {}), may hold the value."""
+        """Give a rule to the marks in substitutions, such as $(basename {}), that yield code."""
         where = f"a substitution whose output is code for {program}"
         for word in words:
-            for place in self._in(set(word.source).difference(word.text)):
-                place.rules.append(code.word_rule(where, "Put that code in single quotes."))
+            for context in self._in(set(word.source).difference(word.text)):
+                context.rules.append(code.word_rule(where, "Put that code in single quotes."))
 
     def _nested_shell(self, program: str, script: Word) -> None:
-        """This shell inherits the variables that hold the values, so any value stays literal."""
+        """Requote the marks in a nested shell, which inherits the variables with the values."""
         self._substitutions(program, [script])
         if MARK.fullmatch(script.text) or not MARK.search(script.text):
             return
-        inner_places = find_places(script.text)
-        for mark in self.places.keys() & set(script.text):
-            outer = self.places.pop(mark)
-            if inner := inner_places.get(mark):
+        inner_contexts = find_contexts(script.text)
+        for mark in self.contexts.keys() & set(script.text):
+            outer = self.contexts.pop(mark)
+            if inner := inner_contexts.get(mark):
                 inner.layers += [single_quoted, *outer.layers]
                 inner.rules += outer.rules
                 inner.is_nested = True
-                self.places[mark] = inner
+                self.contexts[mark] = inner
 
 
 def _program(word: Word) -> str:
@@ -135,7 +135,7 @@ def _program(word: Word) -> str:
 
 
 def _standard_input(command: Command) -> list[Word]:
-    """The part of a command's input that is written in the template."""
+    """Return the part of a command's input that is written in the template."""
     if command.inputs or not command.piped_from:
         return command.inputs
     words = [word for word in command.piped_from.words if word.source not in KEYWORDS]
@@ -150,7 +150,7 @@ def _runs_a_script(words: list[Word]) -> bool:
 
 
 def _shell_script(arguments: list[Word]) -> Word | None:
-    """The argument that a shell runs because of -c."""
+    """Return the argument that a shell runs because of -c."""
     has_c = takes_value = False
     for word in arguments:
         if takes_value:

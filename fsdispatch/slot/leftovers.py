@@ -1,9 +1,9 @@
-"""Waits for the processes that a task's program leaves running, since they are part of the task.
+"""Waits for leftovers, which are the processes that a task's program leaves running.
 
-They are waited for as long as any of them works, and killed once all have been idle for a while.
+They are part of the task, so they may run while any of them works. Once all have been idle for a
+while, they are killed.
 """
 
-import sys
 import time
 from collections.abc import Callable, Collection
 
@@ -19,29 +19,25 @@ IDLE_DAEMON_BYTES = 1 << 18
 _NAMES_SHOWN = 5
 
 
-def _to_stderr(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
-def outwait_strays(
+def await_leftovers(
     ended: Child,
     spared: Collection[int],
     pause: Callable[[], object],
-    tell: Callable[[str], None] = _to_stderr,
+    tell: Callable[[str], None],
 ) -> None:
     """Return when nothing that `ended` started is left, outside the trees of `spared`.
 
     `pause` waits for a moment, and returns something true if the task has printed. If it raises,
     as at a timeout, the processes are killed too. `tell` gets a line that names those killed.
     """
-    if not processes.has_strays(ended, spared):
+    if not processes.has_leftovers(ended, spared):
         return
-    watch = _Watch(ended, spared)
+    timer = _IdleTimer(ended, spared)
     try:
-        while watch.idle_seconds() < IDLE_SECONDS:
+        while timer.idle_seconds() < IDLE_SECONDS:
             if pause():
-                watch.note_work()
-            if not processes.has_strays(ended, spared):
+                timer.note_work()
+            if not processes.has_leftovers(ended, spared):
                 return
     except BaseException:
         _kill(ended, spared, tell, "before it had finished")
@@ -49,13 +45,13 @@ def outwait_strays(
     _kill(ended, spared, tell, f"after {IDLE_SECONDS:g} s with no CPU or I/O")
 
 
-class _Watch:
+class _IdleTimer:
     """Finds out how long it is since any of the processes did some work."""
 
     def __init__(self, ended: Child, spared: Collection[int]) -> None:
         self._ended, self._spared = ended, spared
         self._worked = self._sampled = time.monotonic()
-        self._usage: dict[int, tuple[float, int]] = {}  # CPU seconds and bytes, at the last work.
+        self._usage: dict[int, tuple[float, int]] = {}  # These are CPU seconds and bytes, by pid.
 
     def note_work(self) -> None:
         self._worked = time.monotonic()
@@ -69,7 +65,7 @@ class _Watch:
         from fsdispatch.system.process_usage import usage_of  # Most tasks never need psutil.
 
         self._sampled = time.monotonic()
-        found = usage_of(processes.strays(self._ended, self._spared))
+        found = usage_of(processes.leftovers(self._ended, self._spared))
         for pid, now in found.items():
             cpu_seconds, io_bytes = self._usage.get(pid, (0.0, 0))
             if (
@@ -86,9 +82,9 @@ class _Watch:
 def _kill(ended: Child, spared: Collection[int], tell: Callable[[str], None], when: str) -> None:
     from fsdispatch.system.process_usage import command_lines
 
-    names = [repr(line[:100]) for line in command_lines(processes.strays(ended, spared))]
+    names = [repr(line[:100]) for line in command_lines(processes.leftovers(ended, spared))]
     if ended.pid in spared:  # It only forked the program that has ended, and serves on.
-        processes.kill_strays(spared)
+        processes.kill_leftovers(spared)
     else:
         ended.kill(spared)
     if more := names[_NAMES_SHOWN:]:

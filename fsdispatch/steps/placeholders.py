@@ -1,6 +1,7 @@
-"""A step's command: a template in which a name can stand for several paths."""
+"""Fills in a step's command, which is a template in which a name can stand for several paths."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
 
 from fsdispatch.commands.placeholders import LIKE_A_NAME, Field, positions_of, readings
@@ -9,15 +10,20 @@ from fsdispatch.commands.template import Template
 
 
 def names_used(command: str, counts: Mapping[str, int]) -> list[str]:
-    """`counts` says how many paths each name stands for. A mistake raises FarmError."""
+    """Check a command, given how many paths each name stands for, and return the names in it."""
     names = _StepNames(counts)
     used = Template(command, names).positions_used
     return [name for name, span in zip(counts, names.spans, strict=True) if span.start in used]
 
 
 def filled(command: str, paths: Mapping[str, Sequence[str]]) -> Invocation:
-    names = _StepNames({name: len(each) for name, each in paths.items()})
-    return Template(command, names).fill([path for each in paths.values() for path in each], 0)
+    template = _template(command, tuple((name, len(each)) for name, each in paths.items()))
+    return template.fill([path for each in paths.values() for path in each], 0)
+
+
+@lru_cache(16)
+def _template(command: str, counts: tuple[tuple[str, int], ...]) -> Template:
+    return Template(command, _StepNames(dict(counts)))
 
 
 class _StepNames:
@@ -25,6 +31,7 @@ class _StepNames:
 
     subject = "the command"
     appends_values = False
+    has_arrays = True
 
     def __init__(self, counts: Mapping[str, int]) -> None:
         self._names = list(counts)

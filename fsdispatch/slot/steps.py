@@ -1,0 +1,179 @@
+"""Runs the tasks of a workflow: its steps, the copies of its outputs, and their expansions."""
+
+import os
+from collections.abc import Callable
+from functools import lru_cache, partial
+
+from fsdispatch.commands.programs import verify_programs
+from fsdispatch.commands.shell import Invocation
+from fsdispatch.commands.strict_shell import noted_failure, strict
+from fsdispatch.core.messages import Effect, Value
+from fsdispatch.core.spec import Location
+from fsdispatch.errors import FarmError
+from fsdispatch.share import codec
+from fsdispatch.share.farm import FarmFolder
+from fsdispatch.share.packs import Frame, JobFiles
+from fsdispatch.share.retry import retry
+from fsdispatch.slot.chunk_run import ChunkRun
+from fsdispatch.slot.commands import CANNOT_EXECUTE, ProcessRunner
+from fsdispatch.slot.spawn import CannotStart
+from fsdispatch.steps.cache import StepCache, step_key
+from fsdispatch.steps.copies import Copies
+from fsdispatch.steps.file_sets import StampedPath
+from fsdispatch.steps.layout import encode_tasks, lay_out
+from fsdispatch.steps.placeholders import filled
+from fsdispatch.steps.results_folder import ResultsFolder
+from fsdispatch.steps.tasks import Copy, Expand, Paths, Run, Step, StepResult, StepTask
+from fsdispatch.system.arguments import arguments_size, room_for_arguments
+
+_FRAMES_KEPT = 8
+
+
+class _ProgramFailed(Exception):
+    def __init__(self, exit_code: int, reason: str = "") -> None:
+        self.exit_code, self.reason = exit_code, reason
+
+
+class StepResults:
+    """Reads what the earlier tasks of a job returned, and keeps the latest for the next task."""
+
+    def __init__(self, farm: FarmFolder, files: JobFiles) -> None:
+        self.farm = farm
+        self._files = files
+        self._frame = lru_cache(_FRAMES_KEPT)(self._read_frame)
+        self._result = lru_cache(_FRAMES_KEPT)(self._read_result)
+
+    def read(
+        self, values: dict[str, Value], sleep: Callable[[float], object]
+    ) -> dict[str, StepResult]:
+        """Return each promise's result. A join's many values are read one frame after another."""
+        ordered = sorted(values.items(), key=lambda pair: (pair[1].at.file, pair[1].at.offset))
+        try:
+            return {
+                promise: retry(self.farm, partial(self._result, value), sleep)
+                for promise, value in ordered
+            }
+        except OSError as error:
+            raise CannotStart(f"cannot use {error.filename}: {error.strerror}") from None
+
+    def _read_frame(self, at: Location) -> Frame:
+        return Frame(self._files.read_frame(at))
+
+    def _read_result(self, value: Value) -> StepResult:
+        stored = self._frame(value.at).outcome(value.task).value
+        result: StepResult = codec.decode(stored, StepResult)
+        return result
+
+
+def run_step_task(runner: ProcessRunner, run: ChunkRun, raw: bytes, earlier: StepResults) -> None:
+    """Run the chunk's current task, whose `TaskCommand.step` is `raw`, and finish it."""
+    task: StepTask = codec.decode(raw, StepTask)
+    needed = earlier.read(run.chunk.values.get(run.task, {}), partial(run.wait, ()))
+    try:
+        if isinstance(task.action, Expand):
+            result = _expand(run, task.action, task.paths, needed)
+        else:
+            result = _StepRun(runner, run, earlier.farm, task.paths).perform(task.action, needed)
+    except _ProgramFailed as failure:
+        run.finish(failure.exit_code, failure.reason)
+    except BrokenPipeError:  # The slave has gone.
+        raise
+    except OSError as error:
+        run.finish(None, str(error))
+    else:
+        run.finish(value=codec.encode_text(result))
+
+
+def _expand(
+    run: ChunkRun, action: Expand, paths: Paths, needed: dict[str, StepResult]
+) -> StepResult:
+    known, name = action.known | needed, action.step.name
+    inputs, links = encode_tasks(lay_out(action.step, known), paths)
+    effect = Effect(run.task, links)
+    if not action.step.each:  # Later steps wait for this task, so its one child answers for it.
+        effect.forward = links[0].promise = f"{name}/"
+    run.add_effect(effect, inputs)
+    return known.get(name, StepResult())
+
+
+class _StepRun:
+    """One attempt at a step or a copy, with the workflow's files as this machine mounts them."""
+
+    def __init__(
+        self, runner: ProcessRunner, run: ChunkRun, farm: FarmFolder, paths: Paths
+    ) -> None:
+        self._runner = runner
+        self._run = run
+        self._setup = run.setup
+        self._paths = paths
+        self._mounted = {folder: farm.find(path) for folder, path in paths.mounted.items()}
+        self._results = ResultsFolder(farm, run.setup.cwd, paths.results, partial(run.wait, (), 0))
+
+    def perform(self, action: Run, needed: dict[str, StepResult]) -> StepResult:
+        inputs = {
+            name: [
+                file
+                if isinstance(file, StampedPath)
+                else needed[file.promise].outputs[file.output].whole[0]
+                for file in pieces.values()
+            ]
+            for name, pieces in action.arguments.items()
+        }
+        step = action.step
+        if not isinstance(step, Copy):
+            return self._run_step(step, action.piece, inputs)
+        self._runner.enter(self._setup.cwd)
+        self._run.timeout_seconds = None  # The limit is for the user's programs.
+        sources = (self._path(file.path) for file in inputs[step.file])
+        pieces = dict(zip(action.arguments[step.file], sources, strict=True))
+        Copies(self._results, self._setup.token).add(step.file, pieces)
+        return StepResult()
+
+    def _path(self, path: str) -> str:
+        if self._mounted and (folder := self._paths.mounted_folder_of(path)):
+            return os.path.join(self._mounted[folder], os.path.relpath(path, folder))
+        return os.path.join(self._setup.cwd, path)
+
+    def _run_step(self, step: Step, piece: str, inputs: dict[str, list[StampedPath]]) -> StepResult:
+        run, setup = self._run, self._setup
+        self._runner.enter(self._path(step.folder))
+        self._runner.env["PWD"] = os.getcwd()
+        if setup.key_file:
+            verify_programs(step.programs)
+        key = step_key(step, inputs, setup.spec.env)
+        cache = StepCache(self._results, setup.token, step, piece)
+        if not setup.spec.again and (kept := cache.find(key)):
+            line = f"Kept from an earlier run: {self._results.name}/{kept[0]}\n"
+            run.output("out", os.fsencode(line))
+            return StepResult(kept[1], is_kept=True)
+        values = {name: [self._path(file.path) for file in each] for name, each in inputs.items()}
+        with cache.new_attempt(key, run.chunk.earlier.get(run.task, 0) + 1) as attempt:
+            self._make_outputs(step, values, self._results.path(attempt))
+            run.timeout_seconds = None  # The limit is for the user's programs.
+            return StepResult(cache.commit(attempt))
+
+    def _make_outputs(self, step: Step, values: dict[str, list[str]], folder: str) -> None:
+        for name, file in step.outputs.items():
+            values[name] = [os.path.join(folder, file.rstrip("/"))]
+            if file.endswith("/"):
+                os.mkdir(values[name][0])
+        self._execute(filled(step.command, values))
+        for name, file in step.outputs.items():
+            is_folder, last_line = file.endswith("/"), self._run.last_error_line
+            if not (os.path.isdir if is_folder else os.path.isfile)(values[name][0]):
+                lack = f"it did not make the {'folder' if is_folder else 'file'} {{{name}}}"
+                raise FarmError(f"{lack}: {last_line}" if last_line else lack)
+
+    def _execute(self, invocation: Invocation) -> None:
+        runner, scratch = self._runner, self._runner.slot_context.scratch
+        size = arguments_size(invocation.argv, invocation.env.values(), *invocation.arrays.values())
+        with room_for_arguments(size) as limit:
+            exit_code = runner.execute(self._run, strict(invocation, scratch))
+        if exit_code == CANNOT_EXECUTE and size + arguments_size(*runner.env.items()) > limit:
+            raise _ProgramFailed(
+                exit_code,
+                f"its paths take {size:,} bytes, and this system allows a command {limit:,}. "
+                "Pipe them in, as in printf '%s\\0' {parts} | xargs -0 cat, or make fewer pieces",
+            )
+        if exit_code := exit_code or noted_failure(scratch):
+            raise _ProgramFailed(exit_code)
