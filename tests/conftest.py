@@ -7,3 +7,4 @@ def site(tmp_path):
     site = Site(tmp_path)
     yield site
     site.close()
+    site.check_ledger()

@@ -11,9 +11,16 @@ from pathlib import Path
 
 import psutil
 
+from fsdispatch.core.invariants import apply_and_check
+from fsdispatch.core.state import State
+from fsdispatch.errors import FarmError
+from fsdispatch.share.ledger import LedgerReader, Rewritten
+from fsdispatch.share.locate import open_farm
+
 PROJECT = Path(__file__).parent.parent
 IN_LAB = "NETFS_FS" in os.environ
 PATIENCE_SECONDS = 180 if IN_LAB else 60
+FULL_CHECK_TASKS = 30  # With more, all the invariants are checked only now and then.
 SCRIPTS = os.path.dirname(sys.executable)
 
 
@@ -71,6 +78,7 @@ class Site:
         self.path = self.path_on(1)
         self.path.mkdir()
         self.flags = self.path / "flags"
+        self._flags_on_server = Path("/mnt/server", self._name, "flags") if IN_LAB else self.flags
         self._started = []
 
     def path_on(self, machine):
@@ -121,8 +129,7 @@ class Site:
 
     def ledger(self):
         """Read from the files, which is quicker than `log` for a test that polls."""
-        root = Path("/mnt/server", self._name, "flags") if IN_LAB else self.flags
-        texts = (path.read_text() for path in sorted(root.glob("ledger/*.jsonl")))
+        texts = (path.read_text() for path in sorted(self._flags_on_server.glob("ledger/*.jsonl")))
         return [json.loads(line) for text in texts for line in text.split("\n")[:-1]]
 
     def events(self, name):
@@ -147,3 +154,17 @@ class Site:
         for process in self._started:
             process.kill()
             process.wait()
+
+    def check_ledger(self):
+        """Replay the farm's ledger, unless the test has left none that can be read whole."""
+        try:
+            reader = LedgerReader(open_farm(str(self._flags_on_server)))
+            ledger = list(reader.read())
+        except (FarmError, OSError, Rewritten):
+            return
+        if reader.damage:
+            return
+        state = State()
+        for record in ledger:
+            is_small = sum(len(job.tasks) for job in state.jobs.values()) <= FULL_CHECK_TASKS
+            assert not apply_and_check(state, record, in_full=is_small or record is ledger[-1])

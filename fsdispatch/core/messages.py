@@ -22,7 +22,7 @@ class Link(Message, gc=False):
     """
 
     position: int  # In its batch.
-    promise: str = ""  # Its own. A client's tasks are named by their place in its feed.
+    promise: str = ""  # Its own. A client's tasks are also named by their place in its feed.
     needs: list[str] = []  # The promises of its prerequisites.
     senders: list[str] = []  # Promises that it may deliver.
     demand: Resources | None = None

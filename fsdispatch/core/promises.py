@@ -225,6 +225,8 @@ class Promises:
         if link.promise:
             self._named[link.promise] = task
         self.links[task] = link
+        if link.promise:
+            self._named[link.promise] = task
         self._job.tasks.set_needs(task, link)
 
     def _open(self, name: str, holder: Node) -> None:

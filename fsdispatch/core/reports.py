@@ -18,6 +18,8 @@ from fsdispatch.core.slaves import Slave
 
 def judge(slave: Slave, report: Report, line: int) -> Iterator[Record]:
     """The records to add. Each must be applied to the state before the next is drawn."""
+    if slave.gone:
+        return
     entries: list[Posted | Finished | Returned] = [
         *report.posted,
         *report.finished,

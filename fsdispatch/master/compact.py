@@ -13,7 +13,7 @@ from fsdispatch.system.host import Host
 
 
 def compact_ledger(farm: FarmFolder, host: Host) -> None:
-    """Does nothing if a master is up, or starts meanwhile."""
+    """Shorten the ledger, unless a master is up or starts meanwhile."""
     master_lease = take_free_lease(farm, host)
     if master_lease is None:
         return
@@ -34,7 +34,7 @@ def _rewrite(farm: FarmFolder, host: Host, master_lease: MasterLease) -> None:
     if carried is None:
         return
     now = round(host.wall_time(), 3)
-    opening = TermBegan(
+    first = TermBegan(
         time=now,
         term=ledger.term,
         host=host.process.host,
@@ -43,5 +43,5 @@ def _rewrite(farm: FarmFolder, host: Host, master_lease: MasterLease) -> None:
         last_job=state.last_job,
         format=FORMAT,
     )
-    closing = Noted(time=now, kind="compacted", text="the ledger was compacted")
-    ledger.replace_older_segments(opening, carried, closing)
+    last = Noted(time=now, kind="compacted", text="the ledger was compacted")
+    ledger.replace_older_segments(first, carried, last)

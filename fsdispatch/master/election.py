@@ -41,7 +41,7 @@ class MasterLease(NamedTuple):
 def elect(
     farm: FarmFolder, host: Host, settings: MasterSettings
 ) -> Generator[float, None, MasterLease]:
-    """Yields the seconds to sleep between looks."""
+    """Become the master. The generator yields the seconds to sleep between looks."""
     watched, timer, locks_work = -1, HeartbeatTimer(), None
     while True:
         term, present, beat = masters.look_for_master(farm)
@@ -74,7 +74,7 @@ def elect(
 
 
 def take_free_lease(farm: FarmFolder, host: Host) -> MasterLease | None:
-    """As a clerk, for a chore of its own. None if a master is up."""
+    """Begin a term as a clerk, which runs no tasks. Returns None if a master is up."""
     deadline = host.now() + 2 * PROBE_SECONDS
     election = elect(farm, host, MasterSettings("clerk"))
     try:

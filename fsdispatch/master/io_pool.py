@@ -23,7 +23,7 @@ def attempt(call: Callable[[], T]) -> T | OSError:
 
 
 class IoPool:
-    """A simulation passes another with the same methods."""
+    """Threads that run calls on the share. The simulation replaces this class."""
 
     def __init__(self, wake: Callable[[], None]) -> None:
         self._wake = wake
@@ -46,7 +46,7 @@ class IoPool:
             if self._threads < min(self._unfinished, MAX_THREADS):
                 self._threads += 1
                 # Not a ThreadPoolExecutor: it would hold up the exit while a share hangs.
-                threading.Thread(target=self._work, name="errand", daemon=True).start()
+                threading.Thread(target=self._work, name="io", daemon=True).start()
 
     def finish(self) -> None:
         while self._results:

@@ -1,4 +1,4 @@
-"""One master's term. Each step looks, decides, commits, and only then acts."""
+"""The work of one term. Each step looks, decides, commits, and only then acts."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,7 +24,7 @@ from fsdispatch.system.host import Host
 LOCAL_HORIZON_SECONDS = 0.25
 SHARE_HORIZON_SECONDS = 1.5
 REPLAN_SECONDS = 0.1
-CHORE_SECONDS = 1.0
+CHECK_SECONDS = 1.0
 RETRY_SECONDS = 0.25
 
 
@@ -57,11 +57,11 @@ class MasterLoop:
         self._scheduler = Scheduler(self.state, horizon, self._serves)
         self._is_serving = settings.role != "clerk"
         self._beats = 0
-        self._next_beat = self._next_plan = self._next_chores = 0.0
+        self._next_beat = self._next_plan = self._next_check = 0.0
         self._set_aside: set[tuple[int, str]] = set()
 
     def is_finished(self, own_feed: str, serial: int) -> bool:
-        """Every job has ended, and no client but the master's own might still add to one."""
+        """Whether every job has ended, and only the master's own client might add to one."""
         return (
             self._state_writer.is_committed
             and self.request_reader.is_caught_up
@@ -72,7 +72,7 @@ class MasterLoop:
 
     @property
     def is_at_rest(self) -> bool:
-        """Stopping now would leave no order undelivered and no result half published."""
+        """Whether stopping now would leave no order undelivered and no result half published."""
         return (
             self._state_writer.is_committed
             and not self.publisher.is_busy
@@ -85,7 +85,7 @@ class MasterLoop:
         return self.request_reader.is_caught_up and not any(job.unpublished for job in jobs)
 
     def hear(self, name: str) -> None:
-        """A file has changed. Any thread may call it."""
+        """Take note that a file has changed. Any thread may call it."""
         if name.startswith(("inbox/", "feeds/")):
             self.request_reader.hear(name)
         elif not self.slave_links.hear(name):
@@ -101,8 +101,8 @@ class MasterLoop:
                 self._beat(now)
             state_writer.commit()  # If the last one failed, take on nothing more.
             context.io_pool.finish()
-            if now >= self._next_chores:
-                self._do_chores(now)
+            if now >= self._next_check:
+                self._check_farm(now)
             self.slave_links.look(now)
             self.request_reader.look(now)
             if context.replan or not state_writer.is_committed or now >= self._next_plan:
@@ -155,8 +155,8 @@ class MasterLoop:
         self._master_lease.heartbeat.write(beat)
         self._timer.observe(self._beats, host.now())
 
-    def _do_chores(self, now: float) -> None:
-        self._next_chores = now + CHORE_SECONDS
+    def _check_farm(self, now: float) -> None:
+        self._next_check = now + CHECK_SECONDS
         self._master_lease.ledger.check_term()
         self._check_space()
         self._note_sick_slaves()

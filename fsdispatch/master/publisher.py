@@ -20,7 +20,7 @@ from fsdispatch.share.ledger import LedgerWriter
 from fsdispatch.share.packs import Outcome
 
 TASKS_PER_CALL = 64
-THREADS = 4  # At once, since most of their time is spent waiting for syncs.
+THREADS = 4  # Several write at once, since most of their time is spent waiting for syncs.
 MIN_TASKS_ON_LOCAL_DISK = 16  # Fewer are not worth another thread.
 RETRY_SECONDS = 1.0
 TRIES = 3
@@ -40,10 +40,10 @@ class Publisher:
     def __init__(self, context: MasterContext, ledger: LedgerWriter) -> None:
         self._context = context
         self._ledger = ledger
-        self._lanes = list(range(THREADS))
+        self._free_threads = list(range(THREADS))
         self._fewest = MIN_TASKS_ON_LOCAL_DISK if context.farm.disk.local else 1
         self._under_way: dict[int, set[int]] = {}
-        self._writing: set[int] = set()  # The lanes whose errands have not returned.
+        self._writing: set[int] = set()  # The threads whose calls have not returned.
         self._unconfirmed: dict[JobState, set[int]] = {}  # Begun, and not committed as published.
         self._failures: dict[tuple[int, int], int] = {}
         self._notices: dict[tuple[int, str], str] = {}  # An example of each, until it is told.
@@ -55,7 +55,7 @@ class Publisher:
 
     @property
     def unconfirmed_tasks(self) -> dict[int, Ranges]:
-        """For a master that has been deposed: by job, the tasks whose files it may have spoiled."""
+        """The tasks, by job, whose files this master may have spoiled if it has been deposed."""
         return {job.number: ranges.of(sorted(tasks)) for job, tasks in self._unconfirmed.items()}
 
     def await_writes(self) -> None:
@@ -63,33 +63,33 @@ class Publisher:
             self._context.host.sleep(0.01)
 
     def act(self, now: float) -> None:
-        """The ledger must be committed."""
+        """Start writing the files that are due. The ledger must be committed."""
         self._unconfirmed = {
             job: left
             for job, tasks in self._unconfirmed.items()
             if (left := tasks & job.unpublished)
         }
-        for job in self._context.state.active.values() if self._lanes else ():
+        for job in self._context.state.active.values() if self._free_threads else ():
             if not job.unpublished or now < self._not_before.get(job.number, now):
                 continue
             if self._is_folder_in_use(job):
                 continue
             under_way = self._under_way.setdefault(job.number, set())
-            while self._lanes and (due := job.unpublished - under_way):
-                share = max(self._fewest, len(due) // len(self._lanes))
+            while self._free_threads and (due := job.unpublished - under_way):
+                share = max(self._fewest, len(due) // len(self._free_threads))
                 tasks = heapq.nsmallest(min(TASKS_PER_CALL, share), due)
                 under_way.update(tasks)
                 versions = {task: self._version(job, task) for task in tasks}
                 self._unconfirmed.setdefault(job, set()).update(tasks)
-                lane = self._lanes.pop()
-                self._writing.add(lane)
+                thread = self._free_threads.pop()
+                self._writing.add(thread)
                 self._context.io_pool.run(
-                    partial(self._publish, job, versions, lane),
-                    partial(self._published, job, versions, lane),
+                    partial(self._publish, job, versions, thread),
+                    partial(self._published, job, versions, thread),
                 )
 
     def _is_folder_in_use(self, job: JobState) -> bool:
-        """Two jobs' errands must not write beside one task at the same moment."""
+        """Two jobs must not write beside one task at the same moment."""
         context = self._context
         busy = (n for n, tasks in self._under_way.items() if tasks and n != job.number)
         others = filter(None, map(context.state.jobs.get, busy))
@@ -113,7 +113,7 @@ class Publisher:
         return summary, completion
 
     def _publish(
-        self, job: JobState, versions: dict[int, _Version], lane: int
+        self, job: JobState, versions: dict[int, _Version], thread: int
     ) -> dict[int, OSError]:
         context, errors, checked = self._context, {}, float("-inf")
         try:
@@ -121,16 +121,16 @@ class Publisher:
                 if context.host.now() - checked > RETRY_SECONDS:  # It may have been frozen since.
                     checked = context.host.now()
                     self._ledger.check_term()
-                if error := attempt(partial(self._write_files, job, task, version, lane)):
+                if error := attempt(partial(self._write_files, job, task, version, thread)):
                     context.cut_short.add((job.number, task))
                     if context.farm.will_pass(error):
                         raise error
                     errors[task] = error
         finally:
-            self._writing.discard(lane)
+            self._writing.discard(thread)
         return errors
 
-    def _write_files(self, job: JobState, task: int, version: _Version, lane: int) -> None:
+    def _write_files(self, job: JobState, task: int, version: _Version, thread: int) -> None:
         farm, store = self._context.farm, self._context.store
         summary, completion = version
         name = os.fsdecode(store.input_of(job, task))
@@ -150,7 +150,7 @@ class Publisher:
             task, name, summary, completion, outcome, superseded, is_repeat
         )
         if second := result_files.publish(
-            farm, files, item, before, f"{self._context.term}-{lane}"
+            farm, files, item, before, f"{self._context.term}-{thread}"
         ):
             self._notices.setdefault((job.number, _SECOND_NAMES), os.path.basename(second[0]))
 
@@ -176,11 +176,11 @@ class Publisher:
         self,
         job: JobState,
         versions: dict[int, _Version],
-        lane: int,
+        thread: int,
         errors: dict[int, OSError] | OSError,
     ) -> None:
         context = self._context
-        self._lanes.append(lane)
+        self._free_threads.append(thread)
         self._under_way[job.number].difference_update(versions)
         if errors:
             self._not_before[job.number] = context.host.now() + RETRY_SECONDS

@@ -63,7 +63,7 @@ class RequestReader:
         return {name for name in self.present if name in feeds and feeds[name].job}
 
     def hear(self, name: str) -> None:
-        """A file has changed. Any thread may call it."""
+        """Take note that a file has changed. Any thread may call it."""
         if reader := self._readers.get(name.removeprefix("feeds/").removesuffix(".feed")):
             reader.next_look = 0.0
         elif name.startswith("inbox/"):
@@ -111,7 +111,7 @@ class RequestReader:
             self._readers[name] = _Reader(self._context, name, offset)
             if self._has_listed:  # An older feed may be that of a client that died long ago.
                 self.present.add(name)
-        self._announcements.update(fresh)  # Last, since one with no reader is withdrawn.
+        self._announcements.update(fresh)  # This is last, as one with no reader is withdrawn.
         self._has_listed = True
 
     def _read(self, reader: _Reader) -> tuple[bool, list[tuple[Location, AnyRequest]]]:
@@ -188,7 +188,7 @@ class RequestReader:
         elif isinstance(reply, records.Controlled) and reply.control.verb == "republish":
             tasks = ranges.each(reply.control.tasks or [])
             context.cut_short.update((reply.job, task) for task in tasks)
-        # Its index is large, and only a folder gets more inputs later.
+        # A matcher's index is large, and only a folder gets more inputs later.
         elif isinstance(reply, records.ListingClosed):
             is_folder = context.state.jobs[reply.job].spec.source == "folder"
             reader.matcher = reader.matcher if is_folder else None

@@ -33,16 +33,16 @@ class MasterContext:
         self.store = Store(farm, frames_kept=8)
         self.lease_seconds = lease_seconds
         self.own_timer = own_timer
-        self.listener: Callable[[str], None] | None = None  # This master's, on the farm.
+        self.listener: Callable[[str], None] | None = None  # It hears of each file that changes.
         self.replan = True  # Something has changed that the ledger does not show.
-        self.shortest_pause = 0.0  # Between two looks at one slave. It grows with their number.
+        self.shortest_pause = 0.0  # The time between looks at one slave grows with their number.
         # By job and task: a write beside it may have been left half done.
         jobs = self.state.active.values()
         self.cut_short = {(job.number, task) for job in jobs for task in job.unpublished}
         self._troubles: dict[str, float] = {}
 
     def trouble(self, error: OSError) -> None:
-        """Mention a failure that will be retried. Not in the ledger, which may be its cause."""
+        """Log a failure that will be retried. The ledger is not used, as it may be the cause."""
         now, cause = self.host.now(), error.strerror or str(error)
         if now >= self._troubles.get(cause, now) and not self.farm.seems_deleted():
             self._troubles[cause] = now + REPEAT_TROUBLE_SECONDS

@@ -1,63 +1,107 @@
-"""The master's dealings with one incarnation of a slave. One errand is under way at a time."""
+"""The master's dealings with one incarnation of a slave.
+
+A link begins when the master finds the slave's folder. The folder may be that of a slave that died
+long ago, so the slave is entered in the ledger only once it shows life. From then on the link looks
+at the heartbeat, the flag and the report, enters what they say, and keeps the flag in line with the
+ledger. The phase is read from the ledger, so a new master finds each link where the last left it.
+
+    phase    event                                                     record       next phase
+    UNKNOWN  it is new, is on this machine, or its heartbeat moves     SlaveJoined  JOINED
+             its process has ended, or its id was taken again                       closed
+    JOINED   it reports that it has left                               SlaveGone    LEFT
+             its process has ended, its id was taken again, it is
+             silent for a lease, or its report cannot be trusted       SlaveGone    LOST
+    LOST     its heartbeat moves, so it is told to join afresh                      LOST
+             its process has ended, or its id was taken again                       closed
+    LEFT     at once                                                                closed
+
+While the slave is JOINED, its tickets go round one at a time.
+
+    the flag says   the ledger has         so the link
+    ready           no unclaimed ticket    offers the slave to the scheduler
+    anything else   an unclaimed ticket    writes the ticket, and then its name into the flag
+    that name       an unclaimed ticket    waits, and writes a new copy if the slave beats on
+                                           without claiming it
+    that name       no unclaimed ticket    waits for `ready`
+
+A slave that is being dismissed gets `quit` instead. Each link has at most one call under way on
+the share, so a machine that hangs holds up no other.
+"""
 
 from collections.abc import Callable
+from enum import Enum, auto
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
-from fsdispatch.core import ranges
 from fsdispatch.core.heartbeat_timer import HeartbeatTimer
-from fsdispatch.core.messages import SlaveBeat, Ticket
+from fsdispatch.core.messages import Profile, SlaveBeat, Ticket
 from fsdispatch.core.records import SlaveGone, SlaveJoined
 from fsdispatch.core.reports import judge
 from fsdispatch.core.scheduler import ReadySlave
 from fsdispatch.core.slaves import Slave
+from fsdispatch.core.state import State
 from fsdispatch.core.tickets import ticket_for
 from fsdispatch.master.shared import MasterContext
+from fsdispatch.master.slave_files import Look, SlaveFiles
 from fsdispatch.share import format1, slaves
-from fsdispatch.share.append_file import Entry
-from fsdispatch.share.flags import QUIT, READY, Flag, FlagFile
+from fsdispatch.share.flags import QUIT, READY, Flag
 from fsdispatch.share.polling import poll_interval
 from fsdispatch.share.slaves import Incarnation
 
 T = TypeVar("T")
 BUSY_POLL_SECONDS = 0.25
-STRANGER_POLL_SECONDS = 2.0  # For one that was lost, or has never been seen to beat.
+SLOW_POLL_SECONDS = 2.0  # For a slave that is UNKNOWN or LOST.
 BEATS_BEFORE_REWRITE = 3
 
 
-class _Look(NamedTuple):
-    flag: Flag | None
-    reports: list[Entry]
-    garbled: bool  # The report goes on with a line that is not sound.
-    beat: SlaveBeat | None
-    dead: bool
+class Phase(Enum):
+    UNKNOWN = auto()
+    JOINED = auto()
+    LOST = auto()
+    LEFT = auto()
+
+
+def phase_of(state: State, key: str) -> Phase:
+    slave = state.slaves.get(key)
+    if slave is None:
+        return Phase.UNKNOWN
+    if slave.gone is None:
+        return Phase.JOINED
+    return Phase.LOST if slave.gone.lost else Phase.LEFT
 
 
 class SlaveLink:
     def __init__(self, context: MasterContext, who: Incarnation, *, is_new: bool) -> None:
         self.who = who
-        self.next_look = self.next_act = 0.0
-        self.is_busy = False
-        self.is_over = False  # There is nothing more to hear from it or tell it.
-        self.superseded = False
-        self._dismissed = self._has_warned_of_age = False
+        self.superseded = False  # A later incarnation has taken its id.
+        self.is_closed = False
         self._context = context
-        self._alive = is_new  # Its files may be those of a slave that died long ago.
-        self._flag: FlagFile | None = None
-        self._flag_is_in_use = False  # By an errand, which then is the one to close it.
-        self._beat: SlaveBeat | None = None
-        self._next_beat = 0.0
-        self._timer = HeartbeatTimer(context.own_timer)
+        self._dismissed = self._has_warned_of_age = False
+        # These pace the calls on the share.
+        self.next_look = self.next_act = self._next_beat = 0.0
+        self.is_busy = False
+        self._files = SlaveFiles(context, who)
+        self._files_are_in_use = False  # The call that uses them is then the one to close them.
         self._last_activity = context.host.now()
+        # These follow its heartbeat.
+        self._alive = is_new
+        self._beat: SlaveBeat | None = None
+        self._timer = HeartbeatTimer(context.own_timer)
+        # These follow its report.
         self._report_offset = self.slave.report_line if self.slave else 0
         self._garbled_beats = 0
-        self._claimed: int | None = None  # None until the report has been read.
+        self._claimed: int | None = None  # It is None until the report has been read.
         self._hungry: list[int] = []
+        # These follow its flag.
         self._ready_turn: int | None = None
         self._offer: Flag | None = None  # What the flag should say until it is claimed.
         self._flag_is_wrong = False
-        self._editions = 0
+        self._ticket_copies = 0
         self._unclaimed_beats = 0
+
+    @property
+    def phase(self) -> Phase:
+        return phase_of(self._context.state, self.who.key)
 
     @property
     def slave(self) -> Slave | None:
@@ -65,9 +109,8 @@ class SlaveLink:
 
     @property
     def serves_everyone(self) -> bool:
-        """The slave inside another `run` is that command's to end."""
-        known = self._beat or self.slave
-        return not (known and known.profile.only_for)
+        """False for the slave inside a `run`, which only that command may end."""
+        return not (self._profile and self._profile.only_for)
 
     @property
     def dismissing(self) -> bool:
@@ -88,7 +131,7 @@ class SlaveLink:
 
     @property
     def is_overdue(self) -> bool:
-        return self._timer.seconds > 3 * slaves.BEAT_SECONDS or self._is_written_off
+        return self._timer.seconds > 3 * slaves.BEAT_SECONDS or self.phase is Phase.LOST
 
     @property
     def was_told(self) -> bool:
@@ -105,106 +148,74 @@ class SlaveLink:
         slave = self.slave
         if slave and self._claimed is not None and self.has_unclaimed_offer and not self.dismissing:
             if self._offer is None or self._offer.turn != slave.last_ticket:
-                self._editions += 1
+                self._ticket_copies += 1
                 ticket = ticket_for(self._context.state, slave)
-                self._write(partial(self._write_offer, ticket, self._editions))
+                self._run(partial(self._write_offer, ticket, self._ticket_copies), self._written)
             elif self._flag_is_wrong:
-                self._write(partial(self._write_flag, self._offer, leaving=slave.leaving))
-        elif self._flag_is_wrong and (self.dismissing or self._is_written_off):
-            order = Flag(QUIT, self.who.number, rejoin=self._is_written_off and not self.dismissing)
-            self._write(partial(self._write_flag, order, leaving=False))
+                write = partial(self._write_flag, self._offer, over_quit=slave.leaving)
+                self._run(write, self._written)
+        elif self._flag_is_wrong and (self.dismissing or self.phase is Phase.LOST):
+            order = Flag(QUIT, self.who.number, rejoin=not self.dismissing)
+            self._run(partial(self._write_flag, order, over_quit=False), self._written)
 
     def dismiss(self) -> None:
         self._dismissed = True
         self._flag_is_wrong = self._flag_is_wrong or self.dismissing
 
     def close(self) -> None:
-        self.is_over = True
-        if (flag := self._flag) and not self._flag_is_in_use:
-            self._context.io_pool.run(flag.close, lambda _: None, inline=self._cannot_block)
+        self.is_closed = True
+        if self._files.is_open and not self._files_are_in_use:
+            self._context.io_pool.run(self._files.close, lambda _: None, inline=self._cannot_block)
+
+    @property
+    def _profile(self) -> Profile | None:
+        known = self._beat or self.slave
+        return known.profile if known else None
 
     @property
     def _is_outdated(self) -> bool:
-        known = self._beat or self.slave
-        return known is not None and format1.is_old_slave(known.profile)
+        return self._profile is not None and format1.is_old_slave(self._profile)
 
     @property
     def _is_local(self) -> bool:
-        known = self._beat or self.slave
-        return known is not None and self._context.host.is_local(known.profile.process)
+        return self._profile is not None and self._context.host.is_local(self._profile.process)
 
     @property
     def _cannot_block(self) -> bool:
         """Until the flag is open, a machine that is cut off may hold a delegation for it."""
-        return self._is_local and self._flag is not None
+        return self._is_local and self._files.is_open
 
-    @property
-    def _is_written_off(self) -> bool:
-        return self.slave is None and self.who.key in self._context.state.slaves
+    # ---- In the I/O pool
 
-    # ---- Errands
-
-    def _open_flag(self) -> FlagFile:
-        self._flag = self._flag or FlagFile(self._context.farm, self.who.id)
-        self._flag.listener = self._context.listener
-        return self._flag
-
-    def _read(self, *, with_beat: bool, joined: bool) -> _Look:
-        farm, key = self._context.farm, self.who.key
+    def _read(self, *, with_beat: bool, joined: bool) -> Look:
+        """The heartbeat is read first, because a slave reports before it dies."""
         beat, dead = None, False
         if with_beat:
-            beat = (slaves.read_beat if self._beat else slaves.read_first_beat)(farm, key)
-            known = beat or self._beat or self.slave
-            dead = known is not None and self._context.host.is_proven_dead(known.profile.process)
+            beat, dead = self._files.read_beat(self._profile, is_first=self._beat is None)
         if not joined:
-            return _Look(None, [], False, beat, dead)
-        # In this order: a slave reports before it says `ready`, and before it dies.
-        flag = self._open_flag().read()
-        try:
-            return _Look(flag, *slaves.read_reports(farm, key, self._report_offset), beat, dead)
-        except FileNotFoundError:
-            farm.require_mounted()
-            return _Look(flag, [], True, beat, dead)
+            return Look(beat, dead, None, [], False)
+        return Look(beat, dead, *self._files.read_flag_and_reports(self._report_offset))
 
-    def _write_offer(self, ticket: Ticket, edition: int) -> Flag:
-        context, label = self._context, "orders"
-        if work := ticket.work:
-            label = context.store.ticket_label(work)
-            label += f"-and-{more}-more" if (more := ranges.count(work.tasks) - 1) else ""
-        name = slaves.ticket_name(self.who, ticket.number, f"{context.term}.{edition}", label)
-        slaves.write_ticket(context.farm, name, ticket)
-        slave = self.slave
-        offer = Flag(name, self.who.number, ticket.number)
-        return self._write_flag(offer, leaving=slave is not None and slave.leaving)
+    def _write_offer(self, ticket: Ticket, copy: int) -> Flag:
+        offer, slave = self._files.write_ticket(ticket, copy), self.slave
+        return self._write_flag(offer, over_quit=slave is not None and slave.leaving)
 
-    def _write_flag(self, flag: Flag, *, leaving: bool) -> Flag:
-        file = self._open_flag()
-        current = file.read()
-        if current is not None:
-            unheard_quit = current.tells_to_quit(self.who.number) and not leaving
-            taken_over = (current.incarnation or 0) > self.who.number
-            if unheard_quit or taken_over:
-                return flag
-        if self._flag_is_wrong:
-            file.reopen()
-        file.write(flag)
+    def _write_flag(self, flag: Flag, *, over_quit: bool) -> Flag:
+        self._files.write_flag(flag, over_quit=over_quit, reopen=self._flag_is_wrong)
         return flag
 
     # ---- On the loop
-
-    def _write(self, call: "partial[Flag]") -> None:
-        self._run(call, self._written)
 
     def _run(self, call: Callable[[], T], then: Callable[[T | OSError], None]) -> None:
         def io_call() -> T:
             try:
                 return call()
             finally:
-                self._flag_is_in_use = False
-                if self.is_over and self._flag:
-                    self._flag.close()
+                self._files_are_in_use = False
+                if self.is_closed:
+                    self._files.close()
 
-        self.is_busy = self._flag_is_in_use = True
+        self.is_busy = self._files_are_in_use = True
         self._context.io_pool.run(io_call, then, inline=self._cannot_block)
 
     def _written(self, flag: Flag | OSError) -> None:
@@ -219,7 +230,7 @@ class SlaveLink:
             self._offer, self._unclaimed_beats, self._last_activity = flag, 0, now
         self._schedule(now)
 
-    def _heard(self, with_beat: bool, superseded: bool, look: _Look | OSError) -> None:
+    def _heard(self, with_beat: bool, superseded: bool, look: Look | OSError) -> None:
         self.is_busy = False
         now = self._context.host.now()
         if isinstance(look, OSError):
@@ -231,31 +242,31 @@ class SlaveLink:
         if slave := self.slave:
             self._note_reports(slave, look, now)
             self._note_flag(look.flag)
-        gone = look.dead or superseded or (look.beat is not None and look.beat.gone)
-        if self.slave:
-            if self._is_outdated and self._alive and not (gone or self._has_warned_of_age):
+        has_ended = look.dead or superseded or (look.beat is not None and look.beat.gone)
+        if slave := self.slave:
+            if self._is_outdated and self._alive and not (has_ended or self._has_warned_of_age):
                 self._has_warned_of_age = True
-                warning = format1.old_slave_warning(self.who.id, self.slave.profile)
+                warning = format1.old_slave_warning(self.who.id, slave.profile)
                 self._context.state_writer.warn(warning)
-            if why := self._why_lost(self.slave, look, superseded):
-                record = SlaveGone(slave=self.who.key, lost=why, claimed=self._claimed or 0)
-                if beat := self._beat:
-                    record.running = beat.running
-                    record.lived_seconds = beat.beat * slaves.BEAT_SECONDS
-                self._context.state_writer.add(record)
-                self._flag_is_wrong = not gone
-        elif not (gone or self._is_written_off) and self._alive and self._beat:
-            self._context.state_writer.add(
-                SlaveJoined(slave=self.who.key, profile=self._beat.profile)
-            )
+            if why := self._why_lost(slave, look, superseded):
+                self._lose(why)
+                self._flag_is_wrong = not has_ended
+        elif self.phase is Phase.UNKNOWN and self._alive and self._beat and not has_ended:
+            joined = SlaveJoined(slave=self.who.key, profile=self._beat.profile)
+            self._context.state_writer.add(joined)
             self.next_look = 0.0
             return
-        known = self._context.state.slaves.get(self.who.key)
-        if not self.slave and (gone or (known and known.gone and not known.gone.lost)):
+        if has_ended or self.phase is Phase.LEFT:
             self.close()
         self._schedule(now)
 
-    def _note_beat(self, look: _Look, now: float) -> None:
+    def _lose(self, why: str) -> None:
+        record = SlaveGone(slave=self.who.key, lost=why, claimed=self._claimed or 0)
+        if beat := self._beat:
+            record.running, record.lived_seconds = beat.running, beat.beat * slaves.BEAT_SECONDS
+        self._context.state_writer.add(record)
+
+    def _note_beat(self, look: Look, now: float) -> None:
         beat, previous = look.beat, self._beat
         self._next_beat = now + self._context.host.jitter(slaves.BEAT_SECONDS)
         self._timer.observe(beat.beat if beat else None, now)
@@ -265,12 +276,12 @@ class SlaveLink:
             self._garbled_beats = (
                 self._garbled_beats + 1 if look.garbled and not look.reports else 0
             )
-            self._flag_is_wrong = self._flag_is_wrong or self._is_written_off
+            self._flag_is_wrong = self._flag_is_wrong or self.phase is Phase.LOST
             self._unclaimed_beats += 1
             if self._unclaimed_beats > BEATS_BEFORE_REWRITE and not beat.trouble:
                 self._offer = None  # It is alive, so it must have found the ticket unsound.
 
-    def _note_reports(self, slave: Slave, look: _Look, now: float) -> None:
+    def _note_reports(self, slave: Slave, look: Look, now: float) -> None:
         self._claimed = self._claimed or 0
         for entry in look.reports:
             self._report_offset, self._last_activity = entry.end, now
@@ -291,7 +302,7 @@ class SlaveLink:
         else:
             self._flag_is_wrong = self.has_unclaimed_offer and flag != self._offer
 
-    def _why_lost(self, slave: Slave, look: _Look, superseded: bool) -> str:
+    def _why_lost(self, slave: Slave, look: Look, superseded: bool) -> str:
         lease = self._context.lease_seconds
         if look.dead or (look.beat and look.beat.gone):
             return "its process ended"
@@ -312,7 +323,7 @@ class SlaveLink:
         quiet = now - self._last_activity
         if slave is None:
             self._next_beat = 0.0
-            pause = poll_interval(context.farm, quiet, STRANGER_POLL_SECONDS)
+            pause = poll_interval(context.farm, quiet, SLOW_POLL_SECONDS)
         elif slave.tickets or self._ready_turn != slave.last_ticket or self.dismissing:
             sources = "slaves", slaves.report_name(self.who.key)
             pause = poll_interval(context.farm, quiet, BUSY_POLL_SECONDS, *sources)

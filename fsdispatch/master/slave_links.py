@@ -1,13 +1,13 @@
-"""Finding slaves, and taking turns among them."""
+"""Finding the farm's slaves, and keeping a link to each."""
 
 from fsdispatch.core.scheduler import ReadySlave
 from fsdispatch.master.shared import MasterContext
-from fsdispatch.master.slave_link import SlaveLink
+from fsdispatch.master.slave_link import Phase, SlaveLink, phase_of
 from fsdispatch.share import slaves
 from fsdispatch.share.slaves import Incarnation
 
 LISTING_SECONDS = 0.4
-LOOKS_PER_SECOND = 1000  # At busy slaves, all together. Heartbeats come on top.
+LOOKS_PER_SECOND = 1000  # This limits looks at all busy slaves, apart from their heartbeats.
 
 
 class SlaveLinks:
@@ -37,7 +37,7 @@ class SlaveLinks:
 
     @property
     def all_have_left(self) -> bool:
-        """Those that can hear, that is."""
+        """Whether each dismissed slave has left, or has been told to and is silent."""
         dismissed = (each for each in self._links.values() if each.serves_everyone)
         return all(each.is_overdue and each.was_told for each in dismissed)
 
@@ -48,7 +48,7 @@ class SlaveLinks:
             link = self._links.get(name.split("/")[1])
         else:
             return False
-        if link is None or link.is_over:
+        if link is None or link.is_closed:
             self._next_listing = 0.0
         else:
             link.next_look = 0.0
@@ -59,9 +59,9 @@ class SlaveLinks:
             self._next_listing = now + self._context.host.jitter(LISTING_SECONDS)
             self._discover()
         for key, link in list(self._links.items()):
-            if not link.is_busy and not link.is_over and now >= link.next_look:
+            if not link.is_busy and not link.is_closed and now >= link.next_look:
                 link.look(now)
-            if link.is_over:
+            if link.is_closed:
                 del self._links[key]
 
     def ready_slaves(self) -> list[ReadySlave]:
@@ -69,7 +69,7 @@ class SlaveLinks:
 
     def act(self, now: float) -> None:
         for link in self._links.values():
-            if not link.is_busy and not link.is_over and now >= link.next_act:
+            if not link.is_busy and not link.is_closed and now >= link.next_act:
                 link.act()
 
     def dismiss_all(self) -> None:
@@ -85,9 +85,7 @@ class SlaveLinks:
         context = self._context
         newest = slaves.newest_incarnations(context.farm)
         for who in newest.values():
-            known = context.state.slaves.get(who.key)
-            has_left = known is not None and known.gone is not None and not known.gone.lost
-            if who.key not in self._seen and not has_left:
+            if who.key not in self._seen and phase_of(context.state, who.key) is not Phase.LEFT:
                 self._links[who.key] = SlaveLink(context, who, is_new=self._has_listed)
                 if self._dismissing:
                     self._links[who.key].dismiss()

@@ -36,7 +36,7 @@ class StateWriter:
         self.add(Noted(kind="warning", text=text))
 
     def commit(self) -> None:
-        """Raises DeposedError, or an OSError after which it can be called again."""
+        """Make the added records last. It raises DeposedError, or an OSError worth retrying."""
         if not self.is_committed:
             self._ledger.commit()
             self.is_committed = True

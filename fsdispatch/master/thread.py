@@ -1,4 +1,26 @@
-"""A master as a thread."""
+"""A master as a thread, which serves one term after another.
+
+A term is one master's time as the only writer of the ledger. It begins when the master creates the
+next segment of the ledger, which only one process can do. Nothing stops another master from doing
+the same later, as it will if this one seems dead. So a master can be deposed at any moment, and
+learns of it at its next commit. That is why each step commits its decisions before it acts on them.
+
+    state         event                                  next state    method of the next state
+    electing      it creates the next segment            serving       _serve_until_stopped
+                  a master is up, and it is no standby   stopped
+    serving       it is asked to stop                    winding down  _wind_down
+                  it finds a newer segment               deposed       _republish
+    winding down  its orders are delivered, or time      stopped
+                  is up, and it writes TermEnded
+                  it finds a newer segment               deposed       _republish
+    deposed       the result files that it was writing   electing if   _serve_when_elected
+                  are sure to be written again           a standby,
+                                                         else stopped
+
+A master that is killed writes nothing more. Its term ends where the next one says that it does.
+A term has one of three roles. A *master* runs every job. A *guest* lives inside a command such as
+`run`, and does not revive other commands that were interrupted. A *clerk* runs no task at all.
+"""
 
 import threading
 from collections.abc import Callable
@@ -28,7 +50,7 @@ class MasterThread(BackgroundThread):
     def __init__(self, farm: FarmFolder, settings: MasterSettings) -> None:
         super().__init__("master")
         self.loop: MasterLoop | None = None
-        self.unconfirmed_tasks: dict[int, Ranges] = {}  # What it has yet to make amends for.
+        self.unconfirmed_tasks: dict[int, Ranges] = {}  # Their files must be written again.
         self._farm = farm
         self._settings = settings
         self._host = Host()
@@ -117,6 +139,9 @@ class MasterThread(BackgroundThread):
 
     def _serve_until_stopped(self, loop: MasterLoop) -> None:
         self._step_until(loop, self.stopping.is_set)
+        self._wind_down(loop)
+
+    def _wind_down(self, loop: MasterLoop) -> None:
         deadline = self._host.now() + WIND_DOWN_SECONDS
         loop.stop_serving()
         if self._dismiss_slaves:

@@ -17,7 +17,7 @@ from fsdispatch.share.slaves import Incarnation
 from fsdispatch.system.host import Host
 
 PROBE_SECONDS = 3 * slaves.BEAT_SECONDS
-MAX_PROBES = 12  # Of heartbeats, for an id to use again.
+MAX_PROBES = 12  # No more heartbeats are read in the search for an id to use again.
 ORDERLY_COLLISIONS = 2
 MAX_SPREAD = 4096
 _OWN_ID = re.compile(r"0[1-9]|[1-9][0-9]{1,3}")
@@ -33,12 +33,12 @@ class JoinedSlave(NamedTuple):
 def join_farm(
     farm: FarmFolder, host: Host, wanted: str | None
 ) -> Generator[float, None, JoinedSlave]:
-    """Yields the seconds to sleep between looks."""
+    """Take an id and open its files. The generator yields the seconds to sleep between looks."""
     who = yield from _take_id(farm, host, wanted)
     report = yield from retrying(farm, partial(slaves.open_report, farm, who))
     heartbeat = yield from retrying(farm, partial(slaves.open_heartbeat, farm, who))
     flag = yield from retrying(farm, partial(FlagFile, farm, who.id))
-    # Over any `quit` meant for another.
+    # This overwrites any `quit` that was meant for an earlier incarnation.
     yield from retrying(farm, partial(flag.write, Flag(READY, who.number)))
     return JoinedSlave(who, report, heartbeat, flag)
 

@@ -1,7 +1,7 @@
 """One incarnation of a slave: flag, tickets, report and heartbeat.
 
-Any call on the share may fail, and may have happened all the same. So each chore keeps what it
-has to write until that has succeeded, and is simply tried again on a later step.
+Any call on the share may fail, and may have happened all the same. So each part of a step keeps
+what it has to write until that has succeeded, and is simply tried again on a later step.
 """
 
 import logging
@@ -95,7 +95,7 @@ class SlaveLoop:
         self._try(self._beat, host.now())
 
     def hear(self, name: str) -> None:
-        """A file has changed. Any thread may call it."""
+        """Take note that a file has changed. Any thread may call it."""
         if name == flag_name(self.who.id) or name.startswith(f"tickets/{self.who.id}/"):
             self._next_look, self._last_activity = 0.0, self._host.now()
             self._slot_pool.wake()
@@ -117,32 +117,32 @@ class SlaveLoop:
         return not self._result_writer.is_full
 
     def step(self, updates: list[tuple[int, Update | None]]) -> float:
-        """Returns how long the caller may wait for the crew before the next step."""
+        """Returns how long the caller may wait for the slots before the next step."""
         now, task_queue = self._host.now(), self._task_queue
         for slot, update in updates:
             if (update or not self._aborted) and (stored := task_queue.absorb(slot, update, now)):
                 self._result_writer.add(*stored, now)
                 self.tasks_run += len(stored[1].results.tasks)
-        self._mind_the_time(now)
+        self._check_time_limits(now)
         self._start_tasks(now)
         self._try(self._report_results, now)
         if now >= self._next_look or (self._wants_work and not self._said_ready):
-            self._try(self._tend_flag, now)
+            self._try(self._check_flag, now)
         if self._unopened:
             self._try(self._open_tickets, now)
             self._start_tasks(now)
             if self._wants_work:
-                self._try(self._tend_flag, now)
+                self._try(self._check_flag, now)
         if self._reported != (self._claimed, self._presence) or task_queue.returned:
             self._try(self._report_results, now)
         self._retire_tickets()
         if now >= self._next_beat:
             self._try(self._beat, now)
             self._try(self._tidy, now)
-            # A successor may die before it takes the flag. That is rare, and asking is dear on SMB.
+            # A successor may die before it takes the flag. That is rare, and asking is slow on SMB.
             is_due = not self._beats % BEATS_PER_CHECK
             if is_due and slaves.has_successor(self._farm, self.who):
-                self._give_way()
+                self._yield_to_successor()
             if is_due or self._troubles:
                 self._farm.require_not_deleted()
         if self._reported[1] == "left" and self._report.flushed == self._report.size:
@@ -187,18 +187,18 @@ class SlaveLoop:
     def _report_seconds(self) -> float:
         return LOCAL_REPORT_SECONDS if self._farm.disk.local else SHARE_REPORT_SECONDS
 
-    def _try(self, chore: Callable[[float], None], now: float) -> None:
+    def _try(self, part: Callable[[float], None], now: float) -> None:
         try:
-            chore(now)
+            part(now)
         except OSError as error:
             trouble = f"cannot use {error.filename or 'the share'}: {error.strerror}"
             if not self._troubles and not self._farm.seems_deleted():
                 log.warning("Slave %s %s. It keeps trying.", self.who.id, trouble)
-            self._troubles[chore.__name__] = trouble
+            self._troubles[part.__name__] = trouble
         else:
-            self._troubles.pop(chore.__name__, None)
+            self._troubles.pop(part.__name__, None)
 
-    def _mind_the_time(self, now: float) -> None:
+    def _check_time_limits(self, now: float) -> None:
         settings = self._settings
         if settings.deadline is not None and now > settings.deadline - WALL_TIME_MARGIN_SECONDS:
             self.abort("wall time")
@@ -220,12 +220,12 @@ class SlaveLoop:
         else:
             task_queue.dispatch(now)
 
-    def _tend_flag(self, now: float) -> None:
+    def _check_flag(self, now: float) -> None:
         self._next_look = now + self._host.jitter(IDLE_POLL_SECONDS)
         flag, number = self._flag.read(), self.who.number
         self._garbled_looks = 0 if flag else self._garbled_looks + 1
         if flag and (flag.incarnation or 0) > number:
-            self._give_way()
+            self._yield_to_successor()
         elif flag and flag.tells_to_quit(number):
             if flag.rejoin:
                 self.abort("rejoin")
@@ -249,7 +249,7 @@ class SlaveLoop:
             if pause < IDLE_POLL_SECONDS:
                 self._next_look = min(self._next_look, now + self._host.jitter(pause))
 
-    def _give_way(self) -> None:
+    def _yield_to_successor(self) -> None:
         self.abort("superseded")
         self.has_left = True
 
@@ -272,7 +272,7 @@ class SlaveLoop:
             )
 
     def _open_tickets(self, now: float) -> None:
-        self._send_report(with_results=False)  # First, in case a task takes this machine down.
+        self._send_report(with_results=False)  # A task may take this machine down.
         while self._unopened:
             assignment = self._unopened[0]
             try:

@@ -32,7 +32,7 @@ class OutputFile:
         self._full_since: float | None = None
 
     def write(self, now: float) -> None:
-        """After an OSError, call it again."""
+        """Write what has been added. After an OSError, call it again."""
         try:
             while self.unsynced and not self.error:
                 self._write_what_fits()

@@ -99,7 +99,7 @@ class ResultWriter:
         self.waiting_since = now if self.waiting_since is None else self.waiting_since
 
     def write_spills(self, now: float, *, everything: bool) -> None:
-        """An OSError is raised only at the end, because a later file may give back some room."""
+        """Write large outputs. An OSError waits until the end, as a later file may free room."""
         troubles = []
         for spill in self._spills.values():
             try:
@@ -116,7 +116,7 @@ class ResultWriter:
         return [(ticket, task, spill.error) for (ticket, task, _), spill in lost]
 
     def fail(self, assignment: Assignment, task: int, reason: str, now: float) -> None:
-        """It goes into a frame of its own, which comes before any result that the slot may send."""
+        """Store a failure in a frame of its own, ahead of any result that the slot may send."""
         pending = _PendingResults()
         pending.results = assignment.failing([task], reason).results
         self._pack(assignment, pending)

@@ -13,7 +13,7 @@ from fsdispatch.system import processes
 from fsdispatch.system.limits import SLOTS_PER_SUPERVISOR, check_room_for_slots, limit_behind
 from fsdispatch.system.user_locale import restore_locale
 
-# The keeper's command line does not name the project: `pkill -9 -f fsdispatch` must leave it
+# The supervisor's command line does not name the project: `pkill -9 -f fsdispatch` must leave it
 # alive for the moment that it takes to kill the tasks.
 _ENTRY_VARIABLE = "_TASK_KEEPER"
 _ENTRY = (
@@ -23,7 +23,7 @@ _FILES_PER_SLOT, _OTHER_FILES = 6, 128
 
 
 class SlotPool:
-    """A simulation passes another with the same methods."""
+    """The processes that run a slave's tasks. The simulation replaces this class."""
 
     _kept_fds: tuple[int, ...] = ()
 
@@ -38,7 +38,7 @@ class SlotPool:
         _slot_pools.add(self)
         self._wake_reader, self._wake_writer = processes.make_pipe(writer_waits=False)
         self._kept_fds = self._lifeline, self._wake_reader, self._wake_writer
-        if processes.CAN_FORK:  # Otherwise each slot is a whole process, hired when it is needed.
+        if processes.CAN_FORK:  # Otherwise each slot is a whole process, started when it is needed.
             for first in range(0, slots, SLOTS_PER_SUPERVISOR):
                 self._start_supervisor(range(first, min(slots, first + SLOTS_PER_SUPERVISOR)))
 
@@ -88,7 +88,7 @@ class SlotPool:
                 supervisor.wait(5)
 
     def __del__(self) -> None:
-        # Not in `close`: another thread may still be about to ring.
+        # These outlive `close`, because another thread may still be about to call `wake`.
         for fd in self._kept_fds:
             os.close(fd)
 

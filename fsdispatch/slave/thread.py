@@ -24,7 +24,7 @@ class SlaveThread(BackgroundThread):
         self._aborted = False
 
     def stop(self, *, at_once: bool) -> None:
-        """Never blocks, so a signal handler may call it while the share hangs."""
+        """Ask the slave to leave. It never blocks, so a signal handler may call it."""
         self._aborted = self._aborted or at_once
         self.stopping.set()
         if loop := self.loop:
@@ -33,7 +33,7 @@ class SlaveThread(BackgroundThread):
     def serve(self) -> None:
         wanted = self._settings.id
         while True:
-            # Before any farm file is open: starting a process blocks while one of those hangs.
+            # Slots start before any farm file is open, since a file that hangs would block that.
             slot_pool = SlotPool(self._settings.capacity.cpus, self._settings.niceness)
             try:
                 joined = self.see_through(join_farm(self._farm, self._host, wanted))
@@ -53,7 +53,7 @@ class SlaveThread(BackgroundThread):
         slots = f"{settings.capacity.cpus} slot{'s' * (settings.capacity.cpus > 1)}"
         log.info("Slave %s is ready with %s on %s.", loop.who.id, slots, farm.root)
         # One that serves a single client nearly always has its master in the same process.
-        # Not the flag: watchdog would watch its folder, and wake every slave for every flag.
+        # The flag is not watched: watchdog would wake every slave for every flag in its folder.
         unwatch = (
             None
             if settings.only_for

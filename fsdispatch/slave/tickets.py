@@ -28,7 +28,7 @@ def assignment_for(farm: FarmFolder, slave: str, number: int, work: Work) -> Ass
 
 
 def read_items(store: Store, work: Work) -> dict[int, Item]:
-    """Without the tasks whose inputs are damaged for good."""
+    """Read a ticket's inputs, leaving out the tasks whose inputs are damaged for good."""
     items: dict[int, Item] = {}
     for inputs in work.inputs:  # Oldest first, so a task that was listed twice gets its latest.
         try:

@@ -127,11 +127,23 @@ def _check_attempts(scenario, history):
         require(key in history.allocations, "one master decides", key, "is not in the ledger")
         joined = state.slaves[key[2]].profile.process
         require(joined == attempt.process.process, "one incarnation per id", key)
+        _check_needs(state, attempt)
         starts[key[:2]] += 1
     once = {job.token for job in state.jobs.values() if job.spec.options.at_most_once}
     for task, times in starts.items():
         allowed = 1 + history.requested_runs[task]
         require(task[0] not in once or times <= allowed, "at most once", task, "ran", times)
+
+
+def _check_needs(state, attempt):
+    token, task, slave, _ = attempt.key
+    job = next(job for job in state.jobs.values() if job.token == token)
+    link = job.promises and job.promises.links.get(task)
+    demand = (link and link.demand) or job.spec.options.demand
+    profile, guarantee = state.slaves[slave].profile, "a task gets what it needs"
+    require(attempt.options.demand == demand, guarantee, attempt.key, attempt.options)
+    require(len(attempt.gpus) == demand.gpus, guarantee, attempt.key, attempt.gpus)
+    require(set((link and link.tags) or ()) <= set(profile.tags), guarantee, attempt.key, "tags")
 
 
 def _check_listing(truth, store, job):

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from fsdispatch.core import ranges, records
-from fsdispatch.core.invariants import broken_invariants, overbooking
+from fsdispatch.core.invariants import apply_and_check
 from fsdispatch.core.state import State
 from fsdispatch.core.tasks import DONE, HELD, REFUSED, WAITING
 from simulation.truth import require
@@ -39,13 +39,10 @@ class History:
                 self._check_loss(record)
             case records.Noted():
                 require(record.kind != "damage", "nothing acknowledged is lost", record.text)
-        self.state.apply(record)
+        faults = apply_and_check(self.state, record)
+        require(not faults, "the invariants hold", *faults)
         if isinstance(record, records.TermBegan):
             self._term_began = self._true_time(record)
-        faults = broken_invariants(self.state)
-        require(not faults, "the state adds up", *faults)
-        fault = overbooking(self.state, record)
-        require(not fault, "no slave is overbooked", fault)
         for each in [job] if job else self.state.jobs.values():
             self._check_revivals(each, record)
         self._check_releases(record)

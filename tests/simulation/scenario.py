@@ -4,6 +4,7 @@ import errno
 from functools import partial
 from typing import NamedTuple
 
+from fsdispatch.core import health
 from fsdispatch.core.spec import Resources
 from fsdispatch.errors import FarmError
 from fsdispatch.master.election import MasterSettings
@@ -26,6 +27,7 @@ STORM_SECONDS = 16.0
 CALM_SECONDS = 300.0
 LEASE_SECONDS = 6.0
 SLAVE_IDS = ("a", "b", None)
+LARGE_SLAVE = "large"
 MACHINE_FAULTS = ("power cut", "cut link", "unmount")
 # Most calls are polls, so most traps wait for a change to a file in one of these places.
 PLACES = {
@@ -44,8 +46,8 @@ class Mix(NamedTuple):
         *("server restart", "server power cut", "full disk"),
     )
     victims: tuple = ("master", "master", "slave", "slave", "client")
-    sources: tuple = ("folder", "folder", "list", "array", "python")
-    options: tuple = users.TERMS
+    sources: tuple = ("folder", "folder", "list", "array", "python", "graph", "graph")
+    options: tuple = users.OPTIONS
 
 
 EVERYTHING = Mix()
@@ -103,8 +105,16 @@ class Scenario:
             if world.now > CALM_SECONDS:
                 read_the_one_ledger(self)  # A client that was misled waits for ever.
                 raise Violation(f"all work ends: {unfinished}")
+            self._start_what_tasks_lack()
             self._supervise()
             world.sleep(1)
+
+    def _start_what_tasks_lack(self):
+        """A slave that can run any task comes last, so no other task may have waited for it."""
+        state = self.replica.state
+        stuck = [job for job in state.active.values() if not state.has_ended(job)]
+        if any("no slave has" in health.lack_of_slaves(state, job) for job in stuck):
+            self._slaves.setdefault(LARGE_SLAVE)
 
     def _what_is_unfinished(self):
         state = self.replica.catch_up()
@@ -132,8 +142,8 @@ class Scenario:
         masters = [each.service for each in self._running("master") + self._running("stand-in")]
         if sum(bool(each and each.loop) for each in masters) > 1:
             return "one master decides, but two serve"
-        if any(each and getattr(each, "doubts", None) for each in masters):
-            return "a deposed master has amends to make"
+        if any(each and each.unconfirmed_tasks for each in masters):
+            return "a deposed master has files to write again"
         return ""
 
     # ---- Processes
@@ -191,7 +201,9 @@ class Scenario:
         process.spawn(stop_later)
 
     def _start_slave(self, slave_id):
-        settings = SlaveSettings(slave_id, Resources(cpus=self.rng.randint(2, 4)))
+        settings = SlaveSettings(slave_id, Resources(self.rng.randint(2, 4), 1000))
+        if slave_id == LARGE_SLAVE or self.rng.random() < 0.2:
+            settings = SlaveSettings(slave_id, Resources(4, 2000, 1), ("0",), (users.TAG,))
         return self._start("slave", partial(self._serve, SlaveThread, settings))
 
     def _start_client(self, act, role="client"):
@@ -201,8 +213,9 @@ class Scenario:
         rng, truth, acts = self.rng, self.truth, []
         for source in dict.fromkeys(rng.choices(self.mix.sources, k=2)):
             options = rng.choice(self.mix.options)
-            if source == "python":
-                acts.append((rng.uniform(0, 4), partial(users.make_calls, truth, rng, options)))
+            if source in ("python", "graph"):
+                act = partial(users.make_calls, truth, rng, source, options)
+                acts.append((rng.uniform(0, 4), act))
                 continue
             command = users.Command(truth, rng, source, options)
             acts.append((rng.uniform(0, 4), command.type))

@@ -1,6 +1,8 @@
 """Plays a slave's slots. The words in a task's input say what it does."""
 
-from fsdispatch.core.messages import AttemptId, Detail, Effect, Emission, Link
+from functools import partial
+
+from fsdispatch.core.messages import AttemptId, Detail, Effect, Emission
 from fsdispatch.slot.protocol import Stop, Update
 from simulation import users
 from simulation.truth import Attempt
@@ -14,18 +16,20 @@ class FakeSlotPool:
     def __init__(self, truth, slots, niceness):
         self.truth = truth
         self.slave = this_process()
-        self.keeper = Process(self.slave.machine, "keeper")  # It runs on if the slave is frozen.
+        self.supervisor = Process(
+            self.slave.machine, "supervisor"
+        )  # It runs on if the slave is frozen.
         self.slave.on_death.append(self.dismiss)
-        self._turns = {}
+        self._runs = {}
         self._updates = []
         self._wake_reader = Event()
 
     def send(self, slot, message):
         if isinstance(message, Stop):
-            self._turns[slot].stop(message.tasks)
+            self._runs[slot].stop(message.tasks)
         else:
-            self._turns[slot] = turn = ChunkRun(self, slot, message)
-            self.keeper.spawn(turn.run)
+            self._runs[slot] = run = ChunkRun(self, slot, message)
+            self.supervisor.spawn(run.run)
 
     def tell(self, slot, update):
         self._updates.append((slot, update))
@@ -41,7 +45,7 @@ class FakeSlotPool:
         self._wake_reader.set()
 
     def dismiss(self):
-        self.keeper.kill()
+        self.supervisor.kill()
 
     close = dismiss
 
@@ -97,7 +101,7 @@ class ChunkRun:
                 self._ear.clear()
                 if task in self._stopped:
                     return
-        if self._chunk.setup.spec.action == "call":
+        if self._chunk.setup.spec.has_promises:
             attempt.effect = self._call(attempt, words)
         failed = "fails" in words or ("flaky" in words and world.rng.random() < 0.5)
         attempt.succeeded = not failed
@@ -134,18 +138,18 @@ class ChunkRun:
     def _call(self, attempt, words):
         """A child's input is the name of its promise."""
         effect, stem = Effect(attempt.task), f"{attempt.name}/{attempt.task}/"
-        prize = f"{stem}prize"
+        prize, link = f"{stem}prize", partial(users.link_with_needs, self._world.rng, 0)
         if "spawns" in words:
             parts = [
                 f"{stem}left-long",
                 f"{stem}right-{self._world.rng.choice(['flaky', 'emits'])}",
             ]
             effect.forward = f"{stem}join"
-            effect.children = [*(Link(0, part) for part in parts), Link(0, effect.forward, parts)]
+            effect.children = [*(link(part) for part in parts), link(effect.forward, parts)]
         elif "races" in words:
             effect.promises, effect.forward = [prize], prize
             for racer in (f"{stem}racer-{kind}" for kind in ("long", "long-flaky", "fails")):
-                effect.children.append(Link(0, racer, [], [prize]))
+                effect.children.append(link(racer, [], [prize]))
         elif "racer" in words:
             effect.delivers = [attempt.input.decode().rpartition("/")[0] + "/prize"]
         elif "takes" in words:

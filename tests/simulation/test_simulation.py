@@ -8,7 +8,7 @@ import pytest
 
 from fsdispatch.core import attempts
 from fsdispatch.core.spaces import Spaces
-from fsdispatch.core.spec import JobOptions
+from fsdispatch.core.spec import JobOptions, Resources
 from fsdispatch.share.append_file import AppendFile
 from fsdispatch.share.ledger import LedgerWriter
 from simulation.disk import FakeDisk
@@ -89,8 +89,19 @@ def keep_the_tuples_of_a_failed_attempt(patch):
     patch.setattr(Spaces, "settle", lambda self, owner, *, commit: settle(self, owner, commit=True))
 
 
+def book_cores_but_no_memory(patch):
+    fits = Resources.fits
+
+    def fits_cores(self, demand):
+        is_empty = self.memory_mb in (1000, 2000)
+        return fits(self, demand if is_empty else Resources(demand.cpus, 0, demand.gpus))
+
+    patch.setattr(Resources, "fits", fits_cores)
+
+
 # Each with a mix that leads to the rule sooner than the usual one does.
 BREAKS = {
+    book_cores_but_no_memory: ("no slave is overbooked", Mix(sources=("graph",))),
     commit_without_looking_for_a_newer_term: (
         "one master decides",
         Mix(faults=("freeze", "cut link"), victims=("master",)),

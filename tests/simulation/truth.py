@@ -17,6 +17,7 @@ class Attempt:
         self.words = self.input.decode().rpartition("/")[2].split("-")
         self.key = chunk.setup.token, self.task, chunk.setup.slave, chunk.ticket
         self.name = f"{chunk.setup.token}-{chunk.setup.slave}-{chunk.ticket}"
+        self.options, self.gpus = chunk.setup.spec.options, chunk.gpus
         self.values = chunk.values.get(self.task, {})
         self.output = {"out": b"", "err": b""}
         self.succeeded = None  # Until it has ended by itself.

@@ -22,8 +22,9 @@ from simulation.world import this_process
 SPACE = "tokens"
 RAW = [("str", "=raw"), ("str", None)]
 TASK_FOLDER = "tasks"
+TAG = "special"
 _TRAITS = {"long": 0.3, "spills": 0.25, "emits": 0.15, "flaky": 0.15, "fails": 0.05}
-TERMS = (
+OPTIONS = (
     JobOptions(),
     JobOptions(),
     JobOptions(retries=2),
@@ -103,7 +104,7 @@ class Command:
     def __init__(self, truth, rng, source, options):
         self._truth, self._rng = truth, rng
         self._source = source
-        self._terms = options
+        self._options = options
         self._inputs = _inputs(rng, rng.randint(2, 10))
         if source != "folder":
             self._inputs += [b"quick"] * rng.choice([0, 2, 20])
@@ -129,7 +130,7 @@ class Command:
             cwd=_place(TASK_FOLDER),
             path={"folder": _place(TASK_FOLDER), "list": _place("list.txt")}.get(source),
             results={"folder": "beside", "list": "packed"}.get(source, "farm"),
-            options=self._terms,
+            options=self._options,
             again=rng.random() < 0.15,
             attached=rng.random() < 0.3,
             signature=source,
@@ -151,14 +152,29 @@ class Command:
             yield from _await_end(session, serial)
 
 
-def make_calls(truth, rng, options, session):
-    feed = session.feed.name
-    spec = JobSpec(name="calls", source="python", action="call", cwd=_place(""), options=options)
-    inputs = truth.listings[feed] = _inputs(rng, rng.randint(2, 5), "spawns", "races", "takes", "f")
+def link_with_needs(rng, position, promise="", needs=(), senders=()):
+    """Every slave has 2 cores and 1000 MB. Only some have more, a GPU or the tag."""
+    link = Link(position, promise, list(needs), list(senders), is_internal=rng.random() < 0.15)
+    if rng.random() < 0.6:
+        link.demand = Resources(rng.randint(1, 2), rng.choice([0, 300, 600, 1000]))
+        link.retries = rng.choice([None, 0, 2])
+    if rng.random() < 0.06:
+        link.demand, link.tags = rng.choice([(Resources(3, 1500, 1), None), (None, (TAG,))])
+    return link
+
+
+def make_calls(truth, rng, source, options, session):
+    feed, action = session.feed.name, "call" if source == "python" else "graph"
+    spec = JobSpec(name="calls", source=source, action=action, cwd=_place(""), options=options)
+    kinds = ("spawns", "races", "takes", "f") if source == "python" else ("spawns", "f", "f", "f")
+    inputs = _inputs(rng, rng.randint(2, 5 if source == "python" else 12), *kinds)
+    truth.listings[feed] = inputs
     links = [
-        Link(position, needs=[call_name(feed, rng.randrange(position))])
-        for position in range(1, len(inputs))
-        if rng.random() < 0.4
+        link_with_needs(
+            rng, position, needs=[call_name(feed, n) for n in range(position) if rng.random() < 0.2]
+        )
+        for position in range(len(inputs))
+        if source == "graph" or rng.random() < 0.5
     ]
     tokens = [[("str", "=raw"), ("str", f"={feed}.{n}")] for n in range(3)]
     session.send(Put(SPACE, tokens), Submit(spec), Batch(inputs, links=links), Listed())

@@ -34,7 +34,7 @@ class DyingSlave(Model):
                 heard = [Running(*key, int(ran)) for key, ran in running.items()]
                 gone = records.SlaveGone(slave=slave.key, lost="killed", claimed=slave.last_ticket)
                 gone.running, gone.lived_seconds = heard, self.state.now - slave.since
-                self.state.apply(gone)
+                self.apply(gone)
                 self.hand_out()
 
     def _live(self, slave, seconds, killers):
@@ -56,7 +56,7 @@ class DyingSlave(Model):
                     at, tasks = Location("", 0, 0), [(task, task + 1)]
                     entry = Finished(ticket=ticket, tasks=tasks, at=at, seconds=ran)
                     for record in judge(slave, Report(ticket, finished=[entry]), 0):
-                        self.state.apply(record)
+                        self.apply(record)
         return running
 
 
@@ -107,7 +107,7 @@ def test_a_lone_task_survives_a_run_of_bad_luck_because_idle_slaves_are_lost_too
 
 def test_a_ledger_of_format_1_still_says_that_the_third_loss_failed_the_task():
     farm = DyingSlave(1)
-    farm.state.apply(records.TermBegan(term=1, host="", role="master", follows=None))
+    farm.apply(records.TermBegan(term=1, host="", role="master", follows=None))
     job = farm.submit(1)
     farm.run(seconds=2, killers={(1, 0): 1})
     assert "took down 3 slaves" in job.failures[0].reason
@@ -117,7 +117,7 @@ def offered(model, name, seconds_left):
     model.join(name, 1)
     slave = model.state.live[f"{name}.1"]
     for record in model.scheduler.plan([ReadySlave(slave, True, seconds_left)]):
-        model.state.apply(record)
+        model.apply(record)
     return slave
 
 
@@ -127,7 +127,7 @@ def test_a_task_that_outlasted_a_wall_time_waits_for_more_and_lets_others_pass()
     first = offered(model, "a", 100)
     outlasted = Returned(1, [(0, 1)], started=True, outlasted_seconds=99)
     for record in judge(first, Report(1, "left", returned=[outlasted]), 0):
-        model.state.apply(record)
+        model.apply(record)
     assert offered(model, "b", 100).tickets[1].open == [(1, 2)]
     assert not offered(model, "c", 100).tickets
     assert "over 111 s left" in health.why_waiting(model.state, job, 0)

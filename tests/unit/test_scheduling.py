@@ -2,7 +2,10 @@
 
 from collections import Counter
 
+from harness import FULL_CHECK_TASKS
+
 from fsdispatch.core import health, ranges, records
+from fsdispatch.core.invariants import apply_and_check
 from fsdispatch.core.messages import Failure, Finished, Profile, Report
 from fsdispatch.core.reports import judge
 from fsdispatch.core.scheduler import ReadySlave, Scheduler
@@ -17,33 +20,43 @@ NOWHERE = Location("file", 0, 0)
 class Model:
     def __init__(self, **slots):
         self.state = State()
-        self.tickets = 0
+        self.tickets = self.records = 0
         self.pause_seconds = 0  # That pass before each round of tickets.
         self.scheduler = Scheduler(self.state, 1.0, lambda job: True)
         for name, cpus in slots.items():
             self.join(name, cpus)
 
-    def join(self, name, cpus, incarnation=1):
-        process = ProcessId(name, "", incarnation, "")
-        profile = Profile(process=process, nonce=name, capacity=Resources(cpus))
-        self.state.apply(records.SlaveJoined(slave=f"{name}.{incarnation}", profile=profile))
+    def apply(self, record):
+        self.records += 1
+        tasks = sum(len(job.tasks) for job in self.state.jobs.values())
+        in_full = not self.records % (1 + tasks // FULL_CHECK_TASKS)
+        assert not apply_and_check(self.state, record, in_full=in_full)
 
-    def submit(self, count, **options):
+    def join(self, name, cpus, incarnation=1, *, memory_mb=0, gpus=0, tags=()):
+        process = ProcessId(name, "", incarnation, "")
+        profile = Profile(
+            process=process, nonce=name, capacity=Resources(cpus, memory_mb, gpus), tags=tags
+        )
+        self.apply(records.SlaveJoined(slave=f"{name}.{incarnation}", profile=profile))
+
+    def submit(self, count, links=(), **options):
         job = self.state.last_job + 1
         feed = f"feed{job}"
         spec = JobSpec(
             name=feed,
             source="array",
-            action="command",
+            action="graph" if links else "command",
             cwd=PortablePath("/"),
             options=JobOptions(**options),
         )
         for record in (
             records.JobOpened(feed=feed, serial=1, job=job, token=feed, spec=spec),
-            records.TasksListed(feed=feed, serial=2, job=job, at=NOWHERE, tasks=[(0, count)]),
+            records.TasksListed(
+                feed=feed, serial=2, job=job, at=NOWHERE, tasks=[(0, count)], links=list(links)
+            ),
             records.ListingClosed(feed=feed, serial=3, job=job),
         ):
-            self.state.apply(record)
+            self.apply(record)
         return self.state.jobs[job]
 
     def hand_out(self):
@@ -52,7 +65,7 @@ class Model:
         while before != (before := self.tickets):
             ready_slaves = [ReadySlave(slave, ready=True) for slave in self.state.live.values()]
             for record in self.scheduler.plan(ready_slaves):
-                self.state.apply(record)
+                self.apply(record)
                 self.tickets += 1
 
     def finish(self, name, *, count=None, seconds=60.0, reason=""):
@@ -68,7 +81,7 @@ class Model:
                 failures=[Failure(task, 1, reason) for task in tasks if reason],
             )
             for record in judge(slave, Report(number, finished=[entry]), 0):
-                self.state.apply(record)
+                self.apply(record)
         self.hand_out()
 
 
@@ -136,7 +149,7 @@ def test_only_the_guilty_task_of_a_lost_ticket_fails():
         slave = model.state.live[f"s{generation}.1"]
         if any(ticket.open[0][0] == guilty for ticket in list(slave.tickets.values())[:1]):
             lost = records.SlaveGone(slave=slave.key, lost="silent", claimed=slave.last_ticket)
-            model.state.apply(lost)
+            model.apply(lost)
             generation += 1
             model.join(f"s{generation}", 1)
             model.hand_out()
@@ -151,8 +164,8 @@ def test_a_slave_that_was_only_out_of_touch_does_not_count_against_its_task():
     profile, model.pause_seconds = state.live["a.1"].profile, 30
     for incarnation in range(1, 20):
         model.hand_out()
-        state.apply(records.SlaveGone(slave=f"a.{incarnation}", lost="silent", claimed=1))
-        state.apply(records.SlaveJoined(slave=f"a.{incarnation + 1}", profile=profile))
+        model.apply(records.SlaveGone(slave=f"a.{incarnation}", lost="silent", claimed=1))
+        model.apply(records.SlaveJoined(slave=f"a.{incarnation + 1}", profile=profile))
         if incarnation == 8:
             assert not job.failures
     assert "took down" in job.failures[0].reason  # It may be what freezes them.
@@ -160,10 +173,10 @@ def test_a_slave_that_was_only_out_of_touch_does_not_count_against_its_task():
 
 def test_a_machine_that_keeps_dying_does_not_fail_the_task_that_it_happens_to_hold():
     model = Model(shaky=1, steady=1)
-    job, state = model.submit(2), model.state
+    job = model.submit(2)
     model.hand_out()
     for incarnation in range(1, 5):
-        state.apply(records.SlaveGone(slave=f"shaky.{incarnation}", lost="killed", claimed=1))
+        model.apply(records.SlaveGone(slave=f"shaky.{incarnation}", lost="killed", claimed=1))
         model.join("shaky", 1, incarnation + 1)
         model.hand_out()
     model.finish("steady")
@@ -173,12 +186,12 @@ def test_a_machine_that_keeps_dying_does_not_fail_the_task_that_it_happens_to_ho
 
 def test_a_task_that_was_lost_on_every_machine_still_runs_at_once():
     model = Model(a=1, b=1)
-    job, state = model.submit(1), model.state
+    job = model.submit(1)
     for name in "ab":
-        state.apply(
+        model.apply(
             records.Allocated(slave=f"{name}.1", ticket=1, job=1, tasks=[(0, 1)], at_once=1)
         )
-        state.apply(records.SlaveGone(slave=f"{name}.1", lost="killed", claimed=1))
+        model.apply(records.SlaveGone(slave=f"{name}.1", lost="killed", claimed=1))
         model.join(name, 1, 2)
     model.hand_out()
     assert (job.losses, job.running) == ({0: 2}, 1)
