@@ -38,6 +38,8 @@ CHOICES = (
 
 _TOTALS = {"total", "totals", "grand total", "subtotal", "sub-total"}
 _TOTALS |= {"totaal", "totale", "gesamt", "summe", "итого", "合計", "合计", "总计", "합계"}
+_SUMS = {"sum", "summa", "suma", "somme"}  # These may also be values, such as a method's name.
+_ENDS_IN_COMMENT = re.compile(r"\s+#\s.*")
 _BEGINS_WITH_TOTAL = re.compile(rf"(?:{'|'.join(_TOTALS)})(?:[ :(]|$)", re.IGNORECASE).match
 _IS_STATISTIC = re.compile(
     r"(?:sum|summ?a|somme|mean|average|avg|median|overall|all|count|std|stdev|sd)[.:]?", re.I
@@ -111,6 +113,7 @@ class _Body:
         width = len(layout.header)
         repeated_header = layout.header if layout.header_line and width > 1 else None  # From `cat`.
         above = layout.sample[0].line if self._has_units() else layout.header_line
+        totals = _TOTALS | _SUMS if "totals" in self._has else _TOTALS
         batch: list[Row] = []
         size = 0
         for row in rows:
@@ -119,8 +122,10 @@ class _Body:
                 continue
             if (len(cells) != width or "#" in cells[0]) and not self._is_task(row):
                 continue
-            if cells[0].lower().rstrip(" :") in _TOTALS and self._is_left_out_as_totals(row):
+            if cells[0].lower().rstrip(" :") in totals and self._is_left_out_as_totals(row):
                 continue
+            if "#" in cells[-1]:
+                self._cut_comment(row)
             batch.append(row)
             size += len(row.text)
             if size > BATCH_BYTES and len(batch) > _LAST_ROWS:
@@ -172,6 +177,20 @@ class _Body:
                 {word: "to leave it out", f"no-{word}": "to run it"},
             )
         return word in self._has
+
+    def _cut_comment(self, row: Row) -> None:
+        """A `#` between spaces may begin a remark at the end of a row, unless it is in quotes."""
+        remark = _ENDS_IN_COMMENT.search(row.cells[-1])
+        if not remark or row.text.rstrip().endswith('"') or "no-comments" in self._has:
+            return
+        if "comments" in self._has:
+            row.cells[-1] = row.cells[-1][: remark.start()]
+        elif len(row.cells) - 1 in self._used:
+            raise two_readings(
+                f"{self._name}, line {row.line}",
+                f"{remark[0].strip()[:40]!r} could be a comment or part of the last cell",
+                {"comments": "to leave it out", "no-comments": "to keep it"},
+            )
 
     def _is_left_out_as_totals(self, row: Row) -> bool:
         self._has_totals = True

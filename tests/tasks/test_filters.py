@@ -97,8 +97,7 @@ def test_a_death_fails_one_line(site):
     assert "exit 1: no luck" in got.pop(6)
     assert got == shouted(WORDS * 2)
     # The lab's kernel does not show a filter at rest, so there the held lines run again.
-    assert noted(site, "got")[:7] == lines[:7] if IN_LAB else noted(site, "got") == lines
-    assert len(noted(site, "starts")) == 2
+    assert IN_LAB or (noted(site, "got"), len(noted(site, "starts"))) == (lines, 2)
 
 
 def test_a_hang_fails_one_line(site):

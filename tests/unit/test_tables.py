@@ -226,3 +226,15 @@ def test_a_table_may_come_from_a_pipe(site):
     assert site.run(*words, *choices, input="1;0,5\n2;7\n").out == "0.5\n7\n"
     line = "fsdispatch run --table <(printf 'id f\\n1 a\\n') --command 'echo {f}'"
     assert site.start_program("bash", "-c", line).finish().out == "a\n"
+
+
+def test_a_remark_at_the_end_of_a_row_is_cut_or_kept_as_the_user_says(read):
+    text = 'id,dose\na,3 # redo\nb,"4 # quoted"\n'
+    with pytest.raises(FarmError, match=r"line 2.*--table-has comments"):
+        read(text, "{dose}")
+    assert brief(read(text, "{dose}", "comments")) == "id:dose a:3 b:4 # quoted"
+    assert brief(read(text, "{dose}", "no-comments")) == "id:dose a:3 # redo b:4 # quoted"
+
+
+def test_sums_between_the_rows_are_left_out_with_the_totals(read):
+    assert brief(read("id,n\na,2\nSum,2\nb,4\nSum,4\n", has="totals")) == "id:n a:2 b:4"
