@@ -6,7 +6,26 @@ from functools import lru_cache
 
 from fsdispatch.system import files
 
+_MAX_STEPS = 256  # Links may form a circle.
 DELETED_AFTER_SECONDS = 5.0  # A server that has just started may show an empty share at first.
+
+
+def leaves_mount(folder: str, path: str, mount_point: str) -> bool:
+    """Say whether a path from `folder` climbs out of the mount, by `..` or by a relative link."""
+    parts = path.split("/")
+    for _ in range(_MAX_STEPS):
+        if not parts or os.path.isabs(path):
+            return False
+        part = parts.pop(0)
+        if part == ".." and folder == mount_point:
+            return True
+        step = os.path.normpath(os.path.join(folder, part))
+        if os.path.islink(step):
+            path = os.readlink(step)
+            parts[:0] = path.split("/")
+        else:
+            folder = step
+    return False
 
 
 class Mount:
@@ -18,12 +37,9 @@ class Mount:
 
     def _holds(self, relative: str) -> bool:
         """Whether a path from the farm stays on the share. What lies beyond differs by machine."""
-        path = self._root
-        for part in relative.split("/"):
-            if part == ".." and path == self._point:
-                return False
-            path = os.path.normpath(os.path.join(path, part))
-        return files.mount_point(path) == self._point
+        path = os.path.normpath(os.path.join(self._root, relative))
+        is_inside = not leaves_mount(self._root, relative, self._point)
+        return is_inside and files.mount_point(path) == self._point
 
     def has_lost_farm(self, *, is_missing: bool) -> bool:
         """Whether the farm has stayed missing for a while, although its share was mounted."""

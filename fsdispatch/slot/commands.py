@@ -1,12 +1,15 @@
 """Runs each shell line or filled-in template as a process of its own."""
 
 import os
+import re
 import time
+from functools import cache
 
 from fsdispatch.commands.programs import verify_programs
 from fsdispatch.commands.shell import Invocation, line_invocation
 from fsdispatch.commands.stamps import files_stamp
 from fsdispatch.errors import FarmError
+from fsdispatch.share.mount import leaves_mount
 from fsdispatch.slot.chunk_run import ChunkRun, Interrupted
 from fsdispatch.slot.protocol import Setup
 from fsdispatch.slot.runner import (
@@ -18,9 +21,13 @@ from fsdispatch.slot.runner import (
     task_variables,
 )
 from fsdispatch.slot.spawn import CannotStart, start_program
+from fsdispatch.system.files import mount_point
 from fsdispatch.system.processes import Child
 
 CANNOT_EXECUTE = 126
+_CLIMBING_WORD = re.compile(r"(?<![^\s=<>'\"])(?:[\w.-]+/)*\.\./[\w./-]*")
+_CHANGES_FOLDER = re.compile(r"\b(cd|pushd)\b")
+_mount_point = cache(mount_point)
 
 
 class ProcessRunner(Runner):
@@ -93,6 +100,8 @@ class CommandRunner(ProcessRunner):
         while run.has_more:
             _, raw, number, files, programs = run.chunk.items[run.position]
             values = self.values_of(raw)
+            if self.setup.cwd != self.setup.spec.cwd.absolute:
+                self._refuse_paths_off_the_share(values)
             if self._template:
                 invocation = self._template.fill(values, number, self.slot_context.slot)
             else:
@@ -101,3 +110,14 @@ class CommandRunner(ProcessRunner):
                 verify_programs(programs)
             exit_code = self.execute(run, invocation)
             run.finish(exit_code, seen=files_stamp(values) if files else "")
+
+    def _refuse_paths_off_the_share(self, values: list[str]) -> None:
+        """The share has another mount point here, so what lies beside it is not the same."""
+        cwd, line = self.setup.cwd, self.setup.spec.command or values[0]
+        words = [] if _CHANGES_FOLDER.search(line) else _CLIMBING_WORD.findall(line)
+        for path in [*words, *values] if self._template else words:
+            if leaves_mount(cwd, path, _mount_point(cwd)):
+                raise CannotStart(
+                    f"{path} lies outside the share, which this machine has mounted elsewhere. "
+                    "Move it onto the share, or give a full path that holds on every machine"
+                )

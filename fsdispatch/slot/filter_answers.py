@@ -76,6 +76,7 @@ class Answers:
         self._empty_run: _EmptyRun | None = None
         self._has_failed_for_banner = False
         self._has_accepted = False
+        self._never_exits = False  # It stays after its input has ended, once it has had a line.
         self._lone_surpluses = 0
         self._fails_always = ""  # This is the reason, once it is plain that every line would fail.
 
@@ -243,11 +244,12 @@ class Answers:
         return self._judge(run, program, answered_at_end=True)
 
     def _await_exit(self, run: ChunkRun, program: FilterProgram) -> None:
-        """Wait for the exit. Some filters never exit, so only one that is known to has no limit."""
-        if self._empty_run and self._empty_run.ending[0] is not None:
-            program.await_end(run, inf)
+        """Wait for the exit. Some filters never exit, so only one that usually does gets long."""
+        longest = max(line.seconds for line in self.unproven)
+        if self._empty_run and self._empty_run.ending[0] is not None and not self._never_exits:
+            program.await_end(run, self._idle_seconds + 2 * longest)
+            self._never_exits = program.child.poll() is None  # As with an open pool of threads.
         else:
-            longest = max(line.seconds for line in self.unproven)
             with _unless_timed_out():
                 program.await_end(run, max(EXIT_SECONDS, 2 * longest))
 
@@ -329,7 +331,7 @@ class Answers:
     def _is_usual(self, run: ChunkRun, ending: tuple[int | None, str]) -> bool:
         """Return whether the filter always ends so, as one does that lets EOFError go uncaught."""
         usual = self._run_empty(run).ending
-        return ending == usual or ending[0] is usual[0] is None
+        return ending == usual or (ending[0] is None and (usual[0] is None or self._never_exits))
 
     def _unasked_output(self, run: ChunkRun, program: FilterProgram) -> str:
         """Return a reason for failure if the filter prints a heading or a total with no input."""

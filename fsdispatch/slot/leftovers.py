@@ -1,7 +1,8 @@
 """Waits for leftovers, which are the processes that a task's program leaves running.
 
 They are part of the task, so they may run while any of them works. Once all have been idle for a
-while, they are killed.
+while, they are killed. While one holds the task's output, the least activity counts as work. After
+that only heavy work counts, because a monitor or a daemon keeps a little active for ever.
 """
 
 import time
@@ -12,16 +13,15 @@ from fsdispatch.system.processes import Child
 
 IDLE_SECONDS = 10.0
 SAMPLE_SECONDS = 0.5
-# The timers of an idle Java or Node process use a little CPU.
-IDLE_CPU_SECONDS = 0.1
-# An idle daemon, such as Gradle's, also checks its health and logs that.
-IDLE_DAEMON_BYTES = 1 << 18
+IDLE_CPU_SECONDS = 0.1  # The timers of an idle Java or Node process use a little CPU.
+HEAVY_CPU_SECONDS, HEAVY_BYTES = 1.0, 16 << 20
 _NAMES_SHOWN = 5
 
 
 def await_leftovers(
     ended: Child,
     spared: Collection[int],
+    output_pipes: Collection[int],
     pause: Callable[[], object],
     tell: Callable[[str], None],
 ) -> None:
@@ -32,7 +32,7 @@ def await_leftovers(
     """
     if not processes.has_leftovers(ended, spared):
         return
-    timer = _IdleTimer(ended, spared)
+    timer = _IdleTimer(ended, spared, output_pipes)
     try:
         while timer.idle_seconds() < IDLE_SECONDS:
             if pause():
@@ -42,14 +42,19 @@ def await_leftovers(
     except BaseException:
         _kill(ended, spared, tell, "before it had finished")
         raise
-    _kill(ended, spared, tell, f"after {IDLE_SECONDS:g} s with no CPU or I/O")
+    amount = "no" if timer.holds_output else "little"
+    _kill(ended, spared, tell, f"after {IDLE_SECONDS:g} s with {amount} CPU or I/O")
 
 
 class _IdleTimer:
     """Finds out how long it is since any of the processes did some work."""
 
-    def __init__(self, ended: Child, spared: Collection[int]) -> None:
-        self._ended, self._spared = ended, spared
+    def __init__(
+        self, ended: Child, spared: Collection[int], output_pipes: Collection[int]
+    ) -> None:
+        self._ended, self._spared, self._output_pipes = ended, spared, output_pipes
+        self._was_running = False
+        self.holds_output = True
         self._worked = self._sampled = time.monotonic()
         self._usage: dict[int, tuple[float, int]] = {}  # These are CPU seconds and bytes, by pid.
 
@@ -62,21 +67,27 @@ class _IdleTimer:
         return self._sampled - self._worked
 
     def _sample(self) -> None:
-        from fsdispatch.system.process_usage import usage_of  # Most tasks never need psutil.
+        from fsdispatch.system import process_usage  # Most tasks never need psutil.
 
         self._sampled = time.monotonic()
-        found = usage_of(processes.leftovers(self._ended, self._spared))
+        found = process_usage.usage_of(processes.leftovers(self._ended, self._spared))
+        self.holds_output = process_usage.any_holds(found, self._output_pipes)
+        cpu_seconds = io_bytes = 0.0
         for pid, now in found.items():
-            cpu_seconds, io_bytes = self._usage.get(pid, (0.0, 0))
-            if (
-                now.is_running
-                or pid not in self._usage
-                or now.cpu_seconds - cpu_seconds > IDLE_CPU_SECONDS
-                or now.io_bytes - io_bytes > (IDLE_DAEMON_BYTES if now.is_daemon else 0)
-            ):
-                self._usage = {each: (use.cpu_seconds, use.io_bytes) for each, use in found.items()}
-                self._worked = self._sampled
-                return
+            before = self._usage.get(pid, (0.0, 0))
+            cpu_seconds += now.cpu_seconds - before[0]
+            io_bytes += now.io_bytes - before[1]
+        is_running = any(now.is_running for now in found.values())
+        if self.holds_output:
+            is_new = not found.keys() <= self._usage.keys()
+            works = is_running or is_new or cpu_seconds > IDLE_CPU_SECONDS or io_bytes > 0
+        else:  # On a busy machine, a process that always wants the CPU may get very little.
+            is_heavy = cpu_seconds > HEAVY_CPU_SECONDS or io_bytes > HEAVY_BYTES
+            works = is_heavy or (is_running and self._was_running)
+        self._was_running = is_running
+        if works:
+            self._usage = {pid: (now.cpu_seconds, now.io_bytes) for pid, now in found.items()}
+            self._worked = self._sampled
 
 
 def _kill(ended: Child, spared: Collection[int], tell: Callable[[str], None], when: str) -> None:

@@ -117,7 +117,7 @@ class Outputs:
             self.pump(run, ready)
             return any(fd in self.streams for fd in ready)
 
-        await_leftovers(ended, spared, pause, run.add_note)
+        await_leftovers(ended, spared, self.writers, pause, run.add_note)
 
     def drain(self, run: ChunkRun) -> None:
         for fd, stream in self.streams.items():

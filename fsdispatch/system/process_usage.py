@@ -14,7 +14,6 @@ class Usage(NamedTuple):
     cpu_seconds: float  # With that of the children that it has waited for.
     io_bytes: int  # Read and written. It is 0 where the system does not tell, as on macOS.
     is_running: bool  # It wants the CPU or waits for a disk at this moment.
-    is_daemon: bool  # It has left our session, and prints to no pipe.
 
 
 def usage_of(pids: Iterable[int]) -> dict[int, Usage]:
@@ -24,7 +23,7 @@ def usage_of(pids: Iterable[int]) -> dict[int, Usage]:
         with suppress(psutil.Error, OSError):
             process = psutil.Process(pid)
             cpu_seconds = sum(process.cpu_times()[:4])
-            found[pid] = Usage(cpu_seconds, _io(process), _is_running(process), _is_daemon(pid))
+            found[pid] = Usage(cpu_seconds, _io(process), _is_running(process))
     return found
 
 
@@ -63,8 +62,13 @@ def _is_running(process: psutil.Process) -> bool:
     return sys.platform == "linux" and process.status() in busy
 
 
-def _is_daemon(pid: int) -> bool:
-    if sys.platform == "linux" and os.getsid(pid) != os.getsid(0):
-        with suppress(PermissionError):
-            return not any(Path(f"/proc/{pid}/fd/{fd}").is_fifo() for fd in (1, 2))
+def any_holds(pids: Iterable[int], pipes: Iterable[int]) -> bool:
+    """Say whether one of the processes may have one of our pipes open. Only Linux can say no."""
+    if sys.platform != "linux":
+        return True
+    names = {os.readlink(f"/proc/self/fd/{fd}") for fd in pipes}
+    for pid in pids:
+        with suppress(OSError):  # It has ended, or it hides its files as ssh-agent does.
+            if any(os.readlink(fd) in names for fd in Path(f"/proc/{pid}/fd").iterdir()):
+                return True
     return False

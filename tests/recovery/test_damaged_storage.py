@@ -326,3 +326,22 @@ def test_inputs_in_a_folder_that_has_become_read_only_get_results_in_the_farm(si
     run = run_with_mounts(site, READ_ONLY_DATA, f"fsdispatch run {inputs} --command cat").finish()
     assert (run.out, site.run("results").out) == ("newer", "newer")
     assert "read-only folder" in run.err
+
+
+@pytest.mark.lab
+def test_a_value_or_word_that_leaves_the_share_is_refused_where_the_mount_differs(site):
+    site.write("server/share/inside.txt", "right\n")
+    site.write("mnt/data/in.txt", "unrelated\n")
+    (site.path / "mnt/shared").mkdir()
+    (site.path / "server/share/link").symlink_to("../data")
+    site.write("list.txt", "cat ../data/in.txt\n")
+    slave = "fsdispatch slave --flags mnt/shared/flags"
+    run_with_mounts(site, "mount --bind server/share mnt/shared", slave)
+    jobs = (
+        "cd server/share; export FSDISPATCH_FLAGS=flags; fsdispatch submit - < ../../list.txt; "
+        "fsdispatch master --command cat ::: inside.txt ../data/in.txt link/in.txt"
+    )
+    site.start_program("sh", "-c", jobs).finish(1)
+    rows = [row for job in "12" for row in site.results(job, "--flags", "server/share/flags")]
+    assert [row["stdout"] for row in rows if row["state"] == "done"] == ["right\n"]
+    assert sum("outside the share" in (row["reason"] or "") for row in rows) == 3

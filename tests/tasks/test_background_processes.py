@@ -17,40 +17,43 @@ processes.become_parent_of_orphans()
 child, told = processes.Child("/bin/sh", ["sh", "-c", sys.argv[1]], os.environ, (None, 2, 2)), []
 while child.poll() is None:
     time.sleep(0.01)
-leftovers.await_leftovers(child, (), lambda: time.sleep(0.01), told.append)
+leftovers.await_leftovers(child, (), [2], lambda: time.sleep(0.01), told.append)
 print(json.dumps(told))
 """
 
 
-def repeating(step, seconds):
+def repeating(step, seconds, output="> log 2>&1"):
     """A line that leaves a process behind, which repeats the step and then writes `done`."""
     code = (
         f"import os, time\nend = time.time() + {seconds}\nwhile time.time() < end: {step}\n"
         'open("done", "w")'
     )
-    return f"{sys.executable} -c '{code}' > log 2>&1 &"
+    return f"{sys.executable} -c '{code}' {output} &"
 
 
 def test_processes_are_waited_for_while_they_work_and_named_if_killed(tmp_path):
     chatter = 'os.write(1, b"."); time.sleep(0.05)'
     working = [
         repeating("pass", 2),
-        repeating(chatter, 2),
+        repeating(chatter, 2, output="> log"),
         "setsid " + repeating("pass", 2),
         "(for n in 1 2 3 4 5 6 7 8 9 10; do sleep 0.2; done; touch done) &",
     ]
-    idle = ["sleep 600 &", "setsid sleep 600 > log 2>&1 &", "setsid " + repeating(chatter, 600)]
+    idle = ["sleep 600 &", "setsid sleep 600 > log 2>&1 &", repeating(chatter, 600)]
     started = {}
     for number, line in enumerate(working + idle):
         (folder := tmp_path / str(number)).mkdir()
         argv = [sys.executable, "-c", DRIVER, f"{line} echo $! > pid"]
-        started[line] = folder, subprocess.Popen(argv, cwd=folder, stdout=subprocess.PIPE)
+        started[line] = (
+            folder,
+            subprocess.Popen(argv, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE),
+        )
     for line, (folder, driver) in started.items():
         told = json.loads(driver.communicate()[0])
         assert not is_alive(int((folder / "pid").read_text()))
         assert (folder / "done").exists() == (not told) == (line in working), line
         if "sleep 600" in line:
-            assert told[0].endswith("with no CPU or I/O: 'sleep 600'")
+            assert told[0].endswith(" CPU or I/O: 'sleep 600'")
 
 
 @pytest.mark.parametrize("options", [(), ("--preload", "json")])

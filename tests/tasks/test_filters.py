@@ -187,7 +187,9 @@ def test_only_the_guilty_line_of_an_asynchronous_filter_fails(site, impatient, g
     assert_only_the_guilty_fail(lines, got, {guilty: cause})
 
 
-@pytest.mark.parametrize("ending", ["raise EOFError", "time.sleep(999)"])
+@pytest.mark.parametrize(
+    "ending", ["raise EOFError", "time.sleep(999)", 'time.sleep(999 * ("line" in dir()))']
+)
 def test_a_filter_may_always_crash_or_hang_at_the_end_of_its_input(site, impatient, ending):
     site.write("ending.py", MOODY + ending)
     assert run_filter(site, "python ending.py threaded", WORDS) == shouted(WORDS)
