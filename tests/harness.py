@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from invariants import apply_and_check
 
-from fsdispatch.core.invariants import apply_and_check
 from fsdispatch.core.state import State
 from fsdispatch.errors import FarmError
 from fsdispatch.share.ledger import LedgerReader, Rewritten

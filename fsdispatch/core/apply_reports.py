@@ -10,7 +10,7 @@ from fsdispatch.core.tasks import DONE, HELD, REFUSED, WAITING
 
 FORMAT_1_LOSSES = 3  # Its ledgers have no record of a failure for losses: the third implies it.
 QUICK_SECONDS = 5.0  # A task that fails sooner may have failed because of its machine.
-NOT_FOUND = 127  # The exit code that shells give for a missing program.
+NOT_FOUND = 127  # Shells give this exit code for a missing program.
 
 
 def slave_joined(state: StateBase, record: records.SlaveJoined) -> None:

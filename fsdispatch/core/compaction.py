@@ -19,7 +19,7 @@ class _Wanted(NamedTuple):
     jobs: set[int]
     feeds: set[str]
     slaves: set[str]
-    spaces: bool  # Their whole history, since a transaction is open or a client waits.
+    spaces: bool  # Their whole history is kept while a transaction is open or a client waits.
 
 
 def compact(
@@ -46,7 +46,7 @@ def _wanted(history: list[Record], state: State, feeds: set[str], slaves: set[st
     for record in history:
         match record:
             case records.JobOpened() if record.feed in feeds:
-                wanted.jobs.add(record.job)  # Forgotten, perhaps, but not all its files are gone.
+                wanted.jobs.add(record.job)  # It may be forgotten, but not all its files are gone.
             case records.Completed() if spaces and any(each.puts for each in record.effects):
                 wanted.jobs.add(record.job)
             case records.SpaceUsed(request=request) if spaces:

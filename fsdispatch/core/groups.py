@@ -27,8 +27,8 @@ class Group:
         self.number = number
         self.options = options
         self.is_internal = is_internal
-        self.waiting = self.refused = self.held = 0  # How many of its tasks are in these states.
-        self.running = 0  # How many of the held tasks have a slot.
+        self.waiting = self.refused = self.held = 0  # These count its tasks by state.
+        self.running = 0  # This many of the held tasks have a slot.
         self.mean_seconds: float | None = None
         self._timed = 0
         self._tasks: list[int] = []  # They are in order. The plain group lists none.
@@ -63,7 +63,7 @@ class Group:
         self._timed += count
 
     def suits_wall_time(self, seconds_left: float | None, *, is_new_slave: bool) -> bool:
-        """A new slave gets no margin, because no slave with more time may ever come."""
+        """Check that a task would end in time. A new slave needs no margin: none may have more."""
         needed = (self.mean_seconds or 0) * (1 if is_new_slave else 1.5)
         return seconds_left is None or needed <= seconds_left
 
@@ -92,7 +92,7 @@ class Groups:
         self.all = [self.plain]
         self._by_needs = {(options, False): self.plain}
         self._of_task: dict[int, Group] = {}
-        # The groups with waiting or refused tasks, each as its memory and its negated number.
+        # Each group with waiting or refused tasks is here as its memory and its negated number.
         self._due: dict[_Shape, list[tuple[int, int]]] = {}
 
     def of(self, task: int) -> Group:

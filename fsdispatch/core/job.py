@@ -15,7 +15,7 @@ from fsdispatch.core.tasks import CANCELLED, DONE, FAILED, HELD, WAITING, TaskTa
 
 _ONE_MORE = bytes(min(count + 1, 255) for count in range(256))
 _MAX_PARDONED_ATTEMPTS = 10
-_OUTLASTED_FACTOR, _OUTLASTED_MARGIN_SECONDS = 1.1, 2.0  # So that an equal wall time is no match.
+_OUTLASTED_FACTOR, _OUTLASTED_MARGIN_SECONDS = 1.1, 2.0  # An equal wall time must not suffice.
 
 
 class Booking:
@@ -26,14 +26,14 @@ class Booking:
         self.group = group
         self.slave = slave
         self.tickets: dict[int, OpenTicket] = {}
-        self.open = 0  # Tasks allocated and not yet reported.
-        self.at_once = 0  # How many of them may run at once.
-        self.running = 0  # How many of them do. The others queue on the slave.
-        self.since = 0.0  # When the last ticket was allocated.
+        self.open = 0  # This many tasks are allocated and not yet reported.
+        self.at_once = 0  # This many of them may run at once.
+        self.running = 0  # This many of them do run. The others queue on the slave.
+        self.since = 0.0  # The last ticket was allocated at this time.
         self.recalled = False  # Its queue was called back, and it has finished nothing since.
 
     def running_tasks(self) -> Iterator[tuple["OpenTicket", list[int]]]:
-        """A slave starts a group's tasks in order, so those that run are the first it holds."""
+        """Yield the running tasks. They are the first that it holds, as it starts them in order."""
         room = self.running
         for ticket in self.tickets.values():
             if tasks := first_of(ticket.open, room):
@@ -77,35 +77,35 @@ class JobState:
         self.token = opened.token
         self.spec = opened.spec
         self.after = opened.after
-        self.feed = opened.feed  # Of the client that last submitted it.
-        self.feeds: list[str] = []  # Of every client that has submitted or attached to it.
-        self.followers: set[str] = set()  # Feeds of the jobs that run after it.
+        self.feed = opened.feed  # This feed's client submitted the job last.
+        self.feeds: list[str] = []  # These feeds have submitted the job or attached to it.
+        self.followers: set[str] = set()  # These feeds have jobs that run after this one.
         self.opened_time = self.last_time = opened.time
         self.complete = False  # Every input is listed.
-        self.paused = ""  # "paused" or "interrupted".
+        self.paused = ""  # It is empty, "paused" or "interrupted".
         self.cancelled = False  # Inputs that still arrive are cancelled too.
         self.groups = Groups(opened.spec.options)
         self.tasks = TaskTable(self.groups)
         self.batches: list[Inputs] = []
         self.listing_start = 0  # Batches before this one are of earlier submissions.
-        self.kept = self.adopted = 0  # What the latest submission found done and running.
+        self.kept = self.adopted = 0  # The latest submission found these done and running.
         self.failures: dict[int, Failure] = {}
-        self.earlier = bytearray()  # Each task's attempts before its latest.
+        self.earlier = bytearray()  # It counts each task's attempts before its latest.
         self.retries_used: dict[int, int] = {}
-        self.losses: dict[int, int] = {}  # Slaves lost while they held the task.
-        self.suspects: set[int] = set()  # The unfinished tasks that were lost more than once.
-        self.worked_seconds_before = 0.0  # The farm's total when the job was last submitted.
-        self.outlasted: dict[int, float] = {}  # How long a task had run when a wall time ended.
-        self.refusals: dict[int, dict[str, str]] = {}  # Task, then slave, then reason.
+        self.losses: dict[int, int] = {}  # It counts the slaves lost while they held a task.
+        self.suspects: set[int] = set()  # These unfinished tasks were lost more than once.
+        self.worked_seconds_before = 0.0  # The farm had this total at the last submission.
+        self.outlasted: dict[int, float] = {}  # A task had run this long as a wall time ended.
+        self.refusals: dict[int, dict[str, str]] = {}  # It has each slave's reason, by task.
         self.unpublished: set[int] = set()
-        # Results whose files may still be beside a task. None is a failure with no output.
+        # The files of these results may still be beside a task. None is a failure with no output.
         self.superseded: dict[int, list[Completed | None]] = {}
         self.emitted: list[Emitted] = []
         self.emitted_counts: dict[int, int] = {}
-        self.bookings: dict[tuple[str, Group], Booking] = {}  # By slave and group, while not empty.
-        self.scores: dict[str, SlaveScore] = {}  # By slave.
-        self.running = 0  # How many tasks have a slot.
-        self.cores = 0  # How many cores they take.
+        self.bookings: dict[tuple[str, Group], Booking] = {}  # An empty booking is removed.
+        self.scores: dict[str, SlaveScore] = {}  # The keys are those of slaves.
+        self.running = 0  # This many tasks have a slot.
+        self.cores = 0  # They take this many cores.
         self.promises = Promises(self) if opened.spec.has_promises else None
         self.just_ended: Ranges = []  # `State.apply` takes them away after each record.
         self._batch_of = array("i")
@@ -125,7 +125,7 @@ class JobState:
 
     @property
     def retriable_states(self) -> tuple[int, ...]:
-        """A promise keeps its value, because other tasks may be on their way to a slave with it."""
+        """Return the states that `retry` undoes. A promise keeps its value, which may be in use."""
         return (FAILED, CANCELLED) if self.promises else (FAILED, CANCELLED, DONE)
 
     @property
@@ -156,7 +156,7 @@ class JobState:
         return [task for task in waiting if group in (None, self.groups.of(task))]
 
     def reopen(self, opened: JobOpened) -> None:
-        """The same command was typed again: no task counts until it is listed anew."""
+        """Start over for a command that was typed again. No task counts until it is listed anew."""
         self.spec, self.after, self.feed = opened.spec, opened.after, opened.feed
         self.opened_time = opened.time
         self.complete = self.cancelled = False
@@ -170,7 +170,7 @@ class JobState:
             score.quick_failures = score.refusals_in_a_row = 0
 
     def follows_on(self, record: TasksListed) -> bool:
-        """False if the record numbers its new tasks past some that were lost to damage."""
+        """Check that the record does not number its new tasks past some lost to damage."""
         size = len(self.tasks)
         for start, stop in record.tasks:
             if start > size:

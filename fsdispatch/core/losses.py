@@ -17,7 +17,7 @@ from fsdispatch.core.ranges import Ranges
 from fsdispatch.core.records import SlaveGone
 
 ALONE_AFTER = 5
-FAIL_AFTER = 8  # Unless chance explains them.
+FAIL_AFTER = 8  # A task fails after this many losses, unless chance explains them.
 ALWAYS_FAIL_AFTER = 50
 TOO_UNLIKELY = 1e-5
 MAX_HOLD_SECONDS = 30.0
@@ -36,10 +36,10 @@ class Loss(NamedTuple):
     """One slave that was lost. If it held no task, it counts as one task that ran all its life."""
 
     tasks: list[tuple[JobState, Ranges]]
-    running: int  # How many of them were running.
-    seconds: float  # For how long, all together.
-    heard_seconds: dict[tuple[int, int], float]  # How long each had run, by job and task.
-    worked_seconds: float  # The farm's total at the time.
+    running: int  # This many of the tasks were running.
+    seconds: float  # They had run for this long, all together.
+    heard_seconds: dict[tuple[int, int], float]  # Each had run this long, by job and task.
+    worked_seconds: float  # The farm had this total at the time.
 
     def held(self, job: JobState, task: int) -> bool:
         return any(of is job and ranges.contains(tasks, task) for of, tasks in self.tasks)
@@ -56,7 +56,7 @@ class Losses:
     """The latest losses of a farm's slaves."""
 
     def __init__(self) -> None:
-        self.worked_seconds = 0.0  # Of all the attempts that have given a result.
+        self.worked_seconds = 0.0  # It sums all the attempts that have given a result.
         self.latest: deque[Loss] = deque(maxlen=LOSSES_KEPT)
 
     def add(self, record: SlaveGone, tasks: list[tuple[JobState, Ranges]], running: int) -> Loss:

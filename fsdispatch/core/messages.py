@@ -21,10 +21,10 @@ class Link(Message, gc=False):
     A field that is None takes its value from the job's options.
     """
 
-    position: int  # In its batch.
-    promise: str = ""  # Its own. A client's tasks are also named by their place in its feed.
-    needs: list[str] = []  # The promises of its prerequisites.
-    senders: list[str] = []  # Promises that it may deliver.
+    position: int  # This is the task's place in its batch.
+    promise: str = ""  # It names the task's result. A client's tasks are also named by place.
+    needs: list[str] = []  # These are the promises of its prerequisites.
+    senders: list[str] = []  # It may deliver these promises.
     demand: Resources | None = None
     tags: tuple[str, ...] | None = None
     retries: int | None = None
@@ -64,10 +64,10 @@ class Batch(Request, tag="batch"):
     """Inputs. The other lists are empty or have one entry per input."""
 
     inputs: list[bytes]
-    first: int = 0  # How many inputs came before.
-    version: str = ""  # Stamp of the programs that every task runs.
-    stamps: list[str] = []  # Of the programs that each task alone runs.
-    files: list[str] = []  # Of the files that each task reads, as they are now.
+    first: int = 0  # This many inputs came before.
+    version: str = ""  # It stamps the programs that every task runs.
+    stamps: list[str] = []  # They stamp the programs that each task alone runs.
+    files: list[str] = []  # They stamp the files that each task reads, as they are now.
     links: list[Link] = []
 
     def stamp(self, position: int) -> str:
@@ -96,7 +96,7 @@ class Control(Request, tag="control"):
     verb: Verb
     job: int | None = None  # None is the feed's own job.
     tasks: Ranges | None = None  # None is every task that the verb applies to.
-    calls: Ranges | None = None  # Tasks by their place in this feed.
+    calls: Ranges | None = None  # It names tasks by their place in this feed.
     code: Code | None = None
 
 
@@ -122,7 +122,7 @@ class Seek(Request, tag="seek"):
     space: str
     pattern: Pattern
     take: bool
-    owner: str | AttemptId | None = None  # Whose transaction the take belongs to.
+    owner: str | AttemptId | None = None  # The take belongs to this owner's transaction.
 
 
 class Withdraw(Request, tag="withdraw"):
@@ -176,15 +176,15 @@ class Value(Struct, frozen=True, array_like=True, gc=False):
 class Work(Message, kw_only=True):
     job: int
     token: str
-    edition: str  # The feed that last submitted the job.
+    edition: str  # This feed submitted the job last.
     spec: JobSpec  # Its options are those of the tasks' group.
     group: int = 0
     tasks: Ranges
     inputs: list[Inputs]
-    at_once: int = field(name="lanes")  # How many of the group's tasks may run at once.
+    at_once: int = field(name="lanes")  # This many of the group's tasks may run at once.
     refill_at: int  # The slave says `ready` when no more than this many are unfinished.
-    earlier: dict[int, int] = {}  # Attempts before this one, where there were any.
-    values: dict[int, dict[str, Value]] = {}  # Of the promises that each task needs.
+    earlier: dict[int, int] = {}  # It counts each task's earlier attempts, if there were any.
+    values: dict[int, dict[str, Value]] = {}  # It has the promises that each task needs.
     fails_left: int = 0
     unattended: bool = False  # No client is left whose last write may still be on its way.
     load: Load = Load()
@@ -192,10 +192,10 @@ class Work(Message, kw_only=True):
 
 class Ticket(Message, kw_only=True):
     number: int
-    nonce: str  # Of the one incarnation that may run it.
+    nonce: str  # Only the incarnation with this nonce may run it.
     work: Work | None = None
-    stop: list[tuple[int, Ranges]] = []  # Tasks of earlier tickets to kill.
-    recall: list[int] = []  # Jobs whose unstarted tasks are wanted back.
+    stop: list[tuple[int, Ranges]] = []  # These tasks of earlier tickets must be killed.
+    recall: list[int] = []  # The unstarted tasks of these jobs are wanted back.
 
 
 Role = Literal["master", "guest", "clerk"]
@@ -219,9 +219,9 @@ class Profile(Message, kw_only=True):
     nonce: str
     capacity: Resources
     tags: tuple[str, ...] = ()
-    origin: str = ""  # The batch job or SSH launch that started it.
-    only_for: str = ""  # A feed, if it serves that client's job alone.
-    format: int = 1  # The newest format of a farm that its fsdispatch knows.
+    origin: str = ""  # This batch job or SSH launch started it.
+    only_for: str = ""  # If this names a feed, it serves that client's job alone.
+    format: int = 1  # Its fsdispatch knows farms up to this format.
 
 
 class Running(Message):
@@ -237,8 +237,8 @@ class SlaveBeat(Message):
     profile: Profile
     running: list[Running] = []
     trouble: str = ""
-    seconds_left: float | None = None  # Until its wall time.
-    resting: str = ""  # Why it takes no work for now.
+    seconds_left: float | None = None  # Its wall time ends after this long.
+    resting: str = ""  # It takes no work for now, for this reason.
     leaving: bool = False
     gone: bool = False
 
@@ -256,7 +256,7 @@ class Effect(Message, gc=False):
     children: list[Link] = []
     promises: list[str] = []
     delivers: list[str] = []
-    forward: str = ""  # The promise that it handed its own on to.
+    forward: str = ""  # Its own promise now stands for this one.
     puts: list[tuple[str, Fields]] = []
 
 
@@ -274,14 +274,14 @@ class Returned(Message):
     ticket: int
     tasks: Ranges
     started: bool = False
-    unable: str = ""  # Why this slave cannot start them.
-    outlasted_seconds: float = 0.0  # How long the task had run when the slave's wall time ended.
+    unable: str = ""  # The slave cannot start them, for this reason.
+    outlasted_seconds: float = 0.0  # The task had run this long when the wall time ended.
 
 
 class Posted(Message):
     ticket: int
     task: int
-    first: int  # How many this attempt emitted before.
+    first: int  # This attempt had emitted this many before.
     count: int
     at: Location
 
@@ -297,7 +297,7 @@ class Report(Message):
     posted: list[Posted] = []
     finished: list[Finished] = []
     returned: list[Returned] = []
-    hungry: list[int] = []  # Jobs whose filters have answered all their lines, and want more.
+    hungry: list[int] = []  # These jobs' filters have answered all their lines, and want more.
 
 
 # ---- In a pack
@@ -307,10 +307,10 @@ class Detail(Message, gc=False):
     """What only some results have."""
 
     exit_code: int | None = 0
-    reason: str = ""  # Why it failed.
+    reason: str = ""  # It is empty unless the task failed.
     stderr: bytes = b""
-    seen: str = ""  # Stamp of the files that it read.
-    spilled: dict[str, str] = {}  # The check of "out" or "err", if it has a file of its own.
+    seen: str = ""  # It stamps the files that the task read.
+    spilled: dict[str, str] = {}  # It has the checksum of "out" or "err", if in a file of its own.
     delivered: dict[str, bytes] = {}
 
 
@@ -320,7 +320,7 @@ class Results(Message):
     tasks: list[int] = []
     seconds: list[float] = []
     stdout: list[bytes] = []
-    values: list[bytes] = []  # What each task returned or raised, if its job has promises.
+    values: list[bytes] = []  # In a job with promises, each task returned or raised these.
     details: dict[int, Detail] = {}
 
     def extend(self, more: "Results") -> None:

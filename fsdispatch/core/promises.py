@@ -55,20 +55,20 @@ class JobTasks(Protocol):
 class Promises:
     def __init__(self, job: JobTasks) -> None:
         self._job = job
-        self.losers: set[int] = set()  # Racers to cancel.
+        self.losers: set[int] = set()  # These tasks have lost a race, and must be cancelled.
         self.links: dict[int, Link] = {}
         self.parents: dict[int, int] = {}
         self.forwards: dict[int, Node] = {}
         self.free: dict[str, Value | Broken | None] = {}
         self.just_settled: list[str] = []  # `State.apply` takes them away after each record.
         self.call_counts: dict[str, int] = {}
-        # By feed, each batch's first serial and its tasks.
+        # For each feed, this has every batch's first serial and its tasks.
         self._calls: dict[str, tuple[list[int], Ranges]] = {}
         self._named: dict[str, int] = {}
         self._causes: dict[int, Node] = {}
         self._waiters: dict[Node, list[int]] = {}
-        self._missing: dict[int, set[Node]] = {}  # What each blocked task still waits for.
-        self._holders: dict[str, set[Node]] = {}  # Tasks, and feeds by name.
+        self._missing: dict[int, set[Node]] = {}  # Each blocked task still waits for these.
+        self._holders: dict[str, set[Node]] = {}  # A holder is a task, or the name of a feed.
 
     def span_of_call(self, feed: str, serial: int) -> tuple[int, int] | None:
         """A client's call as a task, and the end of the batch of tasks that it came in."""

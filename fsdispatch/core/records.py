@@ -23,7 +23,7 @@ class Record(Struct, kw_only=True, omit_defaults=True, tag_field="event"):
     """Each kind states the tag that it is stored under, so its class can be renamed freely."""
 
     seq: int = -1
-    time: float = 0.0  # The master's wall clock. It is shown, never compared with another's.
+    time: float = 0.0  # This is the master's wall clock, which is never compared with another's.
     grouped: bool = False  # It is committed together with the record before it.
 
 
@@ -31,10 +31,10 @@ class TermBegan(Record, kw_only=True, tag="term_began"):
     term: int
     host: str
     role: Role
-    follows: tuple[int, int] | None  # The segment before this one, and where it ends.
-    carries: int = 0  # Records copied here from the segments that this one replaces.
+    follows: tuple[int, int] | None  # It gives the segment before this one, and where that ends.
+    carries: int = 0  # This many records were copied from the segments that this one replaces.
     last_job: int = 0
-    format: int = 1  # Of the records in this term.
+    format: int = 1  # The records of this term have this format.
 
 
 class TermEnded(Record, kw_only=True, tag="term_ended"):
@@ -56,7 +56,7 @@ class FromFeed(Record, kw_only=True):
 
 class JobOpened(FromFeed, kw_only=True, tag="job_opened"):
     job: int
-    token: str  # Names the job's files. Unlike its number, it is never used twice.
+    token: str  # It names the job's files. Unlike its number, it is never used twice.
     spec: JobSpec
     after: list[int] = []
 
@@ -64,10 +64,10 @@ class JobOpened(FromFeed, kw_only=True, tag="job_opened"):
 class TasksListed(FromFeed, kw_only=True, tag="tasks_listed"):
     job: int
     at: Location
-    tasks: Ranges  # The task for each input, in input order. Unknown numbers are new tasks.
-    rerun: Ranges = []  # Known tasks whose results are out of date.
+    tasks: Ranges  # It has a task for each input, in order. Unknown numbers are new tasks.
+    rerun: Ranges = []  # The results of these known tasks are out of date.
     links: list[Link] = []
-    behind: list[int] = []  # Earlier jobs that are at work beside some of the same files.
+    behind: list[int] = []  # These earlier jobs are at work beside some of the same files.
 
 
 class ListingClosed(FromFeed, kw_only=True, tag="listing_closed"):
@@ -96,7 +96,7 @@ class Answered(FromFeed, kw_only=True, tag="answered"):
 
 class FeedClosed(Record, kw_only=True, tag="feed_closed"):
     feed: str
-    serial: int  # Of its last request.
+    serial: int  # Its last request had this serial.
     abandoned: bool = False
 
 
@@ -111,18 +111,18 @@ class SlaveLeaving(Record, kw_only=True, tag="slave_leaving"):
 
 class SlaveGone(Record, kw_only=True, tag="slave_gone"):
     slave: str
-    lost: str = ""  # Why, if it did not say goodbye.
+    lost: str = ""  # It gives the reason, if the slave did not say goodbye.
     claimed: int = 0  # Tasks of tickets up to this number may have taken it down.
-    running: list[Running] = []  # As of its last heartbeat.
-    lived_seconds: float = 0.0  # By the count of its heartbeats.
+    running: list[Running] = []  # Its last heartbeat named these.
+    lived_seconds: float = 0.0  # It is judged by the count of the slave's heartbeats.
 
 
 class Allocated(Record, kw_only=True, tag="allocated"):
     slave: str
     ticket: int
-    job: int = 0  # Zero if the ticket holds only orders.
+    job: int = 0  # It is zero if the ticket holds only orders.
     tasks: Ranges = []
-    at_once: int = field(default=0, name="lanes")  # How many of the group's tasks may run at once.
+    at_once: int = field(default=0, name="lanes")  # This many of the group's tasks may run at once.
     refill_at: int = 0
     stop: list[tuple[int, Ranges]] = []
     recall: list[int] = []
@@ -132,7 +132,7 @@ class FromReport(Record, kw_only=True):
     job: int
     slave: str
     ticket: int
-    line: int  # Offset of the report's line, from which a new master reads on.
+    line: int  # A new master reads on from this offset in the report.
 
 
 class Completed(FromReport, kw_only=True, tag="completed"):
@@ -150,7 +150,7 @@ class HandedBack(FromReport, kw_only=True, tag="handed_back"):
     tasks: Ranges
     started: bool = False
     unable: str = ""
-    outlasted_seconds: float = 0.0  # How long they had run when the slave's wall time ended.
+    outlasted_seconds: float = 0.0  # They had run this long when the wall time ended.
 
 
 class Emitted(FromReport, kw_only=True, tag="emitted"):

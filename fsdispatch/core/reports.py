@@ -17,7 +17,7 @@ from fsdispatch.core.slaves import Slave
 
 
 def judge(slave: Slave, report: Report, line: int) -> Iterator[Record]:
-    """The records to add. Each must be applied to the state before the next is drawn."""
+    """Yield the records to add. Each must be applied to the state before the next is drawn."""
     if slave.gone:
         return
     entries: list[Posted | Finished | Returned] = [

@@ -30,7 +30,7 @@ from fsdispatch.core.tasks import HELD, REFUSED, WAITING, first_of
 MAX_TICKET_TASKS = 50_000
 LOST_TICKET_TASKS = 64  # Tasks that were lost once go in small tickets, to narrow down the cause.
 GROWTH = 8  # A ticket is at most this many times what the slave has shown it can do.
-OVERHEAD_SECONDS = 5e-6  # What a task costs beyond its measured time.
+OVERHEAD_SECONDS = 5e-6  # A task costs this much beyond its measured time.
 PREFETCH_BELOW_SECONDS = 10.0
 RECALL_AFTER_SECONDS = 0.1
 STRAGGLER_SECONDS = 1.0
@@ -45,7 +45,7 @@ class ReadySlave(NamedTuple):
     slave: Slave
     ready: bool  # If not, it gets orders only.
     seconds_left: float | None = None
-    hungry: Collection[int] = ()  # Jobs whose filters have answered all their lines, unproven.
+    hungry: Collection[int] = ()  # These jobs' filters have answered all their lines.
 
     def has_time_for(self, group: Group) -> bool:
         return group.suits_wall_time(self.seconds_left, is_new_slave=not self.slave.done)
@@ -69,15 +69,15 @@ class Scheduler:
         self._horizon = horizon_seconds
         self._serves = serves
         self._grants = 0
-        self._last_grant: dict[int, int] = {}  # By job.
-        # When each task that seems to kill its slaves will fail.
+        self._last_grant: dict[int, int] = {}  # The keys are job numbers.
+        # Each task that seems to kill its slaves will fail at this time.
         self._held_until: dict[JobState, dict[int, float]] = {}
         # These two last for one plan.
         self._slots = 0
-        self._making_room: Counter[Group] = Counter()  # How many slaves do so for each group.
+        self._making_room: Counter[Group] = Counter()  # It counts slaves, for each group.
 
     def plan(self, ready_slaves: list[ReadySlave]) -> Iterator[Allocated | GivenUp]:
-        """The records to add. Each must be applied to the state before the next is drawn."""
+        """Yield the records to add. Each must be applied to the state before the next is drawn."""
         state = self._state
         jobs = [job for job in state.active.values() if self._may_start(job)]
         yield from filter(None, map(self._give_up, jobs))
@@ -85,8 +85,9 @@ class Scheduler:
         self._slots = state.slots
         self._making_room.clear()
         # Slaves with free cores choose first, so that no task queues while a slot is idle.
-        ready_slaves = sorted(ready_slaves, key=lambda each: -each.slave.free.cpus)
-        idle = [each.slave for each in ready_slaves if each.ready and each.slave.free.cpus > 0]
+        free = {each.slave: each.slave.free.cpus for each in ready_slaves}
+        ready_slaves = sorted(ready_slaves, key=lambda each: -free[each.slave])
+        idle = [each.slave for each in ready_slaves if each.ready and free[each.slave] > 0]
         for ready in ready_slaves:
             slave, grant = ready.slave, None
             if ready.ready and not slave.leaving and jobs and self._spare_company(slave) > 0:
@@ -119,7 +120,9 @@ class Scheduler:
         return -job.spec.options.priority, job.cores, self._last_grant.get(job.number, 0)
 
     def _grant(self, ready: ReadySlave, jobs: list[JobState]) -> _Grant | None:
-        due = sorted((job for job in jobs if any(ready.due_groups(job))), key=self._rank)
+        due = jobs
+        if len(jobs) > 1:
+            due = sorted((job for job in jobs if any(ready.due_groups(job))), key=self._rank)
         free, allowed = ready.slave.free, ready.slave.profile.capacity
         for index, job in enumerate(due):
             priority = job.spec.options.priority

@@ -28,7 +28,7 @@ class Slave:
         self.last_offer: records.Allocated | None = None
         self.tickets: dict[int, OpenTicket] = {}
         self.to_stop: list[tuple[int, Ranges]] = []
-        self.loss: Loss | None = None  # If it was lost, and that counted against its tasks.
+        self.loss: Loss | None = None  # It is set if the slave's loss counted against its tasks.
         self.predecessor: Slave | None = None
         self.since = now
         self.report_line = 0
@@ -54,7 +54,7 @@ class Slave:
         return free
 
     def serves(self, job: JobState) -> bool:
-        """The slave inside a `run` is there for that command's job alone."""
+        """Say whether it takes the job. The slave inside a `run` serves that command alone."""
         return not self.leaving and self.profile.only_for in ("", *job.feeds, *job.followers)
 
     def could_run(self, job: JobState, group: Group) -> bool:

@@ -21,7 +21,7 @@ LITERAL, PICKLED = "=", "p"
 
 class Answer(NamedTuple):
     feed: str
-    name: str  # Of the request.
+    name: str  # This is the request's name.
     fields: Fields | None  # None answers a request that was withdrawn or refused.
 
 
@@ -43,7 +43,7 @@ class Space:
 
     def __init__(self) -> None:
         self.tuples: dict[int, Fields] = {}
-        self.seekers: dict[str, tuple[str, Seek]] = {}  # With the feed that asked.
+        self.seekers: dict[str, tuple[str, Seek]] = {}  # Each comes with the feed that asked.
         self._index: dict[tuple[int, str | None, str | None], dict[int, None]] = {}
         self._serial = 0
 
@@ -76,7 +76,7 @@ class Spaces:
     def __init__(self) -> None:
         self.named: dict[str, Space] = {}
         self.transactions: dict[Owner, Transaction] = {}
-        self._rolled_back: set[str] = set()  # Without their client's knowledge.
+        self._rolled_back: set[str] = set()  # Their clients do not know it yet.
         self.answers: list[Answer] = []  # `State.apply` takes them away after each record.
 
     def apply(self, feed: str, request: SpaceRequest) -> None:
@@ -119,7 +119,7 @@ class Spaces:
             self.put(space, fields)
 
     def close_feed(self, feed: str) -> None:
-        """A client has gone. An attempt's takes outlive it: they end with the attempt."""
+        """Undo the open takes of a client that has gone, except those of running attempts."""
         self._dismiss(of_feed=feed)
         for owner, transaction in list(self.transactions.items()):
             if transaction.feed == feed and isinstance(owner, str):

@@ -94,10 +94,10 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     action: Action
     cwd: PortablePath
     path: PortablePath | None = None
-    prefix: str | None = None  # The folder as it was typed, if that was a relative path.
-    command: str = ""  # The template, the filter or the interpreter.
+    prefix: str | None = None  # It is the folder as typed, if that was a relative path.
+    command: str = ""  # It is the template, the filter or the interpreter.
     columns: tuple[str, ...] = ()
-    width: int = 1  # Values per input.
+    width: int = 1  # Each input has this many values.
     env: dict[str, str] = {}
     preload: tuple[str, ...] = ()
     results: Literal["beside", "packed", "farm"] = "farm"
@@ -106,14 +106,14 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     attached: bool = False  # Its submitter stays to watch it.
     # It waits for a healthy slave rather than fail for lack of one.
     waits_for_slaves: bool = field(default=True, name="patient")
-    signature: str = ""  # Equal when the very same command is typed again.
-    sample: tuple[int, ...] = ()  # Checksums: of its list or table, or else of its first inputs.
+    signature: str = ""  # It is equal when the very same command is typed again.
+    sample: tuple[int, ...] = ()  # These are checksums of its list or table, or its first inputs.
     python: str = ""
     code: Code | None = None
 
     @property
     def has_promises(self) -> bool:
-        """Its tasks return values, and may have prerequisites and needs of their own."""
+        """Say whether its tasks return values, and may have their own prerequisites and needs."""
         return self.action in ("call", "graph")
 
     @property
@@ -123,7 +123,7 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """Jobs that differ here can never share a result."""
+        """Return what two jobs must have in common to share a result."""
         return (
             self.source,
             self.action,

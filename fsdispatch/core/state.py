@@ -20,8 +20,8 @@ class Changes(NamedTuple):
     """What one record brought about that a client may be waiting for."""
 
     ended: list[tuple[JobState, Ranges]]
-    settled: list[tuple[JobState, str]]  # Free promises that were delivered or broken.
-    answers: list[Answer]  # To requests for tuples.
+    settled: list[tuple[JobState, str]]  # These free promises were delivered or broken.
+    answers: list[Answer]  # They answer requests for tuples.
 
 
 class State(StateBase):

@@ -27,22 +27,22 @@ class Submission(NamedTuple):
     """One time that a job was submitted or its command typed again."""
 
     serial: int
-    host: str  # Of the master whose clock gave `time`.
+    host: str  # This machine's clock gave `time`.
     time: float
-    behind: set[int]  # Jobs that were then at work beside some of the same files.
+    behind: set[int]  # These jobs were then at work beside some of the same files.
 
 
 class StateBase:
     def __init__(self, now: float = 0.0) -> None:
-        self.now = now  # Set by the master from its monotonic clock, to age tickets.
+        self.now = now  # The master sets it from its monotonic clock, to age tickets.
         self.term: records.TermBegan | None = None
         self.term_ended: records.TermEnded | None = None
         self.jobs: dict[int, JobState] = {}
-        self.active: dict[int, JobState] = {}  # Those with anything left to list, run or publish.
+        self.active: dict[int, JobState] = {}  # These have something to list, run or publish.
         self.last_job = 0
         self.submission_count = 0
-        self.latest: JobState | None = None  # The one most recently submitted or resumed.
-        self.submissions: dict[str, Submission] = {}  # The latest of each job, by its token.
+        self.latest: JobState | None = None  # This job was submitted or resumed last.
+        self.submissions: dict[str, Submission] = {}  # It has each job's latest, by token.
         self.slaves: dict[str, Slave] = {}
         self.live: dict[str, Slave] = {}
         self.feeds: dict[str, Feed] = {}
@@ -79,7 +79,7 @@ class StateBase:
         return [other for other in waiting if job in self.prerequisites(other)]
 
     def has_ended(self, job: JobState) -> bool:
-        """Nothing more will happen to the job unless someone acts. A pause is not an end."""
+        """Say whether nothing more will happen to the job unless someone acts."""
         if job.running or job.unpublished:
             return False
         if job.paused != "paused" and job.tasks.unfinished and self.obstacle(job):

@@ -25,6 +25,8 @@ DONE, FAILED and CANCELLED are ends, which only a user's request undoes.
 Three flags share the byte with the state. A task is *unlisted* if its input is not in the job's
 latest listing: it keeps its state, but nothing counts or runs it. An internal task is *hidden*
 unless it fails by itself: it runs, but users do not see it. A *grouped* task has needs of its own.
+
+The tests replay the ledgers that they make, and check each move against TRANSITIONS.
 """
 
 from collections import Counter
@@ -65,9 +67,9 @@ class TaskTable:
         self._groups = groups
         self._states = bytearray()
         self._first_waiting = 0  # No task of the plain group before this one waits.
-        # Indexed by a state, it gives the tasks that users see. Flagged tasks are counted later on.
+        # `counts[state]` counts the tasks that users see. Higher indexes are for flagged tasks.
         self.counts = [0] * _GROUPED
-        self.transitions: set[tuple[int, int]] = set()  # Those made so far, for the invariants.
+        self.transitions: set[tuple[int, int]] = set()  # Tests check these against TRANSITIONS.
 
     def __len__(self) -> int:
         return len(self._states)

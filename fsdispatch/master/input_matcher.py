@@ -111,7 +111,7 @@ class InputMatcher:
         return stale
 
     def _has_inputs(self, inputs: Inputs) -> bool:
-        """Tasks whose inputs are lost match nothing, so new ones take their place."""
+        """Say whether a batch can be read. If not, new tasks take the place of its tasks."""
         return self._can(lambda: self._store.batch(inputs.at))
 
     def _is_stored(self, completion: Completed) -> bool:

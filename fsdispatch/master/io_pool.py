@@ -36,7 +36,7 @@ class IoPool:
     def run(
         self, call: Callable[[], T], then: Callable[[T | OSError], None], *, inline: bool = False
     ) -> None:
-        """`then` runs on the loop. `inline` is for calls that block only when the ledger would."""
+        """Run `call`, and later `then` on the loop. Inline a call that cannot block on a slave."""
         if inline:
             then(attempt(call))
             return
@@ -45,7 +45,7 @@ class IoPool:
             self._jobs.put((call, then))
             if self._threads < min(self._unfinished, MAX_THREADS):
                 self._threads += 1
-                # Not a ThreadPoolExecutor: it would hold up the exit while a share hangs.
+                # A ThreadPoolExecutor would hold up the exit while a share hangs.
                 threading.Thread(target=self._work, name="io", daemon=True).start()
 
     def finish(self) -> None:

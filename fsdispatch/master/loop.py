@@ -93,7 +93,7 @@ class MasterLoop:
         self._wake()
 
     def step(self) -> float:
-        """Returns how long the caller may sleep. Raises DeposedError."""
+        """Do what is due, and return how long the caller may sleep. It raises DeposedError."""
         context, state_writer = self._context, self._state_writer
         now = self.state.now = context.host.now()
         try:
@@ -126,7 +126,7 @@ class MasterLoop:
 
     def resign(self, *, finished: bool) -> None:
         """End the term in good order."""
-        self.publisher.await_writes()  # So that the commit shows whether they came in time.
+        self.publisher.await_writes()  # The commit then shows whether they came in time.
         with suppress(OSError):
             self._state_writer.add(TermEnded(finished=finished))
             self._state_writer.commit()
@@ -142,7 +142,7 @@ class MasterLoop:
         return self._is_serving and is_next and not self._is_abandoned(job)
 
     def _is_abandoned(self, job: JobState) -> bool:
-        """A guest must not revive another command that was interrupted."""
+        """Say whether the job is another command's, and interrupted. A guest leaves it alone."""
         is_guest = self._settings.role == "guest"
         return is_guest and job.spec.attached and self.request_reader.present.isdisjoint(job.feeds)
 

@@ -43,10 +43,10 @@ class Publisher:
         self._free_threads = list(range(THREADS))
         self._fewest = MIN_TASKS_ON_LOCAL_DISK if context.farm.disk.local else 1
         self._under_way: dict[int, set[int]] = {}
-        self._writing: set[int] = set()  # The threads whose calls have not returned.
-        self._unconfirmed: dict[JobState, set[int]] = {}  # Begun, and not committed as published.
+        self._writing: set[int] = set()  # These threads' calls have not returned.
+        self._unconfirmed: dict[JobState, set[int]] = {}  # These may be half published.
         self._failures: dict[tuple[int, int], int] = {}
-        self._notices: dict[tuple[int, str], str] = {}  # An example of each, until it is told.
+        self._notices: dict[tuple[int, str], str] = {}  # Each keeps an example until it is told.
         self._not_before: dict[int, float] = {}
 
     @property
@@ -89,7 +89,7 @@ class Publisher:
                 )
 
     def _is_folder_in_use(self, job: JobState) -> bool:
-        """Two jobs must not write beside one task at the same moment."""
+        """Say whether another job is writing in this job's folder, where they could collide."""
         context = self._context
         busy = (n for n, tasks in self._under_way.items() if tasks and n != job.number)
         others = filter(None, map(context.state.jobs.get, busy))
@@ -155,7 +155,7 @@ class Publisher:
             self._notices.setdefault((job.number, _SECOND_NAMES), os.path.basename(second[0]))
 
     def _is_of_later_job(self, found: result_files.Summary, job: JobState) -> bool:
-        """The job that was submitted last owns the files beside an input."""
+        """Say whether a result beside an input is a later job's, and must therefore stay."""
         submissions, host = self._context.state.submissions, self._context.host
         own = submissions[job.token]
         if other := submissions.get(found.token):

@@ -32,14 +32,14 @@ class _Reader:
         self.next_look = 0.0
         self.last_activity = context.host.now()
         self.matcher: InputMatcher | None = None
-        self.not_before = 0.0  # When to try again to answer its next request.
+        self.not_before = 0.0  # Its next request is not tried again before this time.
 
 
 class RequestReader:
     def __init__(self, context: MasterContext) -> None:
         self.stop_requested = False
         self.next_listing = 0.0
-        self.present: set[str] = set()  # The feeds whose clients are still there.
+        self.present: set[str] = set()  # The clients of these feeds are still there.
         self._context = context
         self._readers: dict[str, _Reader] = {}
         self._announcements: dict[str, str] = {}
@@ -194,7 +194,7 @@ class RequestReader:
             reader.matcher = reader.matcher if is_folder else None
 
     def _must_queue(self, reader: _Reader) -> bool:
-        """Commands take effect in the order they were typed, also when no master was up."""
+        """Say whether an older feed is unread. Commands take effect in the order of typing."""
         return any(name < reader.name and not r.caught_up for name, r in self._readers.items())
 
     def _record(self, reader: _Reader, record: records.FromFeed) -> None:

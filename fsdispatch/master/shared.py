@@ -36,7 +36,7 @@ class MasterContext:
         self.listener: Callable[[str], None] | None = None  # It hears of each file that changes.
         self.replan = True  # Something has changed that the ledger does not show.
         self.shortest_pause = 0.0  # The time between looks at one slave grows with their number.
-        # By job and task: a write beside it may have been left half done.
+        # A write beside each of these tasks may have been left half done.
         jobs = self.state.active.values()
         self.cut_short = {(job.number, task) for job in jobs for task in job.unpublished}
         self._troubles: dict[str, float] = {}

@@ -39,7 +39,7 @@ class SlaveFiles:
         return beat, profile is not None and self._context.host.is_proven_dead(profile.process)
 
     def read_flag_and_reports(self, offset: int) -> tuple[Flag | None, list[Entry], bool]:
-        """The flag is read first, because a slave reports before it says `ready`."""
+        """Read the flag and then the reports, because a slave reports before it says `ready`."""
         farm, flag = self._context.farm, self._open_flag().read()
         try:
             return flag, *slaves.read_reports(farm, self._who.key, offset)
@@ -48,7 +48,7 @@ class SlaveFiles:
             return flag, [], True
 
     def write_ticket(self, ticket: Ticket, copy: int) -> Flag:
-        """Returns the flag that offers the ticket. Each copy of a ticket has a name of its own."""
+        """Write a ticket under a name of this copy's own, and return the flag that offers it."""
         context, label = self._context, "orders"
         if work := ticket.work:
             label = context.store.ticket_label(work)
@@ -58,7 +58,7 @@ class SlaveFiles:
         return Flag(name, self._who.number, ticket.number)
 
     def write_flag(self, flag: Flag, *, over_quit: bool, reopen: bool) -> None:
-        """It spares a flag that a successor has taken, and a `quit` unless that was obeyed."""
+        """Write the flag, unless a successor has taken it or it has a `quit` not yet obeyed."""
         file, number = self._open_flag(), self._who.number
         if current := file.read():
             is_taken_over = (current.incarnation or 0) > number

@@ -50,7 +50,7 @@ from fsdispatch.share.slaves import Incarnation
 
 T = TypeVar("T")
 BUSY_POLL_SECONDS = 0.25
-SLOW_POLL_SECONDS = 2.0  # For a slave that is UNKNOWN or LOST.
+SLOW_POLL_SECONDS = 2.0  # A slave that is UNKNOWN or LOST is looked at this rarely.
 BEATS_BEFORE_REWRITE = 3
 
 
@@ -94,7 +94,7 @@ class SlaveLink:
         self._hungry: list[int] = []
         # These follow its flag.
         self._ready_turn: int | None = None
-        self._offer: Flag | None = None  # What the flag should say until it is claimed.
+        self._offer: Flag | None = None  # The flag should say this until it is claimed.
         self._flag_is_wrong = False
         self._ticket_copies = 0
         self._unclaimed_beats = 0
@@ -182,13 +182,13 @@ class SlaveLink:
 
     @property
     def _cannot_block(self) -> bool:
-        """Until the flag is open, a machine that is cut off may hold a delegation for it."""
+        """Say whether calls are safe inline. A cut-off machine may hold up opening the flag."""
         return self._is_local and self._files.is_open
 
     # ---- In the I/O pool
 
     def _read(self, *, with_beat: bool, joined: bool) -> Look:
-        """The heartbeat is read first, because a slave reports before it dies."""
+        """Read the slave's files. The heartbeat is first, since a slave reports before it dies."""
         beat, dead = None, False
         if with_beat:
             beat, dead = self._files.read_beat(self._profile, is_first=self._beat is None)

@@ -112,10 +112,10 @@ class MasterThread(BackgroundThread):
                 loop.close()
 
     def _republish(self) -> None:
-        """Nothing stops a deposed master's writes beside tasks from landing on its successor's.
+        """Have the result files written again that this master was writing when it was deposed.
 
-        So it asks for those files to be written again, through a feed like any client. If the
-        successor has left by then, it does the work itself.
+        Nothing stops such writes from landing on its successor's. It asks through a feed, like any
+        client. If the successor has left by then, it does the work itself.
         """
         farm, sleep = self._farm, self._host.sleep
         while self.unconfirmed_tasks:

@@ -47,10 +47,10 @@ class SlaveSettings(NamedTuple):
     tags: tuple[str, ...] = ()
     niceness: int = 10
     idle_timeout_seconds: float | None = None
-    deadline: float | None = None  # Its wall time, on the monotonic clock.
+    deadline: float | None = None  # Its wall time ends then, on the monotonic clock.
     origin: str = ""
     only_for: str = ""
-    why_resting: Callable[[], str] = lambda: ""  # Asked once a heartbeat.
+    why_resting: Callable[[], str] = lambda: ""  # It is asked once a heartbeat.
 
 
 class SlaveLoop:
@@ -63,7 +63,7 @@ class SlaveLoop:
         slot_pool: SlotPool,
     ) -> None:
         self.who, self._report, self._heartbeat, self._flag = joined
-        self.ending: Ending | None = None  # Why it is leaving.
+        self.ending: Ending | None = None  # It is set once the slave is leaving.
         self.has_left = False
         self.tasks_run = 0
         self._farm, self._host, self._settings, self._slot_pool = farm, host, settings, slot_pool
@@ -84,7 +84,7 @@ class SlaveLoop:
         self._ticket_names: dict[int, str] = {}
         self._unopened: list[Assignment] = []
         self._reported: tuple[int, Presence] = (0, "serving")
-        self._hungry: list[int] = []  # As last reported.
+        self._hungry: list[int] = []  # The last report named these jobs.
         self._said_ready = False
         self._garbled_looks = 0
         self._aborted = False
@@ -117,7 +117,7 @@ class SlaveLoop:
         return not self._result_writer.is_full
 
     def step(self, updates: list[tuple[int, Update | None]]) -> float:
-        """Returns how long the caller may wait for the slots before the next step."""
+        """Do what is due, and return how long the caller may wait for the slots."""
         now, task_queue = self._host.now(), self._task_queue
         for slot, update in updates:
             if (update or not self._aborted) and (stored := task_queue.absorb(slot, update, now)):
@@ -347,7 +347,7 @@ class SlaveLoop:
         self._heartbeat.write(beat)
 
     def _tidy(self, now: float) -> None:
-        self._result_writer.write_spills(now, everything=True)  # For `show --follow`.
+        self._result_writer.write_spills(now, everything=True)  # `show --follow` reads them.
         if not self._holds_work and now - self._last_work > slaves.BEAT_SECONDS:
             self._result_writer.close_packs(set())
             self._store.batch.cache_clear()

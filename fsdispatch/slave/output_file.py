@@ -15,15 +15,15 @@ from fsdispatch.share.farm import FarmFolder
 from fsdispatch.system.limits import limit_behind
 
 LARGE_BYTES = 1 << 20  # Less than this is never blamed for a full disk, and may use its reserve.
-PATIENCE_SECONDS = 2.0  # For a stream that has taken half of the lost room.
+PATIENCE_SECONDS = 2.0  # A stream that has taken half of the lost room waits this long.
 
 
 class OutputFile:
     def __init__(self, farm: FarmFolder, create: Callable[[], Writer]) -> None:
         self.check = farm.checksum.running_check()
-        self.unsynced = bytearray()  # Kept until synced: a full share may say so only then.
+        self.unsynced = bytearray()  # A full share may refuse these bytes only at the sync.
         self.ended = False
-        self.error = ""  # Why the output is lost, which fails its task.
+        self.error = ""  # It says why the output is lost, which fails its task.
         self._farm, self._create = farm, create
         self._path = ""
         self._writer: Writer | None = None

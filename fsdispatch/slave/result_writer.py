@@ -38,7 +38,7 @@ class _PendingResults:
 
 class ResultWriter:
     def __init__(self, farm: FarmFolder, slave: str) -> None:
-        self.waiting_since: float | None = None  # When the oldest unstored result arrived.
+        self.waiting_since: float | None = None  # The oldest unstored result arrived then.
         self._farm = farm
         self._slave = slave
         self._packs: dict[str, AppendFile] = {}
@@ -54,7 +54,7 @@ class ResultWriter:
 
     @property
     def is_full(self) -> bool:
-        """The share is not keeping up, so the slots must wait."""
+        """Say whether the share has fallen so far behind that the slots must wait."""
         spilling = sum(len(spill.unsynced) for spill in self._spills.values())
         return self._bytes + spilling > BACKLOG_BYTES
 

@@ -49,7 +49,7 @@ class SlotPool:
             self._channels[slot].send(message)
 
     def wait(self, seconds: float, *, listen: bool = True) -> list[tuple[int, Update | None]]:
-        """Updates by slot, or None for a slot whose process died."""
+        """Wait for updates, and return each with its slot. None means that the slot died."""
         slots = {channel.reader: slot for slot, channel in self._channels.items() if listen}
         sending = [channel for channel in self._channels.values() if channel.unsent]
         ready = processes.wait_for(

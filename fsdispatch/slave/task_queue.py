@@ -29,9 +29,9 @@ class Assignment:
         self.group = work.job, work.group
         self.files = files
         self.setup = setup
-        self.items: dict[int, Item] = {}  # Those with no result yet.
+        self.items: dict[int, Item] = {}  # These tasks have no result yet.
         self.queue: deque[int] = deque()
-        self.names: dict[int, str] = {}  # Of the tasks' files, if results go beside them.
+        self.names: dict[int, str] = {}  # They name the tasks' files, if results go beside them.
         self.emitted_counts: dict[int, int] = {}
         self.withdrawn = False  # Start no more of its tasks.
         self.one_at_a_time = False  # A slot died under one of its chunks.
@@ -79,11 +79,12 @@ class TaskQueue:
         self._free_gpus = list(gpus)
         self._busy_slots: dict[int, BusySlot] = {}
         self._idle = list(reversed(range(capacity.cpus)))
-        self._last_chunk: dict[int, tuple[str, tuple[str, ...]]] = {}  # Job and GPUs, by slot.
+        # This has the kind of task that each slot ran last, and the GPUs that it had.
+        self._last_chunk: dict[int, tuple[object, tuple[str, ...]]] = {}
         # These two are by job and group.
         self._latest: dict[tuple[int, int], Work] = {}
         self._mean_seconds: dict[tuple[int, int], float] = {}
-        # For --max-fails, by job: how many more tasks may fail, and how many have failed since
+        # For --max-fails, these count each job's tasks that may still fail, and those failed since
         # the last ticket came. The master may have written the next before it heard of those.
         self._fails_left: dict[int, int] = {}
         self._recent_failures: Counter[int] = Counter()
@@ -243,21 +244,21 @@ class TaskQueue:
         return [queue.popleft() for _ in range(size)]
 
     def _occupy(self, assignment: Assignment) -> int:
-        work = assignment.work
-        # The slot that last ran this job has its program warm, on the GPUs that it had then.
-        warm = (s for s in reversed(self._idle) if self._last_chunk.get(s, ("",))[0] == work.token)
+        demand = assignment.work.spec.options.demand
+        kind = assignment.work.token, demand.cpus, demand.gpus
+        # The slot that last ran such tasks has their program warm, on the GPUs that it had then.
+        warm = (s for s in reversed(self._idle) if self._last_chunk.get(s, ("",))[0] == kind)
         slot = next(warm, self._idle[-1])
         self._idle.remove(slot)
         familiar = self._last_chunk.get(slot, ("", ()))[1]
         self._free_gpus.sort(key=lambda gpu: gpu not in familiar)
-        demand = work.spec.options.demand
         gpus, self._free_gpus = (
             tuple(self._free_gpus[: demand.gpus]),
             self._free_gpus[demand.gpus :],
         )
         self._free = self._free.less(demand, 1)
         self._busy_slots[slot] = BusySlot(assignment, gpus)
-        self._last_chunk[slot] = work.token, gpus
+        self._last_chunk[slot] = kind, gpus
         return slot
 
     def _start(self, slot: int, assignment: Assignment, tasks: list[int], now: float) -> None:

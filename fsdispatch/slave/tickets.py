@@ -30,7 +30,7 @@ def assignment_for(farm: FarmFolder, slave: str, number: int, work: Work) -> Ass
 def read_items(store: Store, work: Work) -> dict[int, Item]:
     """Read a ticket's inputs, leaving out the tasks whose inputs are damaged for good."""
     items: dict[int, Item] = {}
-    for inputs in work.inputs:  # Oldest first, so a task that was listed twice gets its latest.
+    for inputs in work.inputs:  # They come oldest first, so a task gets its latest listing.
         try:
             batch = store.batch(inputs.at)
         except OSError as error:

@@ -90,9 +90,10 @@ class Slot:
 
     def _runner(self, chunk: Chunk) -> Runner:
         setup, spec = chunk.setup, chunk.setup.spec
-        key: object = (setup.token, setup.slave, setup.edition, spec.options.demand, chunk.gpus)
+        cpus = spec.options.demand.cpus
+        key: object = (setup.token, setup.slave, setup.edition, cpus, chunk.gpus)
         if spec.action == "call":  # A client that attaches to the job keeps its workers.
-            key = (setup.token, spec.code and spec.code.digest, spec.options.demand, chunk.gpus)
+            key = (setup.token, spec.code and spec.code.digest, cpus, chunk.gpus)
         runner = self._runners.pop(key, None)
         if runner is None:
             # A program that holds a GPU must not linger once that GPU may be another's.

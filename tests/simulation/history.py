@@ -2,8 +2,9 @@
 
 from collections import Counter
 
+from invariants import apply_and_check
+
 from fsdispatch.core import ranges, records
-from fsdispatch.core.invariants import apply_and_check
 from fsdispatch.core.state import State
 from fsdispatch.core.tasks import DONE, HELD, REFUSED, WAITING
 from simulation.truth import require

@@ -1,6 +1,7 @@
 """Whatever is stored reads back the same, and damage to it is noticed and never believed."""
 
 import os
+import typing
 from itertools import accumulate
 
 import pytest
@@ -269,3 +270,8 @@ def test_damage_to_a_ledger_costs_only_the_records_that_it_touches(key, segments
     assert found == [each for each in everything if not any(each is lost for lost in touched)]
     is_a_torn_tail = victim == len(written) - 1 and found == everything[: len(found)]
     assert bool(reader.damage) == (bool(touched) and not is_a_torn_tail)
+
+
+def test_no_stored_tag_comes_from_a_class_name():
+    for kind in (*typing.get_args(records.AnyRecord), *typing.get_args(messages.AnyRequest)):
+        assert kind.__struct_config__.tag.islower(), f"{kind.__name__} needs a tag of its own"

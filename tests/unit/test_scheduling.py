@@ -3,9 +3,9 @@
 from collections import Counter
 
 from harness import FULL_CHECK_TASKS
+from invariants import apply_and_check
 
 from fsdispatch.core import health, ranges, records
-from fsdispatch.core.invariants import apply_and_check
 from fsdispatch.core.messages import Failure, Finished, Profile, Report
 from fsdispatch.core.reports import judge
 from fsdispatch.core.scheduler import ReadySlave, Scheduler
