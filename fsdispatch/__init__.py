@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from fsdispatch.calls.errors import BrokenPromise, TaskError, TransactionError
-    from fsdispatch.calls.promise import OpenPromise, Promise, Sender
-    from fsdispatch.calls.space import Space
-    from fsdispatch.calls.task import current_task, emit, load, progress, promise, space, spawn
+    from fsdispatch.calls.promise import Promise
+    from fsdispatch.calls.racing import OpenPromise, Sender
+    from fsdispatch.calls.space import Space, space
+    from fsdispatch.calls.task import current_task, emit, load, progress, promise, spawn
     from fsdispatch.errors import FarmError
     from fsdispatch.executor.executor import Executor
 
@@ -38,9 +39,10 @@ _MODULES = {
     "errors": ["FarmError"],
     "calls.errors": ["BrokenPromise", "TaskError", "TransactionError"],
     "executor.executor": ["Executor"],
-    "calls.promise": ["OpenPromise", "Promise", "Sender"],
-    "calls.space": ["Space"],
-    "calls.task": ["current_task", "emit", "load", "progress", "promise", "space", "spawn"],
+    "calls.promise": ["Promise"],
+    "calls.racing": ["OpenPromise", "Sender"],
+    "calls.space": ["Space", "space"],
+    "calls.task": ["current_task", "emit", "load", "progress", "promise", "spawn"],
 }
 
 if not TYPE_CHECKING:  # A type checker would take any name at all for an attribute.

@@ -1,5 +1,10 @@
-"""Python on the farm.
+"""How Python calls are pickled, and what a running call can do.
 
-A call goes from `executor` through `caller`, which has `encoding` pickle it, to a slave. There
-`worker` runs it, and it may use `task`. `caller` then gives its `promise` the result.
+`executor` has `encoding` turn a call into a task's input. On a slave, `slot/call_worker.py` loads
+and runs it, and it may use `task`, `racing` and `space`. Its result then settles a `promise`.
 """
+
+import sys
+
+# A function is pickled as bytecode, which only the same minor version of Python can run.
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"

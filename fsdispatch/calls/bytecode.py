@@ -1,4 +1,4 @@
-"""What a function's bytecode proves that it cannot change. In any doubt, the answer is that it can.
+"""Finds the variables that a function's bytecode proves it cannot change.
 
 This spares a worker from looking through a large table after each call that only looks things up.
 """
@@ -19,7 +19,7 @@ _LOADS_VARIABLE = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF", 
 class Uses(NamedTuple):
     reaches_any: bool  # It may get at variables that it does not name.
     sets_globals: bool
-    may_change: frozenset[str]  # Variables used in any way but x[k], x.get, k in x and len(x).
+    may_change: frozenset[str]  # Their uses go beyond x[k], x.get, k in x and len(x).
 
 
 def code_objects(code: CodeType) -> Iterator[CodeType]:
@@ -47,7 +47,7 @@ def uses_in(code: CodeType) -> Uses:
 
 
 def _is_lookup(steps: list[dis.Instruction], position: int) -> bool:
-    """Whether the value that is loaded at this position is only looked into."""
+    """Say whether the value that is loaded at this position is only looked into."""
     before, after = steps[position - 1], steps[position + 1]
     if after.opname in ("LOAD_ATTR", "LOAD_METHOD"):
         return bool(after.argval == "get")
@@ -55,7 +55,7 @@ def _is_lookup(steps: list[dis.Instruction], position: int) -> bool:
         return after.arg == 1 and (before.opname, before.argval) == ("LOAD_GLOBAL", "len")
     if not after.opname.startswith(_PUSHES):
         return after.opname == "CONTAINS_OP"
-    above = 0  # How many values lie on it in the stack.
+    above = 0  # This many values lie above it on the stack.
     for step in map(steps.__getitem__, range(position + 1, len(steps))):
         is_subscript = step.opname == "BINARY_SUBSCR" or (step.opname, step.argrepr) == (
             "BINARY_OP",

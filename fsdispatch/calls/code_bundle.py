@@ -1,7 +1,7 @@
-"""The user's own modules as a job stores them, and a worker's importing from that.
+"""The bundle of the user's own modules that a job stores, and a worker's importer for it.
 
 On a slave a module keeps its path, so that data files and compiled parts beside it are found if
-they are there. `caller.own_modules` takes the snapshot.
+they are there. `executor/own_modules.py` makes the bundle.
 """
 
 import importlib.abc
@@ -23,57 +23,57 @@ from fsdispatch.stored_names import stored_as
 
 
 @stored_as("BundledModule")
-class Module(Struct):
-    place: PortablePath  # Its file, or its folder if it is a namespace package.
+class BundledModule(Struct):
+    path: PortablePath  # It names the file, or the folder of a namespace package.
     source: bytes | None
 
     def folder_at(self, path: str) -> str | None:
-        """Where its submodules are, given its path on this machine."""
+        """Return where its submodules are, given its path on this machine."""
         if self.source is None:
             return path
         return os.path.dirname(path) if os.path.basename(path) == "__init__.py" else None
 
 
 @stored_as("CodeBundle")
-class Snapshot(Struct):
-    modules: dict[str, Module]
-    folders: list[PortablePath]  # Where the submitter looks for modules of its own.
+class CodeBundle(Struct):
+    modules: dict[str, BundledModule]
+    folders: list[PortablePath]  # The submitter looks for its own modules in these.
 
     @property
     def digest(self) -> str:
         digest = sha256(ascii(self.folders).encode())
         for name, module in sorted(self.modules.items()):
-            digest.update(ascii((name, module.place, len(module.source or b""))).encode())
+            digest.update(ascii((name, module.path, len(module.source or b""))).encode())
             digest.update(module.source or b"")
         return digest.hexdigest()[:24]
 
 
-class SnapshotImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    importing: ClassVar[list[str]] = []  # The modules whose top-level code is running.
+class BundleImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    importing: ClassVar[list[str]] = []  # The top-level code of these modules is running.
 
-    def __init__(self, farm: FarmFolder, snapshot: Snapshot) -> None:
+    def __init__(self, farm: FarmFolder, bundle: CodeBundle) -> None:
         self._farm = farm
-        self._snapshot = snapshot
+        self._bundle = bundle
 
     def install(self) -> None:
         sys.meta_path.insert(0, self)
-        sys.path += map(self._farm.find, self._snapshot.folders)
+        sys.path += map(self._farm.find, self._bundle.folders)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        module = self._snapshot.modules.get(name)
+        module = self._bundle.modules.get(name)
         if module is None:
             return None
-        place = self._farm.find(module.place)
-        spec = ModuleSpec(name, self, origin=place)
+        file = self._farm.find(module.path)
+        spec = ModuleSpec(name, self, origin=file)
         spec.has_location = module.source is not None
-        if folder := module.folder_at(place):
+        if folder := module.folder_at(file):
             spec.submodule_search_locations = [folder]
         return spec
 
     def exec_module(self, module: ModuleType) -> None:
-        source = self._snapshot.modules[module.__name__].source
+        source = self._bundle.modules[module.__name__].source
         if source is not None:
             file, text = str(module.__file__), importlib.util.decode_source(source)
             # Tracebacks must quote the code that ran, whatever the file holds by now.
@@ -85,5 +85,5 @@ class SnapshotImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 self.importing.remove(module.__name__)
 
     def get_resource_reader(self, name: str) -> object:
-        path = self._farm.find(self._snapshot.modules[name].place)
+        path = self._farm.find(self._bundle.modules[name].path)
         return SourceFileLoader(name, path).get_resource_reader(name)

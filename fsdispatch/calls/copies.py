@@ -27,14 +27,14 @@ Function = tuple[Callable[..., Any], Callable[[], bool]]
 
 
 class Functions:
-    """A function's copy serves call after call, until one of them changes anything in it."""
+    """Loaded functions. A copy serves call after call, until one of them changes anything in it."""
 
     def __init__(self) -> None:
         self._seen: set[bytes] = set()
-        self._watched: dict[bytes, Function | None] = {}  # None if each call must load its own.
+        self._watched: dict[bytes, Function | None] = {}  # With None, each call loads its own.
 
     def get(self, pickled: bytes) -> Function:
-        """The function, and a test of whether it may serve one more call."""
+        """Return the function, and a test of whether it may serve one more call."""
         known = self._watched.get(pickled)
         if known and known[1]():
             return known
@@ -56,14 +56,14 @@ class Functions:
 
 
 class StoredValues:
-    """Each use gets a copy of its own, unless no call could change the value."""
+    """Loaded arguments. Each use gets its own copy, unless no call could change the value."""
 
     def __init__(self, read: Callable[[Location], bytes], scratch: str) -> None:
-        self.in_use: set[Location] = set()  # By the running call. The worker clears it.
+        self.in_use: set[Location] = set()  # The worker clears it before each call.
         self._read = read
         self._scratch = scratch
         self._copiers: dict[Location, Callable[[], Any]] = {}  # The last used comes last.
-        self._arrays: set[Location] = set()  # Large ones that have been used once.
+        self._arrays: set[Location] = set()  # These large arrays have been used once.
         self._cached_bytes = 0
         self._mapped: WeakSet[_MappedArray] = WeakSet()
         self._garbage = _Garbage()

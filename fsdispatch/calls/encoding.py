@@ -1,4 +1,4 @@
-"""Turning a call into a task's input: its name, its pickled function, and its pickled arguments.
+"""Turns a call into a task's input: its name, its pickled function, and its pickled arguments.
 
 What is large, or used again, is stored once in a file of the job, and the input points at it.
 """
@@ -22,7 +22,7 @@ from fsdispatch.calls.pickle_refs import (
     note_sent_class,
     pickle_context,
 )
-from fsdispatch.calls.pickle_reuse import IMMUTABLE, travels_by_name, unchanged_test
+from fsdispatch.calls.pickle_reuse import IMMUTABLE, is_pickled_by_name, unchanged_test
 from fsdispatch.core.messages import FIELD_SEPARATOR, Value
 from fsdispatch.core.spec import Location
 from fsdispatch.share.append_file import AppendFile
@@ -40,15 +40,15 @@ _CONTAINER_ITEMS = 16
 _CONTAINER_DEPTH = 3
 
 
-class Head(NamedTuple):
+class PickledFunction(NamedTuple):
     """The part of an input that is the same for every call of one function."""
 
     data: bytes
     dependencies: Dependencies
 
 
-class _Large(NamedTuple):
-    value: object  # Kept, so that its id is not reused.
+class _StoredValue(NamedTuple):
+    value: object  # It is kept so that its id is not reused.
     stored: Stored
     dependencies: Dependencies
 
@@ -60,17 +60,17 @@ def pickle_result(value: object) -> bytes:
 
 
 def pickle_in(outcome: Outcome, value: Value) -> bytes:
-    """What the task returned, or what it delivered to the promise that `value` names."""
+    """Return what the task returned, or what it delivered to the promise that `value` names."""
     return outcome.detail.delivered[value.delivered] if value.delivered else outcome.value
 
 
 def split_input(raw: bytes) -> tuple[int, int]:
-    """Where the function's pickle starts, and where the arguments' does."""
+    """Return where the function's pickle starts, and where the arguments' does."""
     start = raw.index(FIELD_SEPARATOR) + 1 + LENGTH_BYTES
     return start, start + int.from_bytes(raw[start - LENGTH_BYTES : start], "little")
 
 
-class Blobs:
+class BlobWriter:
     """One writer's file of stored objects for one job."""
 
     def __init__(self, files: JobFiles, writer: str) -> None:
@@ -96,7 +96,7 @@ class Blobs:
         return self._log.size - self._log.flushed if self._log else 0
 
     def flush(self) -> None:
-        """It must succeed before any input that points here is sent."""
+        """Write the objects out. No input that points to one may be sent before this succeeds."""
         with self._lock:
             if self._log:
                 self._log.flush()
@@ -107,7 +107,7 @@ class Blobs:
 
 
 class _Pickler(Pickler):
-    """cloudpickle, with our own rules for classes, random generators and arrays."""
+    """A pickler with our own rules for classes, random generators and arrays."""
 
     has_copied_generator = False
 
@@ -132,10 +132,10 @@ class _Pickler(Pickler):
 
 
 class _CallPickler(_Pickler):
-    """Stores large arrays apart, however deep they are."""
+    """A pickler that stores large arrays apart from the call, however deep they are."""
 
     farm: FarmFolder | None
-    outsource: Callable[[object], object]
+    store_if_large: Callable[[object], object]
     root: object
 
     def _reduce_array(self, array: Any) -> Any:
@@ -158,17 +158,17 @@ class _CallPickler(_Pickler):
     def _stored(self, array: Any) -> Stored | None:
         if array is self.root or getattr(array, "nbytes", 0) < LARGE_BYTES:
             return None
-        stored = self.outsource(array)
+        stored = self.store_if_large(array)
         return stored if isinstance(stored, Stored) else None
 
 
 class Encoder:
-    """For the job with this token. `head` once for a function, then `encode` for each call."""
+    """Encodes one job's calls. Use `pickle_function` for a function, then `encode` for a call."""
 
     def __init__(
         self,
         job: str,
-        blobs: Blobs,
+        blobs: BlobWriter,
         farm: FarmFolder | None = None,  # Without it, every memmap is sent as a copy.
         on_new_function: Callable[[object], None] = lambda _: None,
     ) -> None:
@@ -176,24 +176,27 @@ class Encoder:
         self.job = job
         self.blobs = blobs
         self._on_new_function = on_new_function
-        self._heads: dict[int, tuple[object, Head, Callable[[], bool]]] = {}
+        self._functions: dict[int, tuple[object, PickledFunction, Callable[[], bool]]] = {}
         self._functions_seen: set[int] = set()
-        self._immutables: dict[int, _Large] = {}
+        self._immutables: dict[int, _StoredValue] = {}
         self._cache_lock = threading.Lock()
         self._has_warned = False
 
-    def head(self, function: Callable[..., Any], *, repeated: bool = False) -> Head:
-        known = self._heads.get(id(function))
+    def pickle_function(
+        self, function: Callable[..., Any], *, repeated: bool = False
+    ) -> PickledFunction:
+        """Pickle a function, unless its last pickle still holds. `repeated` expects many calls."""
+        known = self._functions.get(id(function))
         if known and known[2]():
             return known[1]
         self._on_new_function(function)
         dependencies, is_current = Dependencies(), None
         # Bound methods and partials are mostly made anew for each call.
-        if type(function) is FunctionType or travels_by_name(function):
+        if type(function) is FunctionType or is_pickled_by_name(function):
             is_current = unchanged_test(function, is_copy=False, max_items=_WATCHED_ITEMS)
         pickled, pickler = self._run_pickler(function, dependencies, {})
         repeated = repeated or hash(pickled) in self._functions_seen
-        _make_room(self._functions_seen)
+        _clear_if_full(self._functions_seen)
         self._functions_seen.add(hash(pickled))
         if repeated and pickler.has_copied_generator and not self._has_warned:
             self._has_warned = True
@@ -202,46 +205,50 @@ class Encoder:
         if len(pickled) > (REPEATED_BYTES if repeated else LARGE_BYTES):
             pickled = Pickler.dumps(Stored(self.blobs.store(pickled)))
         length = len(pickled).to_bytes(LENGTH_BYTES, "little")
-        head = Head(_label(function) + FIELD_SEPARATOR + length + pickled, dependencies)
+        result = PickledFunction(
+            _label(function) + FIELD_SEPARATOR + length + pickled, dependencies
+        )
         if is_final and is_current:
-            _make_room(self._heads)
-            self._heads[id(function)] = function, head, is_current
-        return head
+            _clear_if_full(self._functions)
+            self._functions[id(function)] = function, result, is_current
+        return result
 
     def encode(
         self,
-        head: Head,
+        function: PickledFunction,
         args: tuple[Any, ...],
         kwargs: dict[str, Any] | None,
-        unchanging: dict[int, _Large] | None = None,
+        unchanging: dict[int, _StoredValue] | None = None,
     ) -> tuple[bytes, Dependencies]:
-        """`unchanging` is shared by calls whose arguments cannot change between them."""
+        """Return a call's input. Calls whose arguments cannot change may share `unchanging`."""
         if not kwargs:
             for value in args:
                 kind = type(value)
                 if kind not in IMMUTABLE or (kind in (str, bytes) and len(value) >= LARGE_BYTES):
                     break
             else:
-                return head.data + pickle.dumps(args, PROTOCOL), head.dependencies
+                return function.data + pickle.dumps(args, PROTOCOL), function.dependencies
         dependencies, large = Dependencies(), {} if unchanging is None else unchanging
-        dependencies.add(head.dependencies)
+        dependencies.add(function.dependencies)
         values = (*args, *kwargs.values()) if kwargs else args
         any_known = any(id(value) in large or id(value) in self._immutables for value in values)
         whole = [args, kwargs] if kwargs else args
         pickled = b"" if any_known else self._pickle(whole, dependencies, large)
         if any_known or len(pickled) >= LARGE_BYTES:
-            args = tuple(self._lighten(value, dependencies, large) for value in args)
+            args = tuple(self._store_large_parts(value, dependencies, large) for value in args)
             kwargs = kwargs and {
-                k: self._lighten(v, dependencies, large) for k, v in kwargs.items()
+                k: self._store_large_parts(v, dependencies, large) for k, v in kwargs.items()
             }
             pickled = self._pickle([args, kwargs] if kwargs else args, dependencies, large)
-        return head.data + pickled, dependencies
+        return function.data + pickled, dependencies
 
-    def _pickle(self, value: object, dependencies: Dependencies, large: dict[int, _Large]) -> bytes:
+    def _pickle(
+        self, value: object, dependencies: Dependencies, large: dict[int, _StoredValue]
+    ) -> bytes:
         return self._run_pickler(value, dependencies, large)[0]
 
     def _run_pickler(
-        self, value: object, dependencies: Dependencies, large: dict[int, _Large]
+        self, value: object, dependencies: Dependencies, large: dict[int, _StoredValue]
     ) -> tuple[bytes, _Pickler]:
         outer = pickle_context.dependencies, pickle_context.job
         pickle_context.dependencies, pickle_context.job = dependencies, self.job
@@ -249,19 +256,19 @@ class Encoder:
             file = io.BytesIO()
             pickler = _CallPickler(file, PROTOCOL)
             pickler.farm = self._farm
-            pickler.root, pickler.outsource = (
+            pickler.root, pickler.store_if_large = (
                 value,
-                lambda v: self._outsource(v, dependencies, large),
+                lambda v: self._store_if_large(v, dependencies, large),
             )
             pickler.dump(value)
             return file.getvalue(), pickler
         finally:
             pickle_context.dependencies, pickle_context.job = outer
 
-    def _lighten(
-        self, value: Any, dependencies: Dependencies, large: dict[int, _Large], depth: int = 0
+    def _store_large_parts(
+        self, value: Any, dependencies: Dependencies, large: dict[int, _StoredValue], depth: int = 0
     ) -> object:
-        """The value with its large parts outsourced. Small containers are often made per call."""
+        """Replace the large parts of a value. Small containers are often made for each call."""
         kind = type(value)
         if (
             kind in (tuple, list, dict)
@@ -269,16 +276,18 @@ class Encoder:
             and depth < _CONTAINER_DEPTH
         ):
             parts = list(value.values() if kind is dict else value)
-            lighter = [self._lighten(part, dependencies, large, depth + 1) for part in parts]
-            if all(new is old for new, old in zip(lighter, parts, strict=True)):
+            smaller = [
+                self._store_large_parts(part, dependencies, large, depth + 1) for part in parts
+            ]
+            if all(new is old for new, old in zip(smaller, parts, strict=True)):
                 return value
-            return dict(zip(value, lighter, strict=True)) if kind is dict else kind(lighter)
-        if memmaps.backing_map(value) is not None:  # The pickler decides how it travels.
+            return dict(zip(value, smaller, strict=True)) if kind is dict else kind(smaller)
+        if memmaps.backing_map(value) is not None:  # The pickler decides how it is sent.
             return value
-        return self._outsource(value, dependencies, large)
+        return self._store_if_large(value, dependencies, large)
 
-    def _outsource(
-        self, value: object, dependencies: Dependencies, large: dict[int, _Large]
+    def _store_if_large(
+        self, value: object, dependencies: Dependencies, large: dict[int, _StoredValue]
     ) -> object:
         cache = self._immutables if type(value) in IMMUTABLE else large
         entry = cache.get(id(value))
@@ -287,7 +296,7 @@ class Encoder:
             pickled = self._pickle(value, own, large)
             if len(pickled) < LARGE_BYTES:
                 return value
-            entry = _Large(value, Stored(self.blobs.store(pickled)), own)
+            entry = _StoredValue(value, Stored(self.blobs.store(pickled)), own)
         with self._cache_lock:
             if cache.pop(id(value), None) is None and len(cache) >= _CONTAINER_ITEMS:
                 del cache[next(iter(cache))]
@@ -302,6 +311,6 @@ def _label(function: object) -> bytes:
     return str(name)[:80].replace("\0", "").encode(errors="replace")
 
 
-def _make_room(cache: set[int] | dict[int, Any]) -> None:
+def _clear_if_full(cache: set[int] | dict[int, Any]) -> None:
     if len(cache) >= _REMEMBERED:
         cache.clear()

@@ -1,4 +1,4 @@
-"""What a call can raise besides its own exceptions, and how those travel."""
+"""The errors of Python calls, and how a call's own exception is sent to its client."""
 
 import io
 import pickle
@@ -20,11 +20,14 @@ class TaskError(Exception):
 
 
 class BrokenPromise(TaskError):
-    """No task can deliver the promise any more."""
+    """Every task that could deliver an `OpenPromise` has ended without doing so."""
 
 
 class TransactionError(Exception):
-    """A transaction was rolled back, because its client was out of touch for a whole lease."""
+    """A transaction was rolled back, because its client was out of touch for a whole lease.
+
+    The tuples that it took are back in their space, so the transaction can be tried again.
+    """
 
 
 class RemoteTraceback(Exception):
@@ -32,7 +35,7 @@ class RemoteTraceback(Exception):
 
 
 def pack_exception(error: BaseException, text: str) -> bytes:
-    """The exception itself if it survives the trip, else what can be saved of it."""
+    """Pickle an exception whole if it loads again unchanged, or else as much as will load."""
     with suppress(Exception):
         pickled = Pickler.dumps(error)
         copy = _try_loading(pickled)
@@ -69,7 +72,7 @@ def one_line(error: BaseException) -> str:
 
 
 def _try_loading(pickled: bytes) -> Any:
-    """It raises an ordinary exception even if the unpickling exits or never ends."""
+    """Load a pickle, and raise an ordinary exception if that exits or never ends."""
     loaded: Future[Any] = Future()
     context = dict(vars(pickle_context))
 
@@ -87,7 +90,7 @@ def _try_loading(pickled: bytes) -> Any:
 class _PartsPickler(Pickler):
     """Rebuilds exceptions without their own constructors, which may want other arguments."""
 
-    within: tuple[int, ...]  # The exceptions that this is a part of.
+    within: tuple[int, ...]  # These are the ids of the exceptions that contain the value.
 
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, BaseException):

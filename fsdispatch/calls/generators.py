@@ -1,7 +1,7 @@
 """The random generators behind the functions of `random` and `numpy.random`.
 
 `from random import gauss` gives a method of the module's own generator. A copy of that would give
-every call the same numbers, so it travels by name and stands for the loading process's generator.
+every call the same numbers, so it is pickled by name and stands for the loader's own generator.
 """
 
 import sys
@@ -24,7 +24,7 @@ def is_generator(value: object) -> bool:
 
 
 def name_of(value: object) -> tuple[str, str] | None:
-    """The arguments for `named`, if the value is a module's own generator."""
+    """Return the arguments for `named`, if the value is a module's own generator."""
     name = _OWNERS.get(type(value).__name__)
     return name if name and getattr(sys.modules.get(name[0]), name[1], None) is value else None
 

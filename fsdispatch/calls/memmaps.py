@@ -1,6 +1,6 @@
-"""How an array that is backed by a `numpy.memmap` travels.
+"""How an array that is backed by a `numpy.memmap` is sent to a call.
 
-A writable map travels as a reference to its file. The processes of one machine share the file's
+A writable map is sent as a reference to its file. The processes of one machine share the file's
 pages, so a call there may write. Another machine has its own copy of each page and writes it back
 whole, over what others wrote beside it, so a call there may only read. Any other map is copied.
 """
@@ -21,17 +21,17 @@ _REMEDY = "Return the values from the call, and write them to the array in the c
 
 @stored_as("MappedFile")
 class MappedFile(NamedTuple):
-    place: PortablePath
+    path: PortablePath
     opener: process_id.ProcessId
     inode: int
     is_on_share: bool  # Other machines see a write only after a flush.
 
 
 class _CallMaps:
-    """What the running call has been given."""
+    """The maps that the running call has been given."""
 
     def __init__(self) -> None:
-        self.farm: FarmFolder | None = None  # Set in a worker.
+        self.farm: FarmFolder | None = None  # It is set only in a worker.
         self.unflushed: list[Any] = []
         self.why_read_only = ""
 
@@ -52,7 +52,7 @@ _files: WeakKeyDictionary[mmap.mmap, MappedFile | None] = WeakKeyDictionary()
 
 
 def backing_map(value: Any) -> Any:
-    """The `numpy.memmap` whose memory the value is a view of, or None."""
+    """Return the `numpy.memmap` whose memory the value is a view of, or None."""
     numpy = sys.modules.get("numpy")
     if numpy is None or not isinstance(value, numpy.ndarray) or not value.size:
         return None
@@ -65,7 +65,7 @@ def backing_map(value: Any) -> Any:
 
 
 def mapped_record(value: Any) -> Any:
-    """One record of a structured memmap is a view too. This gives it as an array, or None."""
+    """Return one record of a structured memmap as an array that views it, or else None."""
     numpy = sys.modules.get("numpy")
     if numpy is not None and isinstance(value, numpy.void):
         array = numpy.asarray(value)
@@ -74,7 +74,7 @@ def mapped_record(value: Any) -> Any:
 
 
 def is_basic(array: Any) -> bool:
-    """Its data is all that it has, which is not so for a masked array, for example."""
+    """Say whether an array has nothing but its data, unlike a masked array, for example."""
     numpy = sys.modules["numpy"]
     return type(array) in (numpy.ndarray, numpy.memmap)
 
@@ -84,12 +84,12 @@ def plain_copy(array: Any) -> Any:
 
 
 def reduce_to_reference(array: Any, whole: Any, farm: FarmFolder) -> tuple[Any, ...] | None:
-    """None if the array must travel as a copy."""
+    """Describe an array by its place in its file, or return None if it must be copied."""
     if whole.base not in _files:
         _files[whole.base] = _identify(whole, farm)
     file = _files[whole.base]
     if file is None or (
-        process_id.is_local(file.opener) and not _is_file(file.place.absolute, file)
+        process_id.is_local(file.opener) and not _is_file(file.path.absolute, file)
     ):
         return None
     if file.is_on_share and whole.flags.writeable:
@@ -104,7 +104,7 @@ def reduce_to_reference(array: Any, whole: Any, farm: FarmFolder) -> tuple[Any, 
 
 
 def why_copy_is_read_only(array: Any, whole: Any, *, is_result: bool) -> str | None:
-    """None if a call may write to its copy. Empty if numpy's own message says it all."""
+    """Return the reason, "" if numpy's own message is enough, or None if a call may write."""
     if not array.flags.writeable:
         return ""
     if whole.mode == "c":
@@ -126,7 +126,7 @@ def open_view(
 ) -> Any:
     import numpy
 
-    path = file.place.absolute
+    path = file.path.absolute
     if not process_id.is_local(file.opener):
         whole = _map_on_another_machine(file, start, size)
         call_maps.why_read_only = (
@@ -154,7 +154,7 @@ def open_view(
 
 @stored_as("memmap_copy")
 def copy_for_call(data: Any, kind: type, why_read_only: str | None) -> Any:
-    """In a call, a write that could not reach the file must not seem to."""
+    """Load a copied map. In a call it is read-only if a write would seem to reach the file."""
     view = data.view(kind)
     if why_read_only is not None and call_maps.farm:
         view.flags.writeable = False
@@ -178,11 +178,11 @@ def _map_on_another_machine(file: MappedFile, start: int, size: int) -> Any:
     import numpy
 
     assert call_maps.farm is not None
-    path = call_maps.farm.find(file.place)
+    path = call_maps.farm.find(file.path)
     # A path on the opener's own disk may name an unrelated file here.
     if not (os.path.exists(path) if file.is_on_share else _is_file(path, file)):
         raise FileNotFoundError(
-            f"This machine cannot reach {file.place.absolute} of {file.opener.host}, the file of a "
+            f"This machine cannot reach {file.path.absolute} of {file.opener.host}, the file of a "
             "writable numpy.memmap. Keep it on the share, or open it with mode='r' to send a copy."
         )
     with open(path, "rb") as opened:
@@ -191,7 +191,7 @@ def _map_on_another_machine(file: MappedFile, start: int, size: int) -> Any:
 
 
 def _attributes(found: dict[str, Any]) -> dict[str, Any]:
-    """A masked array copies those of its data, among them the open map, which cannot travel."""
+    """Drop the open map from the attributes that a masked array has copied from its data."""
     return {
         name: _attributes(value) if type(value) is dict else value
         for name, value in found.items()

@@ -1,7 +1,7 @@
-"""How promises and stored objects travel inside pickles.
+"""Pickles that refer to promises, stored objects and classes.
 
-`__reduce__` takes no arguments, so what it needs to know of the call is in `journey`. A pickle
-names one of the functions at the end of this file, which asks the loading thread's `journey`.
+`__reduce__` takes no arguments, so what it needs to know of the call is in `pickle_context`. A
+pickle names one of the functions at the end of this file, which asks the loading thread's context.
 """
 
 import io
@@ -49,22 +49,21 @@ class Dependencies:
         self.senders.update(other.senders)
 
 
-def _nowhere(*_: object) -> Any:
+def _cannot_load(*_: object) -> Any:
     raise pickle.UnpicklingError("Only a task, or the Executor of its job, can load this.")
 
 
-class _Journey(threading.local):
-    dependencies: Dependencies | None = (
-        None  # None while a result is pickled: a promise then stays a promise.
-    )
-    job: str = ""  # The token of the job that the call belongs to.
+class _PickleContext(threading.local):
+    # It is None while a result is pickled, in which a promise stays a promise.
+    dependencies: Dependencies | None = None
+    job: str = ""  # This is the token of the job that the call belongs to.
     is_worker: bool = False
-    load_stored: Callable[[Location], Any] = staticmethod(_nowhere)
-    value_of: Callable[[str], Any] = staticmethod(_nowhere)
-    promise_named: Callable[[str], Any] = staticmethod(_nowhere)
+    load_stored: Callable[[Location], Any] = staticmethod(_cannot_load)
+    value_of: Callable[[str], Any] = staticmethod(_cannot_load)
+    promise_named: Callable[[str], Any] = staticmethod(_cannot_load)
 
 
-pickle_context = _Journey()
+pickle_context = _PickleContext()
 
 
 class Stored:
@@ -88,7 +87,7 @@ class Pickled:
 
 
 # cloudpickle keeps one class object for all the pickles of a class, and sets its attributes anew.
-_own_classes: WeakSet[type] = WeakSet()  # Defined in this process, and sent from here.
+_own_classes: WeakSet[type] = WeakSet()  # This process defined and sent them.
 _first_names: WeakKeyDictionary[type, frozenset[str]] = WeakKeyDictionary()
 
 
@@ -99,14 +98,14 @@ def note_sent_class(kind: type) -> None:
 
 
 def _fill_class(fill: Callable[[type, Any], type], kind: type, state: Any) -> type:
-    """A call gets the class as it was sent. A client's own class is never overwritten."""
+    """Give a call the class as it was sent, but never overwrite a client's own class."""
     is_own = kind in _own_classes or vars(sys.modules["__main__"]).get(kind.__name__) is kind
     if is_own and not pickle_context.is_worker:
         return kind
     first = _first_names.setdefault(kind, frozenset(vars(kind)))
     for added in vars(kind).keys() - first - state[0].keys():
         delattr(kind, added)
-    if issubclass(kind, Enum) and not is_own:  # Its members travel without attributes.
+    if issubclass(kind, Enum) and not is_own:  # Its members are pickled without attributes.
         for member in kind.__members__.values():
             for added in [name for name in vars(member) if not (name[0] == name[-1] == "_")]:
                 delattr(member, added)

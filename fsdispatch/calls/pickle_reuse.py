@@ -1,8 +1,8 @@
-"""Telling, without pickling it, that a function is still as it was.
+"""Tells, without pickling it, that a function is still as it was.
 
-A function that travels by value takes along its globals, closure, defaults and attributes, and all
-that those hold. While every place in that graph holds the very same object, nothing has changed.
-A client then sends the same pickle again, and a worker calls the same copy again.
+A function that is pickled by value takes along its globals, closure, defaults and attributes, and
+all that those hold. While every place in that graph holds the very same object, nothing has
+changed. A client then sends the same pickle again, and a worker calls the same copy again.
 """
 
 import gc
@@ -22,7 +22,7 @@ from fsdispatch.calls import generators
 from fsdispatch.calls.bytecode import names_in, uses_in
 
 IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, range})
-# These never change, or travel by name. They are named so that nothing has to be imported.
+# These never change, or are pickled by name. They are named so that nothing has to be imported.
 _CONSTANT_TYPES = frozenset(
     {
         *("builtins.code", "builtins.object", "builtins.ellipsis", "builtins.method_descriptor"),
@@ -52,7 +52,7 @@ _MISSING = object()
 _END = (_MISSING,)  # Without it, an item could move unseen from one list to the next.
 
 
-def travels_by_name(value: object) -> bool:
+def is_pickled_by_name(value: object) -> bool:
     if isinstance(value, ModuleType):
         return sys.modules.get(value.__name__) is value and not _is_sent_by_value(value.__name__)
     if not isinstance(value, FunctionType | BuiltinFunctionType | type):
@@ -69,13 +69,13 @@ def travels_by_name(value: object) -> bool:
 def unchanged_test(
     function: object, *, is_copy: bool, max_items: int = sys.maxsize
 ) -> Callable[[], bool] | None:
-    """A call that is True for as long as the function, with all that it takes along, is as now.
+    """Return a test that is true while the function, with all that it takes along, is as now.
 
-    None if some part could change unnoticed, or if more than `max_items` would have to be looked
-    at. With `is_copy` it was unpickled, so that only its own code can change it.
+    Return None if some part could change unnoticed, or if there are more than `max_items` parts.
+    With `is_copy` the function was unpickled, so that only its own code can change it.
     """
     graph, pending, seen, items = _Graph(is_copy), [function], set(), 0
-    if is_copy and type(function) is FunctionType and not travels_by_name(function):
+    if is_copy and type(function) is FunctionType and not is_pickled_by_name(function):
         pending = graph.add_variables(function)  # Its attributes count only if it can reach itself.
     while pending:
         value = pending.pop()
@@ -109,9 +109,9 @@ class _Graph:
         self._is_copy = is_copy
 
     def add(self, value: Any) -> Iterable[object] | None:
-        """Returns the objects that the value holds, or None if it cannot be watched."""
+        """Return the objects that the value holds, or None if it cannot be watched."""
         kind = type(value)
-        if f"{kind.__module__}.{kind.__name__}" in _CONSTANT_TYPES or travels_by_name(value):
+        if f"{kind.__module__}.{kind.__name__}" in _CONSTANT_TYPES or is_pickled_by_name(value):
             return ()
         if generators.name_of(value.__self__ if kind in _METHODS else value):
             return ()
@@ -138,12 +138,12 @@ class _Graph:
             return kind, vars(value)
         if isinstance(value, PurePath):
             return [kind]
-        if isinstance(value, tuple) and not hasattr(value, "__dict__"):  # A named tuple.
+        if isinstance(value, tuple) and not hasattr(value, "__dict__"):  # It is a named tuple.
             return [kind, *value]
         return (kind, vars(value)) if _is_plain_instance(value) else None
 
     def add_variables(self, function: FunctionType) -> list[object]:
-        """Returns what the function's defaults, globals and closure hold."""
+        """Return what the function's defaults, globals and closure hold."""
         code, namespace = function.__code__, function.__globals__
         parts: list[object] = [function.__defaults__, function.__kwdefaults__]
         names, cells = names_in(code), function.__closure__ or ()
@@ -189,7 +189,7 @@ def _items(container: Any) -> list[object]:
 
 
 def _is_plain_instance(value: object) -> bool:
-    """Its pickle holds its class and its `__dict__`, and nothing else."""
+    """Say whether the value's pickle holds only its class and its `__dict__`."""
     kind = type(value)
     return (
         kind.__dictoffset__ != 0

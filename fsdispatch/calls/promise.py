@@ -1,11 +1,12 @@
 """Futures that other calls can depend on."""
 
 import pickle
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from functools import partial
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from fsdispatch.calls import pickle_refs
 from fsdispatch.calls.pickle_refs import pickle_context
@@ -17,49 +18,63 @@ _CANNOT_WAIT = (
 )
 
 
-class Keeper(Protocol):
-    """What a client's promises need from it."""
+class PromiseOwner(Protocol):
+    """What a promise needs from the client that made it. A promise in a task has no owner."""
 
     def is_running(self, promise: "Promise[Any]") -> bool: ...
-    def cancelled(self, promise: "Promise[Any]") -> None: ...
+    def cancel_call(self, promise: "Promise[Any]") -> None: ...
     def about_to_wait(self, promise: "Promise[Any]") -> None: ...
-    def let_go(self, promise: "Promise[Any]") -> None: ...
+    def release(self, promise: "Promise[Any]") -> None: ...
     def call_back(self, callback: Callable[[Any], object], promise: "Promise[Any]") -> None: ...
 
 
 class Promise(Future[T]):
-    """A `Future` that can be an argument of another call, which then gets its value.
+    """A `concurrent.futures.Future` that other calls can depend on.
 
-    A task cannot wait for one. It passes it on to `spawn`, or returns it as its own result.
+    If it is among a call's arguments, however deeply nested, that call starts once the promise
+    is done and gets its value. If the promise fails or is cancelled, so are its dependants.
+
+    A task cannot wait for a promise. It passes it on to `spawn`, or returns it as its own result.
     """
 
-    def __init__(self, job: str, name: str, keeper: Keeper | None) -> None:
+    def __init__(self, job: str, name: str, owner: PromiseOwner | None) -> None:
         super().__init__()
         self._job = job
         self._name = name
-        self._keeper = keeper
-        if keeper is None:
+        self._owner = owner
+        if owner is None:
             self._waiters = _NO_WAITERS
 
     def result(self, timeout: float | None = None) -> T:
-        self._waitable().about_to_wait(self)
+        """Wait for the call, and return its value or raise its exception.
+
+        Raises `TimeoutError` after `timeout` seconds, and the call goes on.
+        """
+        self._require_owner().about_to_wait(self)
         value = super().result(timeout)
         if self._exception is not None:  # `Future` overlooks an exception that is falsy.
             raise self._exception
         return value
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        self._waitable().about_to_wait(self)
+        """Wait for the call, and return its exception, or None if it succeeded."""
+        self._require_owner().about_to_wait(self)
         return super().exception(timeout)
 
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
-        super().add_done_callback(partial(self._waitable().call_back, fn))
+        """Call `fn` with this promise once it is done. It may wait for other promises."""
+        super().add_done_callback(partial(self._require_owner().call_back, fn))
 
     def running(self) -> bool:
-        return self._keeper is not None and not self.done() and self._keeper.is_running(self)
+        """Say whether the farm's ledger shows the call as running."""
+        return self._owner is not None and not self.done() and self._owner.is_running(self)
 
     def cancel(self) -> bool:
-        if self._keeper is None or self.running():
+        """Cancel the call and its dependants. Return False if it is running or has finished.
+
+        The client's view can lag, so a cancelled call may have started. It is then killed.
+        """
+        if self._owner is None or self.running():
             return False
         self._kill()
         return self.cancelled()
@@ -76,11 +91,11 @@ class Promise(Future[T]):
 
     def _kill(self) -> None:
         """Cancel the call even if it is running."""
-        if self._keeper is not None and self._mark_cancelled():
-            self._keeper.cancelled(self)
+        if self._owner is not None and self._mark_cancelled():
+            self._owner.cancel_call(self)
 
     def _mark_cancelled(self) -> bool:
-        """True for the one caller that did it."""
+        """Cancel only this future. Return True to the first caller that does so."""
         if not super().cancel():
             return False
         with self._condition:
@@ -96,49 +111,10 @@ class Promise(Future[T]):
     def _notice_waiters(self) -> None:
         self._waiters = _Waiters(self)
 
-    def _waitable(self) -> Keeper:
-        if self._keeper is None:
+    def _require_owner(self) -> PromiseOwner:
+        if self._owner is None:
             raise RuntimeError(_CANNOT_WAIT)
-        return self._keeper
-
-
-class Sender(Generic[T]):
-    """The right to deliver a promise. Pass it to the tasks that are to race for it."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def deliver(self, value: T) -> None:
-        """Takes effect when this task returns. The first wins, and cancels the other holders."""
-        from fsdispatch.calls.task import running_call
-
-        running_call("Sender.deliver").deliver(self._name, value)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if pickle_context.dependencies is None:
-            raise pickle.PicklingError("A sender can only be passed on as a call's argument.")
-        pickle_context.dependencies.senders[self._name] = None
-        return Sender, (self._name,)
-
-
-class OpenPromise(Promise[T]):
-    """A promise that belongs to no one call: any task that holds its `sender` may deliver it.
-
-    It is broken once the last holder has ended without doing so. Its maker counts as a holder
-    until it leaves the `with` block, waits for the promise or a dependant of it, or ends.
-    """
-
-    def __init__(self, job: str, name: str, keeper: Keeper | None) -> None:
-        super().__init__(job, name, keeper)
-        self.sender = Sender[T](name)
-        self._notice_waiters()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._keeper:
-            self._keeper.let_go(self)
+        return self._owner
 
 
 class _Waiters(list[Any]):
@@ -150,8 +126,16 @@ class _Waiters(list[Any]):
     def append(self, waiter: Any) -> None:
         if self._promise is None:
             raise RuntimeError(_CANNOT_WAIT)
-        self._promise._waitable().about_to_wait(self._promise)
+        self._promise._require_owner().about_to_wait(self._promise)
         super().append(waiter)
 
 
 _NO_WAITERS = _Waiters(None)
+
+
+def countdown(timeout: float | None) -> Callable[[], float | None]:
+    """Return a function that gives the seconds left of one timeout that several waits share."""
+    if timeout is None:
+        return lambda: None
+    deadline = time.monotonic() + timeout
+    return lambda: max(0.0, deadline - time.monotonic())

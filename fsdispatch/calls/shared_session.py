@@ -2,39 +2,39 @@
 
 import os
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
+from itertools import count
 
-from fsdispatch.core.messages import Request
+from fsdispatch.core.messages import Fields, Request, Withdraw
 from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.session import Session
 
 SHUT_DOWN = "The Executor has been shut down."
 
 
-def countdown(timeout: float | None) -> Callable[[], float | None]:
-    """What is left of one timeout that several waits share."""
-    if timeout is None:
-        return lambda: None
-    deadline = time.monotonic() + timeout
-    return lambda: max(0.0, deadline - time.monotonic())
+class _PerThread(threading.local):
+    transaction: str | None = None  # This names the thread's open transaction.
 
 
 class SharedSession(Session):
+    """It refuses to be used after its end or in a forked child, and it serves tuple spaces."""
+
     def __init__(self, farm: FarmFolder) -> None:
         super().__init__(farm)
+        self.per_thread = _PerThread()
+        self._names = count()
         self._pid = os.getpid()
 
     def send(self, *requests: Request) -> int:
         self._check_running()
         return super().send(*requests)
 
-    def send_from(self, queue: deque[Request], count: int) -> None:
-        """Each request stays queued until the feed has it, so that Ctrl-C drops none."""
+    def send_from(self, queue: deque[Request], how_many: int) -> None:
+        """Move requests from a queue to the feed in such a way that Ctrl-C drops none."""
         self._check_running()
         with self._feed_lock:
-            for _ in range(count):
+            for _ in range(how_many):
                 self.feed.add(queue[0])
                 queue.popleft()
         super().send()
@@ -44,6 +44,22 @@ class SharedSession(Session):
         met = super().wait_until(lambda: self.stopping.is_set() or condition(), timeout)
         self._check_running()
         return met
+
+    def new_name(self) -> str:
+        return f"{self.feed.name}-{next(self._names)}"
+
+    def catch_up(self) -> None:
+        """Wait until this process's state shows all that anyone had written by now."""
+        self.await_answer(self.send(Withdraw("")))
+
+    def ask_space(
+        self, name: str, timeout: float | None, request: Request
+    ) -> tuple[bool, Fields | None]:
+        """Send a request about tuples. Return whether it was answered in time, and the answer."""
+        self.send(request)
+        with self.changed:
+            answered = self.wait_until(lambda: name in self.answers, timeout)
+            return answered, self.answers.pop(name) if answered else None
 
     def run(self) -> None:
         super().run()

@@ -1,25 +1,25 @@
-"""A tuple space, after Linda. The ledger holds it, so it lasts as long as the farm."""
+"""Tuple spaces, as in the Linda language. The ledger holds them."""
 
 import ast
 import math
 import sys
-import threading
 import time
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fsdispatch.calls.encoding import pickle_result
 from fsdispatch.calls.errors import TransactionError
 from fsdispatch.calls.pickle_refs import unpickle
-from fsdispatch.calls.shared_session import countdown
-from fsdispatch.calls.task import Call, space
-from fsdispatch.core.messages import Fields, Pattern, Put, Request, Seek, Settle, Withdraw
+from fsdispatch.calls.promise import countdown
+from fsdispatch.calls.running import running_call
+from fsdispatch.core.messages import Fields, Pattern, Put, Seek, Settle, Withdraw
 from fsdispatch.core.spaces import LITERAL, PICKLED, matches
-from fsdispatch.share.session import Session
 from fsdispatch.stored_names import name_of
+
+if TYPE_CHECKING:  # It is slow to import, and a worker needs it only once a space is used.
+    from fsdispatch.calls.shared_session import SharedSession
 
 MAX_TUPLE_BYTES = 1 << 20
 WITHDRAW_SECONDS = 5.0
@@ -29,81 +29,56 @@ _SCALARS = (type(None), bool, int, str, bytes)
 _NUMPY_KINDS = {"bool_": bool, "integer": int, "floating": float, "str_": str, "bytes_": bytes}
 
 
-class SpaceLink(threading.local):
-    """A process's way to the farm's spaces, with each thread's open transaction."""
-
-    _names = count()
-
-    def __init__(self, session: Session, running_call: Callable[[], Call] | None = None) -> None:
-        self.session = session
-        self.running_call = running_call
-        self.transaction: str | None = None
-
-    def new_name(self) -> str:
-        return f"{self.session.feed.name}-{next(self._names)}"
-
-    def catch_up(self) -> None:
-        """Wait until this process's state shows all that anyone had written by now."""
-        self.session.await_answer(self.session.send(Withdraw("")))
-
-    def sizes(self) -> dict[str, int]:
-        self.catch_up()
-        with self.session.changed:
-            return {name: len(it.tuples) for name, it in self.session.state.spaces.named.items()}
-
-    def ask(
-        self, name: str, timeout: float | None, *requests: Request
-    ) -> tuple[bool, Fields | None]:
-        """Whether the answer came in time, and what it was."""
-        session = self.session
-        if requests:
-            session.send(*requests)
-        with session.changed:
-            answered = session.wait_until(lambda: name in session.answers, timeout)
-            return answered, session.answers.pop(name) if answered else None
-
-
 class Space:
-    """Tuples of any picklable values, found by template.
+    """A tuple space: a bag of tuples that tasks and clients write, and then find by template.
+
+    Get one from `Executor.space`, or in a task from `fsdispatch.space`. It can also be a call's
+    argument. A tuple holds any picklable values, up to 1 MB, and lasts as long as the farm.
 
     In a template, a type matches any value of exactly that type, `...` matches anything, and
     any other value matches an equal one of the same type. numpy's numbers, booleans and strings
     count as Python's.
     """
 
-    def __init__(self, link: Callable[[], SpaceLink], name: str) -> None:
+    def __init__(self, session: Callable[[], "SharedSession"], name: str, *, in_task: bool) -> None:
         if not (isinstance(name, str) and name and name.isprintable()):
             raise ValueError(f"A tuple space's name must be printable text, not {name!r}.")
         self.name = name
-        self._link = link
+        self._session = session
+        self._in_task = in_task
 
     def __reduce__(self) -> tuple[Any, ...]:
         return space, (self.name,)
 
     def out(self, *values: object) -> None:
         """Write a tuple. In a task or a transaction, it appears only when that commits."""
-        link, fields = self._link(), [_field(value) for value in values]
+        session, fields = self._session(), [_field(value) for value in values]
+        transaction = session.per_thread.transaction
         if sum(len(text) for _, text in fields) > MAX_TUPLE_BYTES:
             raise ValueError("A tuple may take 1 MB. Put larger data in a file, and name that.")
-        if link.running_call and not link.transaction:
-            link.running_call().put(self.name, fields)
+        if self._in_task and not transaction:
+            running_call("A tuple space").effect.puts.append((self.name, fields))
             return
-        serial = link.session.send(Put(self.name, [fields], link.transaction))
-        if not link.transaction:
-            link.session.await_answer(serial)
+        serial = session.send(Put(self.name, [fields], transaction))
+        if not transaction:
+            session.await_answer(serial)
 
     def take(self, *template: object, timeout: float | None = None) -> tuple[Any, ...]:
-        """Remove the oldest match, waiting for one. No one else gets it. Raises TimeoutError."""
+        """Remove and return the oldest tuple that matches. No one else gets it.
+
+        It waits for a match, and raises `TimeoutError` after `timeout` seconds. A task holds its
+        slot while it waits, and its takes come back if it fails.
+        """
         return self._seek(template, timeout, take=True)
 
     def read(self, *template: object, timeout: float | None = None) -> tuple[Any, ...]:
-        """Like `take`, but the tuple stays."""
+        """Return the oldest tuple that matches, and leave it there. It waits as `take` does."""
         return self._seek(template, timeout, take=False)
 
     def browse(self, *template: object) -> list[tuple[Any, ...]]:
-        """The matching tuples, oldest first. With no template, all of them."""
-        session, pattern = self._link().session, _pattern(template)
-        self._link().catch_up()
+        """Return the tuples that match now, oldest first. With no template, return them all."""
+        session, pattern = self._session(), _pattern(template)
+        session.catch_up()
         with session.changed:
             known = session.state.spaces.named.get(self.name)
             found = list(known.tuples.values()) if known else []
@@ -111,48 +86,60 @@ class Space:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """This thread's takes and writes, in any space, count only if the block ends normally."""
-        link = self._link()
-        if link.transaction:
+        """Make this thread's takes and writes count only if the `with` block ends normally.
+
+        It covers every space of the farm. If this process is out of touch with the farm for a
+        whole lease, it is rolled back and raises `TransactionError`.
+        """
+        session = self._session()
+        if session.per_thread.transaction:
             yield
             return
-        name = link.transaction = link.new_name()
+        name = session.per_thread.transaction = session.new_name()
         try:
             yield
         except BaseException:
-            link.session.send(Settle(name, commit=False))
+            session.send(Settle(name, commit=False))
             raise
         finally:
-            link.transaction = None
-        if link.ask(name, None, Settle(name, commit=True))[1] is None:
+            session.per_thread.transaction = None
+        if session.ask_space(name, None, Settle(name, commit=True))[1] is None:
             raise _rolled_back()
 
     def _seek(
         self, template: tuple[object, ...], timeout: float | None, *, take: bool
     ) -> tuple[Any, ...]:
-        link, pattern = self._link(), _pattern(template)
-        owner = link.transaction or (link.running_call().attempt if link.running_call else None)
-        seconds_left = countdown(timeout)
+        session, pattern = self._session(), _pattern(template)
+        transaction, seconds_left = session.per_thread.transaction, countdown(timeout)
+        owner = transaction or (running_call("A tuple space").attempt if self._in_task else None)
         while True:
-            name = link.new_name()
+            name = session.new_name()
             seek, fields = Seek(name, self.name, pattern, take, owner), None
             try:
-                answered, fields = link.ask(name, seconds_left(), seek)
+                answered, fields = session.ask_space(name, seconds_left(), seek)
                 if not answered:
-                    fields = link.ask(name, None, Withdraw(name))[1]
+                    fields = session.ask_space(name, None, Withdraw(name))[1]
                 if fields is not None:
                     return _values(fields)
-            except BaseException:  # Ctrl-C, or a value that cannot be loaded here.
+            except BaseException:  # It is Ctrl-C, or a value that cannot be loaded here.
                 if fields is None:
-                    fields = link.ask(name, WITHDRAW_SECONDS, Withdraw(name))[1]
+                    fields = session.ask_space(name, WITHDRAW_SECONDS, Withdraw(name))[1]
                 if fields is not None and take and owner is None:
-                    link.session.send(Put(self.name, [fields]))
+                    session.send(Put(self.name, [fields]))
                 raise
             if not answered:
                 raise TimeoutError(f"No tuple in {self.name!r} matched {template} in {timeout} s.")
-            if link.transaction:
+            if transaction:
                 raise _rolled_back()
-            time.sleep(0.1)  # The master had given this client up. Ask again.
+            time.sleep(0.1)  # The master had given this client up, so it must ask again.
+
+
+def space(name: str = "default") -> Space:
+    """Return one of the farm's tuple spaces, inside a task.
+
+    All that the task takes and writes is one transaction, which commits when the task succeeds.
+    """
+    return Space(running_call("fsdispatch.space").worker.session, name, in_task=True)
 
 
 def _rolled_back() -> TransactionError:
@@ -173,7 +160,7 @@ def _type_name(kind: type) -> str:
 
 
 def _plain_type(kind: type) -> type:
-    """Python's type for one of numpy's scalar types. Any other type stands for itself."""
+    """Return Python's type for one of numpy's scalar types. Any other type stands for itself."""
     numpy = sys.modules.get("numpy")
     if numpy is None or kind in (numpy.timedelta64, numpy.longdouble):  # They would lose meaning.
         return kind
@@ -182,7 +169,7 @@ def _plain_type(kind: type) -> type:
 
 
 def _as_literal(value: Any, depth: int = 0) -> Any:
-    """The value with Python's scalars for numpy's. Raises ValueError if it is no literal."""
+    """Replace numpy's scalars with Python's. Raise ValueError if the value is no literal."""
     kind = type(value)
     if kind in _SCALARS or (kind is float and math.isfinite(value)):
         return value
@@ -194,9 +181,9 @@ def _as_literal(value: Any, depth: int = 0) -> Any:
 
 
 def _field(value: object) -> tuple[str, str]:
-    """Equal values must give equal text, which a literal ensures and a pickle only tends to."""
+    """Encode a value. Only a literal ensures that equal values give equal text."""
     kind = _type_name(_plain_type(type(value)))
-    with suppress(ValueError):  # Also for an int that is too long to print.
+    with suppress(ValueError):  # An int that is too long to print raises it too.
         return kind, LITERAL + repr(_as_literal(value))
     return kind, PICKLED + b64encode(pickle_result(value)).decode()
 

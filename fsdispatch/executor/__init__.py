@@ -1,5 +1,5 @@
-"""What runs behind an `Executor`, in the process that makes the calls.
+"""`Executor`, and what runs behind it in the process that makes the calls.
 
-`client` puts each call in the `outbox`, after the snapshot of `own_modules` that it needs. The
-session's thread follows the ledger, and has `collector` settle the futures of calls that end.
+`python_job` puts each call in the `send_queue`, after the bundle of `own_modules` that it needs.
+The session's thread follows the ledger, and has `collector` settle the futures of calls that end.
 """

@@ -1,4 +1,4 @@
-"""Futures' done-callbacks, kept off the session's thread so that they may wait for the farm."""
+"""Runs futures' callbacks off the session's thread, so that they may wait for the farm."""
 
 import logging
 import threading
@@ -25,7 +25,7 @@ class Callbacks(threading.Thread):
             del callback  # It holds a result, and perhaps the Executor.
 
     def finish(self) -> None:
-        """Run those that are left. A callback may call this too."""
+        """Run the remaining callbacks, and end the thread. A callback may call this too."""
         self._queue.put(None)
         if threading.current_thread() is not self:
             self.join()

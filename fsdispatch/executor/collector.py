@@ -1,4 +1,4 @@
-"""Giving a client's futures their results as the ledger names them."""
+"""Gives a client's futures their results as the ledger announces them."""
 
 import codecs
 import pickle
@@ -25,9 +25,9 @@ from fsdispatch.share.session import Session
 from fsdispatch.views.text import escape_controls_in_lines
 
 
-class _Due(NamedTuple):
+class _Ended(NamedTuple):
     promise: Promise[Any]
-    own: Node  # The promise's own, where `outcome` may be of one that it was forwarded to.
+    own: Node  # This is the promise's own, whereas `outcome` may be of one it was forwarded to.
     outcome: Value | Broken
 
 
@@ -38,23 +38,28 @@ class Collector:
         self._session = session
         self._loader = loader
         self._job: JobState | None = None
-        self._unplaced: deque[Promise[Any]] = deque()  # The ledger does not know them yet.
-        self._waiting: dict[Node, list[tuple[Promise[Any], Node]]] = {}  # By what must end.
-        self._due: deque[_Due] = deque()  # Their results are yet to be read.
-        self._ended: list[Node] = []  # What has ended or settled since the last step.
+        self._unlisted: deque[Promise[Any]] = deque()  # The ledger does not know them yet.
+        # The key of these is the task or promise that must end first.
+        self._waiting: dict[Node, list[tuple[Promise[Any], Node]]] = {}
+        self._to_read: deque[_Ended] = deque()  # Their results are yet to be read.
+        self._ended: list[Node] = []  # These have ended or settled since the last step.
         session.on_changes = self._note_changes
 
     @property
     def is_idle(self) -> bool:
-        return not (self._unplaced or self._waiting or self._due)
+        return not (self._unlisted or self._waiting or self._to_read)
 
     def watch(self, promise: Promise[Any]) -> None:
-        self._unplaced.append(promise)
+        self._unlisted.append(promise)
 
     def unsettled(self) -> list[Promise[Any]]:
         with self._session.changed:
             placed = [promise for each in self._waiting.values() for promise, _ in each]
-            return [*placed, *self._unplaced.copy(), *(due.promise for due in self._due.copy())]
+            return [
+                *placed,
+                *self._unlisted.copy(),
+                *(each.promise for each in self._to_read.copy()),
+            ]
 
     def step(self) -> None:
         with self._session.changed:
@@ -62,14 +67,14 @@ class Collector:
             if job is None or job.promises is None or not self._session.has_caught_up:
                 return
             self._collect(job, job.promises)
-        while self._due:
+        while self._to_read:
             try:
-                self._settle(job, self._due[0])
+                self._settle(job, self._to_read[0])
             except OSError as error:
                 if self._session.farm.will_pass(error):
                     return
-                self._due[0].promise._fail(TaskError(f"Its result cannot be read: {error}"))
-            self._due.popleft()
+                self._to_read[0].promise._fail(TaskError(f"Its result cannot be read: {error}"))
+            self._to_read.popleft()
 
     def _note_changes(self, changes: Changes) -> None:
         if self._waiting:
@@ -78,36 +83,38 @@ class Collector:
             self._ended += (name for job, name in changes.settled if job is self._job)
 
     def _collect(self, job: JobState, promises: Promises) -> None:
-        if job is not self._job:  # The first look, or the ledger was read anew.
-            self._unplaced.extendleft(p for each in self._waiting.values() for p, _ in each)
+        if job is not self._job:  # This is the first look, or the ledger was read anew.
+            self._unlisted.extendleft(p for each in self._waiting.values() for p, _ in each)
             self._job, self._waiting = job, {}
         nodes, self._ended = self._ended, []
         for node in nodes:
             for promise, own in self._waiting.pop(node, ()):
-                self._place(promises, promise, own, node)
-        for _ in range(len(self._unplaced)):
-            promise = self._unplaced[0]
+                self._wait_or_read(promises, promise, own, node)
+        for _ in range(len(self._unlisted)):
+            promise = self._unlisted[0]
             node = promises.node(promise._name)
             if isinstance(node, int) or node in promises.free or self._is_void(job, node):
-                self._place(promises, promise, node, node)
+                self._wait_or_read(promises, promise, node, node)
             else:
-                self._unplaced.append(promise)
-            self._unplaced.popleft()
+                self._unlisted.append(promise)
+            self._unlisted.popleft()
 
     def _is_void(self, job: JobState, name: str) -> bool:
-        """An attempt emitted this promise, and was then not accepted."""
+        """Say whether the promise was emitted by an attempt that was then not accepted."""
         return not (job.tasks.unfinished or name.startswith(self._session.feed.name))
 
-    def _place(self, promises: Promises, promise: Promise[Any], own: Node, node: Node) -> None:
+    def _wait_or_read(
+        self, promises: Promises, promise: Promise[Any], own: Node, node: Node
+    ) -> None:
         root = promises.root(node) if promises.forwards else node
         outcome = promises.outcome(root)
         if outcome is None:
             self._waiting.setdefault(root, []).append((promise, own))
         else:
-            self._due.append(_Due(promise, own, outcome))
+            self._to_read.append(_Ended(promise, own, outcome))
 
-    def _settle(self, job: JobState, due: _Due) -> None:
-        promise, own, outcome = due
+    def _settle(self, job: JobState, ended: _Ended) -> None:
+        promise, own, outcome = ended
         if isinstance(outcome, Broken):
             self._settle_broken(job, promise, own, outcome.cause)
             return

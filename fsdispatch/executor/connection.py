@@ -8,6 +8,7 @@ from contextlib import suppress
 from glob import escape, glob
 from operator import index
 
+from fsdispatch.calls import PYTHON
 from fsdispatch.calls.shared_session import SharedSession
 from fsdispatch.client.own_farm import enclosing_task
 from fsdispatch.core.job import JobState
@@ -20,7 +21,6 @@ from fsdispatch.master.thread import MasterThread
 from fsdispatch.share import locate, masters
 from fsdispatch.slave.loop import SlaveSettings
 from fsdispatch.slave.thread import SlaveThread
-from fsdispatch.slot.calls import PYTHON
 from fsdispatch.system import machine
 from fsdispatch.system.host import Host
 

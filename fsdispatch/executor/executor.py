@@ -7,26 +7,41 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn, Self, TypeVar, Unpack, overload
 
-from fsdispatch.calls.promise import OpenPromise, Promise
-from fsdispatch.calls.space import Space, SpaceLink
+from fsdispatch.calls import (
+    PYTHON,
+    task,  # noqa: F401 (It declares stored names.)
+)
+from fsdispatch.calls.promise import Promise
+from fsdispatch.calls.racing import OpenPromise
+from fsdispatch.calls.space import Space
 from fsdispatch.core.messages import Load
 from fsdispatch.core.spec import JobSpec
-from fsdispatch.executor.client import Client
 from fsdispatch.executor.connection import Connection, StrPath
 from fsdispatch.executor.mapping import Map
-from fsdispatch.executor.options import ExecutorOptions, terms_and_env
+from fsdispatch.executor.options import ExecutorOptions, job_options
+from fsdispatch.executor.python_job import PythonJob
 from fsdispatch.executor.shutdown import Shutdown
-from fsdispatch.slot.calls import PYTHON
 
 T = TypeVar("T")
 
 
 class Executor(concurrent.futures.Executor):
-    """Runs calls on a farm's slaves, as one job.
+    """A `concurrent.futures.Executor` that runs calls on a farm's slaves, as one job.
 
-    With no `farm` it makes a private one on this machine. With one, it stands in as the master
-    whenever there is none. `slots` are cores of this machine to use: by default all of them for
-    a private farm, and none otherwise. Give the job a `name` to `attach` to it later.
+    Lambdas, closures and the functions of a script or notebook all work. Slaves need the same
+    minor version of Python, and the installed packages that the calls use. Your own modules are
+    copied into the job. The Executor stands in as the master whenever the farm has none.
+
+    Args:
+        farm: The farm's folder, which is created if need be. Without it, the Executor makes a
+            private farm on this machine, and removes it at the end.
+        slots: How many cores of this machine run calls. The default is all of them for a private
+            farm, and none otherwise.
+        name: The job's name, by which `attach` finds it later. In a named job, each call is
+            safely on the share before `submit` returns.
+        key_file: The file with the farm's key, if it has one.
+        options: Any of `retries`, `timeout`, `priority`, `cpus`, `memory_mb`, `gpus`, `needs`,
+            `speculate`, `at_most_once` and `env`, which mean the same as in `Farm.submit`.
     """
 
     def __init__(
@@ -38,7 +53,7 @@ class Executor(concurrent.futures.Executor):
         key_file: StrPath | None = None,
         **options: Unpack[ExecutorOptions],
     ) -> None:
-        (terms, env), folder = terms_and_env(options), os.getcwd()
+        (terms, env), folder = job_options(options), os.getcwd()
         if name is not None and not (isinstance(name, str) and name and name.isprintable()):
             raise ValueError(f"A job's name must be printable text, not {name!r}.")
         connection = Connection(farm, slots, key_file)
@@ -54,20 +69,24 @@ class Executor(concurrent.futures.Executor):
             waits_for_slaves=False,
             python=PYTHON,
         )
-        self._begin(Client(connection, spec, durable=name is not None))
+        self._begin(PythonJob(connection, spec, durable=name is not None))
         connection.start()
 
     @classmethod
     def attach(
         cls, farm: StrPath, name: str, *, slots: int | None = None, key_file: StrPath | None = None
     ) -> Self:
-        """Take up the newest job of this name, whose client may have died. See `futures`."""
+        """Return an Executor for the newest Python job of this name, whose client may have died.
+
+        Its `futures` give the results of the earlier calls, and it can submit more. Raises
+        `FarmError` if there is no such job, or if another version of Python made it.
+        """
         self = cls.__new__(cls)
         connection = Connection(farm, slots, key_file, must_exist=True)
         try:
             connection.start()
             job = connection.attach(name)
-            self._begin(Client(connection, job.spec, job, durable=True))
+            self._begin(PythonJob(connection, job.spec, job, durable=True))
         except BaseException:
             connection.close()
             raise
@@ -80,8 +99,12 @@ class Executor(concurrent.futures.Executor):
         self, fn: Callable[..., T | Promise[T]], /, *args: Any, **kwargs: Any
     ) -> Promise[T]: ...
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Promise[Any]:
-        """A future among the arguments is waited for, and arrives as its value."""
-        return self._open_client().submit(fn, args, kwargs)
+        """Schedule `fn(*args, **kwargs)`, and return a `Promise` of its result.
+
+        The call gets its own copies of the function and the arguments, as they are now. A promise
+        among the arguments is waited for, and arrives as its value.
+        """
+        return self._open_job().submit(fn, args, kwargs)
 
     @overload
     def map(
@@ -106,55 +129,68 @@ class Executor(concurrent.futures.Executor):
         timeout: float | None = None,
         chunksize: int = 1,
     ) -> Iterator[Any]:
-        """Calls are batched by how long they take, so `chunksize` is not needed and is ignored."""
+        """Call `fn` on the items of the iterables, and return an iterator of the results in order.
+
+        All calls are submitted at once. The iterator raises `TimeoutError` if a result is still
+        missing `timeout` seconds after this call. If it raises or is closed, the remaining calls
+        are cancelled. Calls are batched by how long they take, so `chunksize` is ignored.
+        """
         if chunksize < 1:
             raise ValueError("chunksize must be >= 1.")
-        calls = Map(self._open_client(), timeout)
+        calls = Map(self._open_job(), timeout)
         self._shutdown.maps.add(calls)
         calls.send(fn, iterables)
         return calls.results()
 
     def promise(self) -> OpenPromise[Any]:
-        """A promise for calls to race for. Pass them its `sender`."""
-        return self._open_client().open_promise()
+        """Make a promise for calls to race for. Pass them its `sender`."""
+        return self._open_job().open_promise()
 
     def futures(self) -> list[Promise[Any]]:
-        """One for every call that any client has made in this job, in the order they were made."""
-        return self._client.futures()
+        """Return a promise for every call that any client has made in this job, oldest first."""
+        return self._python_job.futures()
 
     def emitted(self, timeout: float | None = None) -> Iterator[Any]:
-        """All that the job's tasks `emit`, from the first, until no task is left.
+        """Yield every value that the job's tasks `emit`, from the first, until no task is left.
 
-        Raises TimeoutError after `timeout` seconds with nothing new.
+        Raises `TimeoutError` after `timeout` seconds with nothing new.
         """
-        yield from self._client.emitted(timeout)  # As a generator, it keeps the Executor alive.
+        yield from self._python_job.emitted(timeout)  # As a generator, it keeps the Executor alive.
 
     def space(self, name: str = "default") -> Space:
-        """One of the farm's tuple spaces."""
-        return Space(lambda: self._spaces, name)
+        """Return one of the farm's tuple spaces. It exists as soon as it is used."""
+        return Space(lambda: self._python_job.session, name, in_task=False)
 
     def spaces(self) -> dict[str, int]:
-        """The farm's tuple spaces, and how many tuples each holds."""
-        return self._spaces.sizes()
+        """Return the names of the farm's tuple spaces, and how many tuples each holds."""
+        session = self._python_job.session
+        session.catch_up()
+        with session.changed:
+            return {name: len(it.tuples) for name, it in session.state.spaces.named.items()}
 
     def load(self) -> Load:
-        """How busy the farm is: its `slots`, and how many tasks are `running` and `waiting`."""
-        session = self._client.session
+        """Return how busy the farm is, in the same form as `fsdispatch.load`."""
+        session = self._python_job.session
         session.wait_until(lambda: session.has_caught_up)
         with session.changed:
             return session.state.load()
 
     def update_code(self) -> None:
-        """Snapshot your modules again. Tasks that no slave holds yet will run the new code."""
-        self._open_client().update_code()
+        """Copy your own modules into the job again, for the tasks that no slave holds yet."""
+        self._open_job().update_code()
 
     def joblib_backend(self) -> Any:
-        """For `joblib.parallel_config(backend=...)`."""
+        """Return a backend for `joblib.parallel_config`, which sends joblib's calls here."""
         from fsdispatch.executor.joblib_backend import FarmBackend
 
-        return FarmBackend(self)
+        return FarmBackend(self._open_job, lambda: self._max_workers)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Take no more calls, and disconnect once every task of the job has ended.
+
+        With `wait`, return only then. With `cancel_futures`, first cancel the calls that have not
+        started. Leaving a `with` block calls this, or `terminate` after Ctrl-C.
+        """
         self._shutdown.finish(wait=wait, cancel=cancel_futures)
 
     def terminate(self) -> None:
@@ -176,17 +212,16 @@ class Executor(concurrent.futures.Executor):
     @property
     def _max_workers(self) -> int:
         """dask and joblib keep this many calls in flight. Slaves may join, so leave room."""
-        connection = self._client.connection
+        connection = self._python_job.connection
         slots = max(self.load().slots, connection.slots)
         return slots if connection.is_private else max(2 * slots, 16)
 
-    def _begin(self, client: Client) -> None:
-        self._client = client
-        self._spaces = SpaceLink(client.session)
-        self._shutdown = Shutdown(self, client)
+    def _begin(self, python_job: PythonJob) -> None:
+        self._python_job = python_job
+        self._shutdown = Shutdown(self, python_job)
 
-    def _open_client(self) -> Client:
+    def _open_job(self) -> PythonJob:
         if not self._shutdown.takes_calls:
             raise RuntimeError("cannot schedule new futures after shutdown, or in a forked child")
-        self._client.code.keep_up()
-        return self._client
+        self._python_job.code.send_new()
+        return self._python_job

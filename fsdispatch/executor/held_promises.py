@@ -1,21 +1,21 @@
-"""The open promises that a client keeps from breaking, since it may yet submit a racer.
+"""The open promises that a client keeps from breaking, since it may yet submit a call to race.
 
-It lets go of one when it waits for that promise, or for a call that depends on it.
+It releases one when it waits for that promise, or for a call that depends on it.
 """
 
 from collections.abc import Iterable
 
 from fsdispatch.core.messages import Hold
-from fsdispatch.executor.outbox import Outbox
+from fsdispatch.executor.send_queue import SendQueue
 
 
 class HeldPromises:
-    def __init__(self, outbox: Outbox) -> None:
+    def __init__(self, send_queue: SendQueue) -> None:
         self.dependants: dict[str, set[str]] = {}  # Each promise counts among its own.
-        self._outbox = outbox
+        self._send_queue = send_queue
 
     def hold(self, name: str) -> None:
-        self._outbox.add(Hold(name, held=True))
+        self._send_queue.add(Hold(name, held=True))
         self.dependants[name] = {name}
 
     def note_call(self, name: str, needs: Iterable[str]) -> None:
@@ -26,12 +26,12 @@ class HeldPromises:
     def about_to_wait(self, name: str) -> None:
         for held, names in list(self.dependants.items()):
             if name in names:
-                self.let_go(held)
+                self.release(held)
 
-    def let_go(self, name: str) -> None:
+    def release(self, name: str) -> None:
         if self.dependants.pop(name, None):
-            self._outbox.add(Hold(name, held=False))
+            self._send_queue.add(Hold(name, held=False))
 
-    def let_go_of_all(self) -> None:
+    def release_all(self) -> None:
         for name in list(self.dependants):
-            self.let_go(name)
+            self.release(name)

@@ -3,41 +3,40 @@
 import copy
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from joblib.parallel import AutoBatchingMixin, ParallelBackendBase
 
-from fsdispatch.calls.encoding import Encoder, Head
+from fsdispatch.calls.encoding import Encoder, PickledFunction
 from fsdispatch.calls.pickle_refs import Dependencies
 from fsdispatch.calls.promise import Promise
-from fsdispatch.calls.task import Batch
-
-if TYPE_CHECKING:
-    from fsdispatch.executor.executor import Executor
+from fsdispatch.calls.task import CallGroup
+from fsdispatch.executor.python_job import PythonJob
 
 
 class FarmBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     supports_retrieve_callback = True
     default_n_jobs = -1
 
-    def __init__(self, executor: "Executor") -> None:
+    def __init__(self, open_job: Callable[[], PythonJob], max_workers: Callable[[], int]) -> None:
         super().__init__(nesting_level=0)
-        self._executor = executor
-        self._pending: dict[Promise[Any], Any] = {}  # With the `Parallel` that sent each.
+        self._open_job = open_job
+        self._max_workers = max_workers
+        self._pending: dict[Promise[Any], Any] = {}  # Each maps to the `Parallel` that sent it.
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         if n_jobs == 0:
             raise ValueError("n_jobs == 0 in Parallel has no meaning")
         if n_jobs is not None and n_jobs > 0:
             return n_jobs
-        # With one, joblib would run the calls in this process.
-        return max(2, self._executor._max_workers)
+        # With one worker, joblib would run the calls in this process.
+        return max(2, self._max_workers())
 
     def submit(
         self, func: Any, callback: Callable[[Future[Any]], None] | None = None
     ) -> Future[Any]:
-        client = self._executor._open_client()
-        future = client.submit_encoded(lambda: _encode(client.encoder, func))
+        python_job = self._open_job()
+        future = python_job.submit_encoded(lambda: _encode(python_job.encoder, func))
         parallel = self._pending[future] = getattr(callback, "parallel", None)
         future.add_done_callback(self._forget)
         if callback:
@@ -63,16 +62,16 @@ class FarmBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
 
 
 def _encode(encoder: Encoder, calls: Any) -> tuple[bytes, Dependencies]:
-    """joblib's own batch would have its calls share one copy of their function and arguments."""
+    """Encode each call apart, since in joblib's own batch they would share their arguments."""
     inputs, dependencies = [], Dependencies()
-    heads: dict[int, Head] = {}
+    functions: dict[int, PickledFunction] = {}
     unchanging: dict[int, Any] = {}
     for function, args, kwargs in calls.items:
-        if id(function) not in heads:
-            heads[id(function)] = encoder.head(function)
-        raw, own = encoder.encode(heads[id(function)], args, kwargs, unchanging)
+        if id(function) not in functions:
+            functions[id(function)] = encoder.pickle_function(function)
+        raw, own = encoder.encode(functions[id(function)], args, kwargs, unchanging)
         inputs.append(raw)
         dependencies.add(own)
     batch = copy.copy(calls)  # It sets the backend for nested uses of joblib.
-    batch.items = [(Batch(inputs, dependencies), (), {})]
-    return encoder.encode(encoder.head(batch), (), None)
+    batch.items = [(CallGroup(inputs, dependencies), (), {})]
+    return encoder.encode(encoder.pickle_function(batch), (), None)

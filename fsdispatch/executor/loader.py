@@ -1,4 +1,4 @@
-"""Unpickling results on a thread of their own, since a pickle can run any code.
+"""Unpickles results on a thread of their own, since a pickle can run any code.
 
 A result whose unpickling exits, or never ends, fails alone. The others go on without it.
 """
@@ -14,7 +14,7 @@ from fsdispatch.calls.errors import one_line
 from fsdispatch.calls.pickle_refs import pickle_context, unpickle
 from fsdispatch.calls.promise import Promise
 
-HOLD_UP_SECONDS = 0.5  # After this, a new thread takes over the results that wait behind one.
+TAKE_OVER_SECONDS = 0.5  # After this, a new thread takes over the results that wait behind one.
 LIMIT_SECONDS = 60.0
 SLOWEST_BYTES_PER_SECOND = 1 << 20
 _LONGEST_STEP_SECONDS = 1.0  # A longer gap means that this process was suspended or starved.
@@ -32,11 +32,11 @@ class LoaderThread(threading.Thread):
     def __init__(self, serve: Callable[["LoaderThread"], None]) -> None:
         super().__init__(name="loader", target=serve, args=[self], daemon=True)
         self.load: _Load | None = None
-        self.timed: tuple[_Load | None, float] = None, 0.0  # How long that load has taken.
+        self.timed: tuple[_Load | None, float] = None, 0.0  # The load has taken this long.
 
 
 class Loader:
-    """`watch` must be called a few times a second. Any thread may `add`."""
+    """Any thread may `add` a pickle. Call `watch` a few times a second, to enforce the limit."""
 
     def __init__(self, promise_named: Callable[[str], Promise[Any]], on_idle: Callable[[], None]):
         self._promise_named = promise_named
@@ -45,7 +45,7 @@ class Loader:
         self._unanswered: dict[int, _Load] = {}
         self._is_closed = False
         self._watched_at = time.monotonic()
-        self._held_up: list[LoaderThread] = []
+        self._replaced: list[LoaderThread] = []
         self._thread = LoaderThread(self._serve)
         self._thread.start()
 
@@ -56,7 +56,7 @@ class Loader:
     def add(
         self, pickled: bytes, receive: Receiver, how: Callable[[bytes], Any] = unpickle
     ) -> None:
-        """`receive` is called once, with the value or with the error."""
+        """Queue a pickle. `receive` is called once, with its value or with the error."""
         load = _Load(pickled, [receive], how)
         self._unanswered[id(load)] = load
         self._queue.put(load)
@@ -66,8 +66,8 @@ class Loader:
     def watch(self) -> None:
         now = time.monotonic()
         step, self._watched_at = min(now - self._watched_at, _LONGEST_STEP_SECONDS), now
-        self._held_up = [thread for thread in self._held_up if thread.is_alive()]
-        for thread in (*self._held_up, self._thread):
+        self._replaced = [thread for thread in self._replaced if thread.is_alive()]
+        for thread in (*self._replaced, self._thread):
             load, (earlier, seconds) = thread.load, thread.timed
             seconds = seconds + step if load is earlier else 0.0
             thread.timed = load, seconds
@@ -75,8 +75,8 @@ class Loader:
                 continue
             if seconds > LIMIT_SECONDS + len(load.pickled) / SLOWEST_BYTES_PER_SECOND:
                 self._give_up(load, f"it had not finished after {seconds:.0f} s")
-            if seconds > HOLD_UP_SECONDS and thread is self._thread:
-                self._held_up.append(thread)
+            if seconds > TAKE_OVER_SECONDS and thread is self._thread:
+                self._replaced.append(thread)
                 self._thread = LoaderThread(self._serve)
                 self._thread.start()
 
@@ -131,7 +131,7 @@ class Loading:
         loader.add(pickled, self._receive)
 
     def result(self, timeout: float | None) -> Any:
-        """It may be called once."""
+        """Wait for the value, or raise its error. It may be called only once."""
         if not self._pending.acquire(timeout=-1 if timeout is None else timeout):
             raise TimeoutError
         if self._error is not None:

@@ -8,17 +8,16 @@ from itertools import compress, islice
 from typing import Any
 
 from fsdispatch.calls.pickle_refs import Dependencies
-from fsdispatch.calls.promise import Promise
-from fsdispatch.calls.shared_session import countdown
+from fsdispatch.calls.promise import Promise, countdown
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Control
 from fsdispatch.core.promises import call_name
 from fsdispatch.core.records import Completed
 from fsdispatch.core.tasks import UNFINISHED
-from fsdispatch.executor.client import Client
 from fsdispatch.executor.loader import Loading, runs_no_code
+from fsdispatch.executor.python_job import PythonJob
 
-FIRST_BATCH = 64  # Small, so that work starts while a slow iterable is still being read.
+FIRST_BATCH = 64  # It is small, so that work starts while a slow iterable is still being read.
 LARGEST_BATCH = 4096
 READ_AHEAD = 4096
 # No code of the user's runs between the items of these, so none can change an item.
@@ -26,12 +25,12 @@ _PASSIVE_ITERABLES = ("list", "tuple", "range", "repeat", "ndarray", "product")
 
 
 class Map:
-    def __init__(self, client: Client, timeout: float | None) -> None:
-        self._client = client
+    def __init__(self, python_job: PythonJob, timeout: float | None) -> None:
+        self._python_job = python_job
         self._seconds_left = countdown(timeout)
-        # Runs of serial numbers, and futures of the calls that could not even be sent.
+        # It holds runs of serial numbers, and futures of the calls that could not be sent.
         self._unread: deque[range | Promise[Any]] = deque()
-        # Pickles of plain data, other values, and futures of calls that did more than return one.
+        # It holds pickles of plain data, other values, and futures of calls that did more.
         self._read: deque[bytes | Loading | Promise[Any]] = deque()
         self._lock = threading.Lock()
         self._is_abandoned = False
@@ -46,7 +45,7 @@ class Map:
     def results(self) -> Iterator[Any]:
         read, load, left = self._read, pickle.loads, self._seconds_left
         try:
-            while self._unread or read:  # In this order: `read_all` may be moving them.
+            while self._unread or read:  # The order matters, as `read_all` may be moving them.
                 if not read:
                     self._read_more(left())
                     continue
@@ -56,28 +55,28 @@ class Map:
             self._cancel_rest()
 
     def read_all(self) -> None:
-        """Before a private farm is removed. Every call must have ended."""
+        """Read every result before a private farm is removed. Every call must have ended."""
         while self._unread and not self._is_abandoned:
             self._read_more(None)
 
     def _send_all(self, function: Callable[..., Any], iterables: tuple[Iterable[Any], ...]) -> None:
-        client, rows, size = self._client, zip(*iterables, strict=False), FIRST_BATCH
+        python_job, rows, size = self._python_job, zip(*iterables, strict=False), FIRST_BATCH
         try:
-            head = client.encoder.head(function, repeated=True)
+            head = python_job.encoder.pickle_function(function, repeated=True)
         except Exception as error:
             for _ in islice(rows, 1):
-                self._unread.append(client.unsendable(error))
+                self._unread.append(python_job.unsendable(error))
             return
         are_passive = all(type(each).__name__ in _PASSIVE_ITERABLES for each in iterables)
         unchanging: dict[int, Any] | None = {} if are_passive else None
-        encode = client.encoder.encode
+        encode = python_job.encoder.encode
         batch: list[tuple[bytes, Dependencies]] = []
         for args in rows:
             try:
                 batch.append(encode(head, args, None, unchanging))
             except Exception as error:
                 self._send_batch(batch)
-                self._unread.append(client.unsendable(error))
+                self._unread.append(python_job.unsendable(error))
             if len(batch) >= size:
                 self._send_batch(batch)
                 size = min(2 * size, LARGEST_BATCH)
@@ -85,17 +84,17 @@ class Map:
 
     def _send_batch(self, batch: list[tuple[bytes, Dependencies]]) -> None:
         if batch:
-            self._client.code.keep_up()
-            first = self._client.send(batch)
+            self._python_job.code.send_new()
+            first = self._python_job.send(batch)
             self._unread.append(range(first, first + len(batch)))
-            self._client.flush()
+            self._python_job.flush()
             batch.clear()
 
     def _cancel_rest(self) -> None:
         rest = [(each.start, each.stop) for each in self._unread.copy() if isinstance(each, range)]
         self._is_abandoned = True
-        if rest and not self._client.is_closed:
-            self._client.outbox.add(Control("cancel", calls=rest))
+        if rest and not self._python_job.is_closed:
+            self._python_job.send_queue.add(Control("cancel", calls=rest))
 
     def _read_more(self, timeout: float | None) -> None:
         with self._lock:
@@ -106,11 +105,11 @@ class Map:
                 return
             if not calls:
                 return
-            self._client.holds.about_to_wait(call_name(self._client.feed, calls.start))
-            if not self._client.wait_until(lambda: self._ended(calls), timeout):
+            self._python_job.held.about_to_wait(call_name(self._python_job.feed, calls.start))
+            if not self._python_job.wait_until(lambda: self._ended(calls), timeout):
                 raise TimeoutError
-            with self._client.session.changed:
-                job, (first, stop) = self._client.job, self._ended(calls) or (0, 0)
+            with self._python_job.session.changed:
+                job, (first, stop) = self._python_job.job, self._ended(calls) or (0, 0)
                 runs = list(job.result_runs(first, stop))
             for start, end, completion in runs:
                 self._read_run(job, range(start, end), completion, calls.start - first)
@@ -121,9 +120,11 @@ class Map:
                     self._unread.popleft()
 
     def _ended(self, calls: range) -> tuple[int, int] | None:
-        """The tasks of the first calls, as far as they have ended and have adjacent numbers."""
-        job = self._client.session.job
-        span = job and job.promises and job.promises.span_of_call(self._client.feed, calls.start)
+        """Return the first calls' tasks, as far as they have ended and have adjacent numbers."""
+        job = self._python_job.session.job
+        span = (
+            job and job.promises and job.promises.span_of_call(self._python_job.feed, calls.start)
+        )
         if not (job and span):
             return None
         first, stop = span[0], min(span[1], span[0] + min(len(calls), READ_AHEAD))
@@ -135,23 +136,25 @@ class Map:
     def _read_run(
         self, job: JobState, tasks: range, completion: Completed | None, shift: int
     ) -> None:
-        """`shift` leads from a task's number to its call's serial."""
-        client = self._client
+        """Read tasks that ended together. A task's number plus `shift` is its call's serial."""
+        python_job = self._python_job
         plain, values = self._plain_results(job, tasks, completion) if completion else ({}, [])
         for task in tasks:
             if task not in plain:
-                self._read.append(client.promise_named(call_name(client.feed, task + shift)))
+                self._read.append(
+                    python_job.promise_named(call_name(python_job.feed, task + shift))
+                )
             elif runs_no_code(pickled := values[plain[task]]):
                 self._read.append(pickled)
             else:
-                self._read.append(Loading(client.loader, pickled))
+                self._read.append(Loading(python_job.loader, pickled))
 
     def _plain_results(
         self, job: JobState, tasks: range, completion: Completed
     ) -> tuple[dict[int, int], list[bytes]]:
-        """For each call that only returned a value, its place among the values stored with it."""
+        """Return stored values, and the place among them of each call that only returned one."""
         try:
-            frame = self._client.session.store.frame(job, completion.at)
+            frame = self._python_job.session.store.frame(job, completion.at)
         except OSError:
             return {}, []  # Futures know how to wait for the share, and how to give up.
         results, places = frame.results, frame.positions

@@ -23,7 +23,7 @@ class ExecutorOptions(TypedDict, total=False):
     env: Mapping[str, str]
 
 
-def terms_and_env(options: ExecutorOptions) -> tuple[JobOptions, dict[str, str]]:
+def job_options(options: ExecutorOptions) -> tuple[JobOptions, dict[str, str]]:
     if unknown := options.keys() - ExecutorOptions.__optional_keys__:
         hint = " Use slots." if "max_workers" in unknown else ""
         raise TypeError(f"Executor has no option {min(unknown)!r}.{hint}")

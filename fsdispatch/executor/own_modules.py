@@ -1,4 +1,4 @@
-"""Finding the user's own modules, and getting a snapshot of them into the job.
+"""Finds the user's own modules, and stores a bundle of them in the job.
 
 A module is the user's own unless it is part of Python or of an installed package.
 """
@@ -19,12 +19,12 @@ from types import CodeType, FunctionType
 from msgspec import structs
 
 from fsdispatch.calls.bytecode import code_objects
-from fsdispatch.calls.code_bundle import Module, Snapshot, SnapshotImporter
+from fsdispatch.calls.code_bundle import BundledModule, BundleImporter, CodeBundle
 from fsdispatch.calls.pickle_refs import Pickler, unpickle
 from fsdispatch.core.messages import Control, Submit
 from fsdispatch.core.spec import Code, JobSpec
 from fsdispatch.errors import FarmError
-from fsdispatch.executor.outbox import Outbox
+from fsdispatch.executor.send_queue import SendQueue
 from fsdispatch.share.append_file import read_frame
 from fsdispatch.share.farm import FarmFolder
 
@@ -35,26 +35,28 @@ _IMPORT = re.compile(
 _STANDARD = tuple(os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "platstdlib"))
 
 
-class JobCode:
-    """The first snapshot opens the job, so a client of tuple spaces alone has no job."""
+class CodeSender:
+    """The first bundle opens the job, so a client of tuple spaces alone has no job."""
 
-    def __init__(self, farm: FarmFolder, spec: JobSpec, outbox: Outbox, *, has_job: bool) -> None:
+    def __init__(
+        self, farm: FarmFolder, spec: JobSpec, send_queue: SendQueue, *, has_job: bool
+    ) -> None:
         self.has_job = has_job
         self._farm = farm
         self._spec = spec
-        self._outbox = outbox
+        self._send_queue = send_queue
         self._lock = threading.RLock()
         self._modules_seen = 0
         earlier = unpickle(read_frame(farm, spec.code.at)) if spec.code else None
         self._finder = _Finder(farm, earlier)
 
-    def keep_up(self, function: object = None) -> None:
+    def send_new(self, function: object = None) -> None:
         """See that the job has the modules in use by now, and those that `function` imports."""
         if function is None and self._modules_seen == len(sys.modules):
             return
-        if SnapshotImporter.importing:  # Each worker would start workers of its own, without end.
+        if BundleImporter.importing:  # Each worker would start workers of its own, without end.
             raise RuntimeError(
-                f"The module {SnapshotImporter.importing[-1]} submits calls when it is imported, "
+                f"The module {BundleImporter.importing[-1]} submits calls when it is imported, "
                 "and slaves must import it. Move that code into a function or the main script."
             )
         with self._lock:
@@ -65,39 +67,39 @@ class JobCode:
                 self._send()
             self._modules_seen = modules
 
-    def take_again(self) -> None:
+    def send_all_again(self) -> None:
         with self._lock:
-            names = list(self._finder.snapshot.modules)
+            names = list(self._finder.bundle.modules)
             self._finder = _Finder(self._farm)
             self._finder.take(names)
             self._finder.look()
             self._send()
 
     def _send(self) -> None:
-        snapshot, outbox = self._finder.snapshot, self._outbox
-        code = Code(snapshot.digest, outbox.blobs.store(Pickler.dumps(snapshot)))
+        bundle, send_queue = self._finder.bundle, self._send_queue
+        code = Code(bundle.digest, send_queue.blobs.store(Pickler.dumps(bundle)))
         if self.has_job:
-            outbox.add(Control("upgrade", code=code))
+            send_queue.add(Control("upgrade", code=code))
         else:
-            outbox.add(Submit(structs.replace(self._spec, code=code)))
+            send_queue.add(Submit(structs.replace(self._spec, code=code)))
             self.has_job = True
 
 
 class _Finder:
-    """Adds to a snapshot as more modules come into use. What it has taken stays as it was."""
+    """Adds to a bundle as more modules come into use. What it has taken stays as it was."""
 
-    def __init__(self, farm: FarmFolder, earlier: Snapshot | None = None) -> None:
+    def __init__(self, farm: FarmFolder, earlier: CodeBundle | None = None) -> None:
         self._farm = farm
         own = (os.path.abspath(folder) for folder in sys.path)
         folders = [farm.place(f) for f in own if _is_own(f) and os.path.isdir(f)]
-        self.snapshot = earlier or Snapshot({}, folders)
+        self.bundle = earlier or CodeBundle({}, folders)
         self._considered = {"__main__", "__mp_main__", "fsdispatch"}
         self._scanned: set[CodeType] = set()
         self._bytes = 0
 
     def look(self, function: object = None) -> bool:
-        """True if the snapshot has grown."""
-        before = len(self.snapshot.modules)
+        """Add the modules in use, or those of one function. Return True if any were new."""
+        before = len(self.bundle.modules)
         if function is None:
             self.take(list(sys.modules))
         if function is None or self._scan(getattr(function, "func", function)):
@@ -105,10 +107,10 @@ class _Finder:
                 if issubclass(type(each), FunctionType | type) and each.__module__ == "__main__":
                     for member in list(vars(each).values()) if isinstance(each, type) else [each]:
                         self._scan(getattr(member, "__func__", member))
-        return len(self.snapshot.modules) > before
+        return len(self.bundle.modules) > before
 
     def _scan(self, function: object) -> bool:
-        """Take what a function imports only when it is called. True if its code is new."""
+        """Take what a function imports when it is called. Return True if its code is new."""
         code = getattr(function, "__code__", None)
         if not isinstance(code, CodeType) or code in self._scanned:
             return False
@@ -118,30 +120,30 @@ class _Finder:
 
     def take(self, names: Iterable[str]) -> None:
         for name in names:
-            if not name or name in self._considered or name in self.snapshot.modules:
+            if not name or name in self._considered or name in self.bundle.modules:
                 continue
             self.take([name.rpartition(".")[0]])
             if name in sys.modules:  # Any other may yet be found, once `sys.path` has changed.
                 self._considered.add(name)
             with suppress(ImportError, ValueError, AttributeError, OSError):
-                if name not in self.snapshot.modules and (spec := self._find(name)):
+                if name not in self.bundle.modules and (spec := self._find(name)):
                     self._take_spec(name, spec)
 
     def _find(self, name: str) -> ModuleSpec | None:
-        """It imports nothing, not even the module's package."""
+        """Find a module without importing anything, not even its package."""
         parent = name.rpartition(".")[0]
-        above = self.snapshot.modules.get(parent)
+        above = self.bundle.modules.get(parent)
         if not parent or (above and name in sys.modules):
             return importlib.util.find_spec(name)
-        if above and (folder := above.folder_at(above.place.absolute)):
+        if above and (folder := above.folder_at(above.path.absolute)):
             return FileFinder(folder, (SourceFileLoader, [".py"])).find_spec(name)
         return None
 
     def _take_spec(self, name: str, spec: ModuleSpec) -> None:
-        """A real package is taken whole; of a bare folder, only what is used."""
+        """Take a module. A package is taken whole, but a namespace package only as it is used."""
         folder = next(iter(spec.submodule_search_locations or ()), None)
         if spec.origin is None and folder and _is_own(folder):
-            self.snapshot.modules[name] = Module(self._farm.place(folder), None)
+            self.bundle.modules[name] = BundledModule(self._farm.place(folder), None)
         elif spec.origin and spec.origin.endswith(".py") and _is_own(spec.origin):
             files = _package_files(name, folder) if folder else {name: spec.origin}
             sources = {each: self._read(each, path) for each, path in files.items()}
@@ -157,12 +159,12 @@ class _Finder:
                 f"Your own modules, such as {name}, come to more than {MAX_BYTES >> 20} MB. "
                 "Install the large ones with pip, here and on the slaves."
             )
-        self.snapshot.modules[name] = Module(self._farm.place(path), source)
+        self.bundle.modules[name] = BundledModule(self._farm.place(path), source)
         return source
 
 
 def _imports_of_code(code: CodeType) -> Iterator[str]:
-    """What follows `from x import` may be a module too."""
+    """Yield the names that code imports. What follows `from x import` may be a module too."""
     module = ""
     for instruction in (i for each in code_objects(code) for i in dis.get_instructions(each)):
         if instruction.opname == "IMPORT_NAME":

@@ -8,8 +8,8 @@ from contextlib import ExitStack, suppress
 
 from fsdispatch.core import ranges
 from fsdispatch.core.messages import Control, Listed
-from fsdispatch.executor.client import Client
 from fsdispatch.executor.mapping import Map
+from fsdispatch.executor.python_job import PythonJob
 
 ABORT_SECONDS = 3.0
 
@@ -17,10 +17,10 @@ _unclosed: set["Shutdown"] = set()
 
 
 class Shutdown:
-    def __init__(self, owner: object, client: Client) -> None:
+    def __init__(self, owner: object, python_job: PythonJob) -> None:
         self.takes_calls = True
         self.maps: weakref.WeakSet[Map] = weakref.WeakSet()
-        self._client = client
+        self._python_job = python_job
         self._pid = os.getpid()
         self._closing = threading.Lock()
         self._on_drop = weakref.finalize(owner, self.finish, wait=False)
@@ -32,83 +32,85 @@ class Shutdown:
             return
         if wait:
             self._wait_and_close(cancel)
-        elif not self._client.is_closed:
+        elif not self._python_job.is_closed:
             threading.Thread(target=self._wait_and_close, args=[cancel], name="shutdown").start()
 
     def terminate(self) -> None:
-        client = self._client
+        python_job = self._python_job
         if not self._stop_taking_calls():
             return
         try:
             with suppress(RuntimeError):  # It is closed already.
-                if client.code.has_job:
-                    client.outbox.flush()
-                    client.outbox.add(Control("cancel"))
-                    client.session.wait_until(client.has_ended, ABORT_SECONDS)
+                if python_job.code.has_job:
+                    python_job.send_queue.flush()
+                    python_job.send_queue.add(Control("cancel"))
+                    python_job.session.wait_until(python_job.has_ended, ABORT_SECONDS)
         finally:
             self._close()
 
     def _stop_taking_calls(self) -> bool:
-        """False in a forked child, which must leave its parent's job alone."""
+        """Return False in a forked child, which must leave its parent's job alone."""
         self.takes_calls = False
         self._on_drop.detach()
         return self._pid == os.getpid()
 
     def _wait_and_close(self, cancel: bool) -> None:
-        client = self._client
+        python_job = self._python_job
         try:
-            if cancel and client.code.has_job:
+            if cancel and python_job.code.has_job:
                 self._cancel_all_but_running()
-            client.holds.let_go_of_all()
-            client.outbox.flush()
-            client.wait_until(client.has_ended)
+            python_job.held.release_all()
+            python_job.send_queue.flush()
+            python_job.wait_until(python_job.has_ended)
         except KeyboardInterrupt:
             self.terminate()
             raise
         except Exception:
-            if not client.is_closed:
+            if not python_job.is_closed:
                 raise
         finally:
             self._close()
 
     def _close(self) -> None:
-        client = self._client
+        python_job = self._python_job
         try:
             with self._closing:
-                if not client.is_closed:
+                if not python_job.is_closed:
                     self._disconnect()
-        finally:  # Without the lock, because a callback may call `shutdown`.
-            for promise in client.collector.unsettled():
+        finally:  # The lock is not held here, because a callback may call `shutdown`.
+            for promise in python_job.collector.unsettled():
                 promise._mark_cancelled()
-            client.loader.close()
-            client.callbacks.finish()
+            python_job.loader.close()
+            python_job.callbacks.finish()
 
     def _cancel_all_but_running(self) -> None:
-        client = self._client
-        client.outbox.flush()
-        client.wait_until(client.is_answered)
-        with client.session.changed:
-            spared = ranges.of(sorted(set(client.running_tasks())))
-            rest = ranges.split([(0, len(client.job.tasks))], spared)[1]
-        client.outbox.add(Control("cancel", tasks=rest))
+        python_job = self._python_job
+        python_job.send_queue.flush()
+        python_job.wait_until(python_job.is_answered)
+        with python_job.session.changed:
+            spared = ranges.of(sorted(set(python_job.running_tasks())))
+            rest = ranges.split([(0, len(python_job.job.tasks))], spared)[1]
+        python_job.send_queue.add(Control("cancel", tasks=rest))
 
     def _disconnect(self) -> None:
-        """If the job has ended, first bring all its results home and mark it complete."""
-        client = self._client
+        """If the job has ended, first read all its results and mark it complete."""
+        python_job = self._python_job
         try:
-            with client.session.changed:
-                has_ended = client.code.has_job and client.error is None and client.has_ended()
+            with python_job.session.changed:
+                has_ended = (
+                    python_job.code.has_job and python_job.error is None and python_job.has_ended()
+                )
             if has_ended:
                 for each in list(self.maps):
                     each.read_all()
-                client.outbox.add(Listed())
-                client.is_closing = True
-                client.wait_until(client.is_settled)
+                python_job.send_queue.add(Listed())
+                python_job.is_closing = True
+                python_job.wait_until(python_job.is_settled)
         finally:
-            client.is_closed = True
+            python_job.is_closed = True
             _unclosed.discard(self)
-            client.connection.close()
-            client.outbox.blobs.close()
+            python_job.connection.close()
+            python_job.send_queue.blobs.close()
 
 
 def _finish_all() -> None:
@@ -127,7 +129,7 @@ def _disown_all() -> None:
         _unclosed.pop().takes_calls = False
 
 
-# The hook that the standard pools use. By the time of `atexit`, Python 3.12 starts no threads.
+# The standard pools use this hook too, because Python 3.12 starts no threads during `atexit`.
 threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=_disown_all)

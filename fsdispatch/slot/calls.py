@@ -1,71 +1,35 @@
-"""Runs Python calls in a warm worker process.
-
-The worker goes through a chunk by itself and appends each result to a *slate*, a file that both
-have mapped. That costs no system call, and survives a crash: the first call without a result is
-the one that crashed. The slate also holds a brake, which the worker checks between calls.
-"""
+"""Runs Python calls in a worker process that stays up between them."""
 
 import mmap
 import os
 import pickle
-import struct
-import sys
 import time
 
-from msgspec import Struct
-
-from fsdispatch.core.messages import Detail, Effect
+from fsdispatch.calls import PYTHON
+from fsdispatch.core.messages import Detail
+from fsdispatch.slot.call_protocol import (
+    FIRST_RESULT,
+    RESULT_HEADER,
+    STOP_FLAG,
+    USED,
+    CallResult,
+    RunReply,
+    RunRequest,
+    open_result_buffer,
+)
 from fsdispatch.slot.chunk_run import ChunkRun, Interrupted, describe_exit
 from fsdispatch.slot.protocol import Chunk
 from fsdispatch.slot.runner import Runner, WorkerProcess, allow_for_shutdown
 from fsdispatch.slot.spawn import CannotStart
 
-WORKER_MODULE = "fsdispatch.calls.worker"
-RESULT_BUFFER_BYTES = 1 << 20
-STOP_FLAG, USED = 0, 1  # Indexes of the slate's first two 64-bit words.
-FIRST_ENTRY = 16
-ENTRY = struct.Struct("<d?I")  # Seconds, whether a pickled `Eventful` follows or a value, length.
-PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
-
-
-class CallResult(Struct):
-    """The result of a call that did more than return a value."""
-
-    value: bytes
-    reason: str = ""  # If it raised.
-    effect: Effect | None = None
-    children: list[bytes] = []
-    delivered: dict[str, bytes] = {}
-
-
-class RunRequest(Struct):
-    """Run a chunk from `start` on, until it ends, the brake is on, or a call needs attention."""
-
-    start: int
-    chunk: Chunk | None  # None if the worker has it already.
-
-
-class RunReply(Struct):
-    seconds: float = 0.0
-    last: CallResult | None = None  # A call that printed, posted, or did not fit on the slate.
-    refusal: str = ""
-
-
-def open_result_buffer(path: str) -> mmap.mmap:
-    with open(path, "a+b") as file:
-        if not file.tell():
-            file.write(
-                bytes(RESULT_BUFFER_BYTES)
-            )  # Real blocks: a full disk must not become SIGBUS.
-            file.flush()
-        return mmap.mmap(file.fileno(), RESULT_BUFFER_BYTES)
+WORKER_MODULE = "fsdispatch.slot.call_worker"
 
 
 class CallRunner(Runner):
     _worker: WorkerProcess | None = None
     _result_buffer: mmap.mmap | None = None
     _has_chunk: Chunk | None = None
-    _read = FIRST_ENTRY
+    _read = FIRST_RESULT
 
     def run(self, run: ChunkRun) -> None:
         self.setup = run.setup
@@ -74,25 +38,25 @@ class CallRunner(Runner):
                 f"the call was made with Python {self.setup.spec.python}, and this slave runs "
                 f"{PYTHON}. Start the slave with the same version"
             )
-        path = os.path.join(self.slot_context.scratch, "slate")
+        path = os.path.join(self.slot_context.scratch, "call-results")
         result_buffer = self._result_buffer = self._result_buffer or open_result_buffer(path)
         if self._worker and self._worker.child.poll() is not None:
             self.close()
         worker = self._worker = self._worker or WorkerProcess(self, WORKER_MODULE, path)
         words = memoryview(result_buffer).cast("q")
-        words[STOP_FLAG], words[USED] = run.limit == run.position + 1, FIRST_ENTRY
-        self._read = FIRST_ENTRY
+        words[STOP_FLAG], words[USED] = run.limit == run.position + 1, FIRST_RESULT
+        self._read = FIRST_RESULT
 
         def catch_up() -> None:
             words[STOP_FLAG] = 1
-            time.sleep(0.0002)  # A worker that missed the brake has by now shown where it is.
-            self._harvest(run, result_buffer, words[USED])
+            time.sleep(0.0002)  # A worker that missed the flag has by now shown where it is.
+            self._read_results(run, result_buffer, words[USED])
 
         run.catch_up = catch_up
         try:
             reply = self._request_run(run, worker)
-            self._harvest(run, result_buffer, words[USED])
-            self._conclude(run, worker, reply)
+            self._read_results(run, result_buffer, words[USED])
+            self._handle_reply(run, worker, reply)
         except Interrupted:
             self._kill(run)
             raise
@@ -117,7 +81,7 @@ class CallRunner(Runner):
             return None
         return worker.await_reply(run)
 
-    def _conclude(self, run: ChunkRun, worker: WorkerProcess, reply: object) -> None:
+    def _handle_reply(self, run: ChunkRun, worker: WorkerProcess, reply: object) -> None:
         if not isinstance(reply, RunReply):
             exit_code = worker.child.poll() or 0
             self._kill(run)
@@ -131,12 +95,12 @@ class CallRunner(Runner):
             worker.outputs.drain(run)
             self._record(run, reply.seconds, reply.last)
 
-    def _harvest(self, run: ChunkRun, result_buffer: mmap.mmap, used: int) -> None:
-        offset, unpack, items = self._read, ENTRY.unpack_from, run.chunk.items
+    def _read_results(self, run: ChunkRun, result_buffer: mmap.mmap, used: int) -> None:
+        offset, unpack, items = self._read, RESULT_HEADER.unpack_from, run.chunk.items
         first = True
         while offset < used:
             seconds, has_details, length = unpack(result_buffer, offset)
-            offset += ENTRY.size + length
+            offset += RESULT_HEADER.size + length
             payload = result_buffer[offset - length : offset]
             if has_details or first:  # The first may have output from compiled code to go with it.
                 self._record(
@@ -156,11 +120,7 @@ class CallRunner(Runner):
     def _record(run: ChunkRun, seconds: float, result: CallResult) -> None:
         task = run.task
         run.finish(1 if result.reason else 0, result.reason, seconds=seconds, value=result.value)
-        update = run.update
         if result.delivered:
-            update.results.details.setdefault(task, Detail()).delivered = result.delivered
+            run.update.results.details.setdefault(task, Detail()).delivered = result.delivered
         if result.effect:
-            for link in result.effect.children:
-                link.position += len(update.children)
-            update.effects.append(result.effect)
-            update.children += result.children
+            run.add_effect(result.effect, result.children)

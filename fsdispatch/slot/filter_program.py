@@ -13,7 +13,7 @@ from fsdispatch.slot.runner import Runner
 from fsdispatch.system import processes
 from fsdispatch.system.line_streams import HAS_TERMINALS, LineInput, make_terminal, make_waiter
 from fsdispatch.system.processes import Child
-from fsdispatch.system.stdin_probe import Look, stdin_probe_of
+from fsdispatch.system.stdin_probe import Look
 
 # A program gets this long to block on its input: the first limit counts while a thread waits for
 # input, and the second overall. To give up costs only time, since its exit proves the count too.
@@ -103,7 +103,9 @@ class FilterProgram:
             self._close_streams()
             raise
         self._long_lived.add(self.child.pid)
-        self.stdin_probe = stdin_probe_of(self.child.pid, self.stdin.reader, self._long_lived)
+        self.stdin_probe = processes.stdin_probe_of(
+            self.child.pid, self.stdin.reader, self._long_lived
+        )
         self.await_output = make_waiter([self.out, self._err])
 
     @property

@@ -41,7 +41,7 @@ class Doing(Flag):
     PENDING = auto()  # It runs, or a timer or the outside world may wake it.
 
 
-class LinuxAppetite(StdinProbe):
+class LinuxStdinProbe(StdinProbe):
     def __init__(self, pid: int, input_fd: int, others: Collection[int]) -> None:
         self._pid = pid
         self._others = others

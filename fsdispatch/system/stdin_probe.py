@@ -1,7 +1,5 @@
 """Whether a program has dealt with all its input, where the system shows that."""
 
-import sys
-from collections.abc import Collection
 from typing import NamedTuple
 
 
@@ -12,26 +10,17 @@ class Look(NamedTuple):
 
 
 class StdinProbe:
-    """This one sees nothing."""
+    """A probe for systems that do not show what a program is waiting for."""
 
     is_simple = False  # At the last look it was one thread, reading its standard input.
 
     def look(self) -> Look | None:
-        """None where the system does not tell."""
+        """Return what the program's threads are doing, or None if the system does not tell."""
         return None
 
     def is_simply_starved(self) -> bool:
-        """A quick look at a program that `is_simple`. False means only that it takes a full one."""
+        """Check quickly that a simple program waits for input. After False, use `look`."""
         return False
 
     def close(self) -> None:
         pass
-
-
-def stdin_probe_of(pid: int, input_fd: int, others: Collection[int]) -> StdinProbe:
-    """Watches a child, and every other descendant of ours outside the trees of `others`."""
-    if sys.platform == "linux":
-        from fsdispatch.system.linux_stdin_probe import LinuxAppetite
-
-        return LinuxAppetite(pid, input_fd, others)
-    return StdinProbe()

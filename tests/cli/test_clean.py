@@ -114,7 +114,7 @@ def test_stored_arguments_go_with_their_job_and_no_sooner(tmp_path):
     Cleaning(open_farm(str(root))).run([])
     assert len(stored) == 2 and all(path.exists() for path in stored)
     with Executor(root) as later:  # Its job is not in the ledger yet.
-        blobs = later._client.outbox.blobs
+        blobs = later._python_job.send_queue.blobs
         early = blobs.store(b"argument").file
         blobs.flush()
         clean_all(root)

@@ -22,7 +22,7 @@ from harness import wait_until
 from python_calls import Gate, LoadedBy, identity, terminating, throw, wait_for
 
 from fsdispatch import Executor, FarmError, TaskError
-from fsdispatch.calls.encoding import Blobs
+from fsdispatch.calls.encoding import BlobWriter
 from fsdispatch.calls.errors import pack_exception, unpack_exception
 from fsdispatch.share.append_file import READ_BYTES
 
@@ -142,7 +142,7 @@ def test_an_exception_that_exits_only_in_the_client_fails_its_own_call(pool):
 
 
 def test_a_result_that_blocks_holds_up_no_other_and_fails_in_the_end(pool, tmp_path, monkeypatch):
-    monkeypatch.setattr("fsdispatch.executor.loader.HOLD_UP_SECONDS", 0)
+    monkeypatch.setattr("fsdispatch.executor.loader.TAKE_OVER_SECONDS", 0)
     gate = Gate(tmp_path / "gate")
     stuck = pool.submit(LoadedBy, gate)
     gate.await_start()
@@ -268,7 +268,7 @@ def test_dask(pool):
 
 
 def test_ctrl_c_during_a_submission_mixes_up_no_results(pool, monkeypatch):
-    flush = Blobs.flush
+    flush = BlobWriter.flush
 
     def interrupted(self):
         if threading.current_thread() is caller:
@@ -277,7 +277,7 @@ def test_ctrl_c_during_a_submission_mixes_up_no_results(pool, monkeypatch):
 
     caller, was_interrupted = threading.current_thread(), False
     with monkeypatch.context() as patch:
-        patch.setattr(Blobs, "flush", interrupted)
+        patch.setattr(BlobWriter, "flush", interrupted)
         while not was_interrupted:  # The session's thread may get to the calls first.
             try:
                 list(pool.map(identity, ["old"] * 3))
@@ -339,7 +339,7 @@ def test_futures_fail_if_the_session_breaks(tmp_path, monkeypatch):
 
     pool = Executor(tmp_path / "flags")
     future = pool.submit(identity)
-    monkeypatch.setattr(pool._client.session._replica, "read", unreadable)
+    monkeypatch.setattr(pool._python_job.session._replica, "read", unreadable)
     assert "newer format" in str(future.exception())
     with pytest.raises(FarmError):
         pool.shutdown()

@@ -1,4 +1,4 @@
-"""One Executor's job: sending its calls, and standing behind their promises."""
+"""One Executor's job. It sends the calls, and owns their promises."""
 
 import logging
 import pickle
@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any
 
-from fsdispatch.calls.encoding import Blobs, Encoder
+from fsdispatch.calls.encoding import BlobWriter, Encoder
 from fsdispatch.calls.errors import add_note
 from fsdispatch.calls.pickle_refs import Dependencies
-from fsdispatch.calls.promise import OpenPromise, Promise
+from fsdispatch.calls.promise import Promise
+from fsdispatch.calls.racing import OpenPromise
 from fsdispatch.calls.shared_session import SHUT_DOWN
 from fsdispatch.core import health
 from fsdispatch.core.job import JobState
@@ -24,15 +25,15 @@ from fsdispatch.executor.collector import Collector
 from fsdispatch.executor.connection import Connection
 from fsdispatch.executor.held_promises import HeldPromises
 from fsdispatch.executor.loader import Loader, LoaderThread, Loading
-from fsdispatch.executor.outbox import Outbox
-from fsdispatch.executor.own_modules import JobCode
+from fsdispatch.executor.own_modules import CodeSender
+from fsdispatch.executor.send_queue import SendQueue
 from fsdispatch.share.packs import JobFiles
 
 log = logging.getLogger("fsdispatch")
 STUCK_SECONDS = 5.0
 
 
-class Client:
+class PythonJob:
     """With `durable`, each call is on the share before `submit` returns."""
 
     def __init__(
@@ -49,12 +50,12 @@ class Client:
         self.error: BaseException | None = None  # It fails every future, and every later call.
         self.is_closing = self.is_closed = False
         self._token = attached.token if attached else self.feed
-        blobs = Blobs(JobFiles(connection.farm, self._token, spec), self.feed)
-        self.outbox = Outbox(session, blobs)
-        self.flush = self.outbox.make_durable if durable else self.outbox.flush
-        self.code = JobCode(connection.farm, spec, self.outbox, has_job=attached is not None)
-        self.encoder = Encoder(self._token, blobs, connection.farm, self.code.keep_up)
-        self.holds = HeldPromises(self.outbox)
+        blobs = BlobWriter(JobFiles(connection.farm, self._token, spec), self.feed)
+        self.send_queue = SendQueue(session, blobs)
+        self.flush = self.send_queue.make_durable if durable else self.send_queue.flush
+        self.code = CodeSender(connection.farm, spec, self.send_queue, has_job=attached is not None)
+        self.encoder = Encoder(self._token, blobs, connection.farm, self.code.send_new)
+        self.held = HeldPromises(self.send_queue)
         self.loader = Loader(self.promise_named, self._wake_if_closing)
         self.collector = Collector(session, self.loader)
         self.callbacks = Callbacks()
@@ -76,7 +77,9 @@ class Client:
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Promise[Any]:
         encoder = self.encoder
-        return self.submit_encoded(lambda: encoder.encode(encoder.head(function), args, kwargs))
+        return self.submit_encoded(
+            lambda: encoder.encode(encoder.pickle_function(function), args, kwargs)
+        )
 
     def submit_encoded(self, encode: Callable[[], tuple[bytes, Dependencies]]) -> Promise[Any]:
         was_idle = self.collector.is_idle
@@ -85,23 +88,23 @@ class Client:
         except Exception as error:
             return self.unsendable(error)
         promise = self._watched(call_name(self.feed, self.send([call])))
-        if was_idle or self._durable or self.outbox.is_heavy:
+        if was_idle or self._durable or self.send_queue.is_full:
             self.flush()
         else:
             self.session.wake()  # Its thread sends this call with those that follow closely.
         return promise
 
     def send(self, calls: list[tuple[bytes, Dependencies]]) -> int:
-        """Put calls in the outbox. Returns the serial number of the first."""
+        """Queue calls for sending, and return the serial number of the first."""
         self.check()
-        first = self.outbox.add_calls(calls)
-        if self.holds.dependants:
+        first = self.send_queue.add_calls(calls)
+        if self.held.dependants:
             for serial, (_, dependencies) in enumerate(calls, first):
-                self.holds.note_call(call_name(self.feed, serial), dependencies.needs)
+                self.held.note_call(call_name(self.feed, serial), dependencies.needs)
         return first
 
     def unsendable(self, error: Exception) -> Promise[Any]:
-        """The failed future of a call that cannot be pickled."""
+        """Return the failed future of a call that cannot be pickled."""
         if isinstance(error, FarmError):
             raise error
         promise: Promise[Any] = Promise("", "", self)
@@ -118,12 +121,12 @@ class Client:
     def open_promise(self) -> OpenPromise[Any]:
         name = f"{self.feed}-p{next(self._promise_serials)}"
         promise: OpenPromise[Any] = OpenPromise(self._token, name, self)
-        self.holds.hold(name)
+        self.held.hold(name)
         self.collector.watch(promise)
         return promise
 
     def futures(self) -> list[Promise[Any]]:
-        self.outbox.flush()
+        self.send_queue.flush()
         if not self.code.has_job:
             return []
         self.wait_until(self.is_answered)
@@ -138,10 +141,12 @@ class Client:
         def has_news() -> bool:
             return session.job is not None and len(session.job.emitted) > seen
 
-        while self.wait_until(lambda: has_news() or self.has_ended() or self._stalls(), timeout):
+        while self.wait_until(
+            lambda: has_news() or self.has_ended() or self._is_stalled(), timeout
+        ):
             with session.changed:
                 record = self.job.emitted[seen] if has_news() else None
-                stalls = self._stalls()
+                is_stalled = self._is_stalled()
             if record:
                 for each in session.store.emissions(self.job, record):
                     yield (
@@ -150,20 +155,20 @@ class Client:
                         else each.text
                     )
                 seen += 1
-            elif stalls:
-                self.holds.let_go_of_all()
+            elif is_stalled:
+                self.held.release_all()
             else:
                 return
         raise TimeoutError(f"No task has emitted anything for {timeout} s.")
 
     def update_code(self) -> None:
-        self.code.take_again()
-        self.outbox.flush()
+        self.code.send_all_again()
+        self.send_queue.flush()
         self.session.await_answer(self.session.feed.serial)
 
     def _watched(self, name: str) -> Promise[Any]:
         promise: Promise[Any] = Promise(self._token, name, self)
-        if self.holds.dependants:
+        if self.held.dependants:
             promise._notice_waiters()
         self.collector.watch(promise)
         if self.is_closed or self.error:
@@ -174,15 +179,15 @@ class Client:
 
     def is_answered(self) -> bool:
         feed = self.session.feed
-        return self.outbox.is_sent and (not feed.serial or self.session.is_answered())
+        return self.send_queue.is_sent and (not feed.serial or self.session.is_answered())
 
     def has_ended(self) -> bool:
-        """Every task so far has ended. Call it with the session's lock held."""
+        """Say whether every task so far has ended. Hold the session's lock."""
         job = self.session.job
         return self.is_answered() and (job is None or not job.tasks.unfinished)
 
     def is_settled(self) -> bool:
-        """Every result has come home. Call it with the session's lock held."""
+        """Say whether every future has its result. Hold the session's lock."""
         # The collector and the loader give each other work, so the first is asked twice.
         collector = self.collector
         return (
@@ -199,7 +204,7 @@ class Client:
             raise self.error
 
     def running_tasks(self) -> list[int]:
-        """Call it with the session's lock held."""
+        """List the tasks that the ledger shows as running. Hold the session's lock."""
         bookings = self.job.bookings.values()
         return [
             task for booking in bookings for _, tasks in booking.running_tasks() for task in tasks
@@ -209,17 +214,17 @@ class Client:
         if self.is_closing:
             self.session.wake()
 
-    def _stalls(self) -> bool:
-        """Only this client could give the job anything to run. Hold the session's lock."""
+    def _is_stalled(self) -> bool:
+        """Say whether every task waits for a promise that this client holds. Hold the lock."""
         job = self.session.job
         return (
-            bool(self.holds.dependants)
+            bool(self.held.dependants)
             and self.is_answered()
             and job is not None
             and 0 < job.tasks.unfinished == job.tasks.counts[BLOCKED]
         )
 
-    # ---- As its promises' `Keeper`
+    # ---- As the `PromiseOwner` of its promises
 
     def is_running(self, promise: Promise[Any]) -> bool:
         with self.session.changed:
@@ -230,21 +235,21 @@ class Client:
                 return self.job.completion_of(task) is not None
             return task in self.running_tasks()
 
-    def cancelled(self, promise: Promise[Any]) -> None:
+    def cancel_call(self, promise: Promise[Any]) -> None:
         feed, _, serial = promise._name.rpartition(":")
         if feed == self.feed:  # The ledger need not know this call yet.
-            self.outbox.add(Control("cancel", calls=[(int(serial), int(serial) + 1)]))
+            self.send_queue.add(Control("cancel", calls=[(int(serial), int(serial) + 1)]))
             return
-        self.let_go(promise)
+        self.release(promise)
         if (task := self._task_of(promise)) is not None:
-            self.outbox.add(Control("cancel", tasks=[(task, task + 1)]))
+            self.send_queue.add(Control("cancel", tasks=[(task, task + 1)]))
 
     def about_to_wait(self, promise: Promise[Any]) -> None:
-        if self.holds.dependants:
-            self.holds.about_to_wait(promise._name)
+        if self.held.dependants:
+            self.held.about_to_wait(promise._name)
 
-    def let_go(self, promise: Promise[Any]) -> None:
-        self.holds.let_go(promise._name)
+    def release(self, promise: Promise[Any]) -> None:
+        self.held.release(promise._name)
 
     def call_back(self, callback: Callable[[Any], object], promise: Promise[Any]) -> None:
         thread = threading.current_thread()
@@ -267,7 +272,7 @@ class Client:
             self.connection.check()
             self.connection.work_in_own_task()
             self.session.check_refusal()
-            self.outbox.flush()
+            self.send_queue.flush()
             self.collector.step()
             self.loader.watch()
             self._mind_lack_of_slaves()
@@ -277,7 +282,7 @@ class Client:
             for promise in self.collector.unsettled():
                 promise._fail(self.error)
             self.loader.close()
-        if self.error or self.is_closing:  # Its waits are for more than the ledger.
+        if self.error or self.is_closing:  # Those who wait then need more than the ledger's news.
             with self.session.changed:
                 self.session.changed.notify_all()
 

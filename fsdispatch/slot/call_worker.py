@@ -1,4 +1,4 @@
-"""The warm process that runs Python calls for one slot. `slot/calls.py` is its other half."""
+"""The process that runs Python calls for one slot. `calls.py` is the slot's side of it."""
 
 import io
 import os
@@ -11,24 +11,33 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from fsdispatch.calls import task as task_api
-from fsdispatch.calls.code_bundle import SnapshotImporter
+from fsdispatch.calls import running, task  # noqa: F401 (It declares stored names.)
+from fsdispatch.calls.code_bundle import BundleImporter
 from fsdispatch.calls.copies import Functions, StoredValues, never
-from fsdispatch.calls.encoding import Blobs, Encoder, pickle_in, pickle_result, split_input
+from fsdispatch.calls.encoding import BlobWriter, Encoder, pickle_in, pickle_result, split_input
 from fsdispatch.calls.errors import one_line, pack_exception
 from fsdispatch.calls.memmaps import call_maps
 from fsdispatch.calls.pickle_refs import pickle_context, unpickle
 from fsdispatch.calls.pickle_reuse import IMMUTABLE
 from fsdispatch.calls.promise import Promise
-from fsdispatch.core.messages import Effect
+from fsdispatch.core.messages import AttemptId, Effect, Load
 from fsdispatch.core.spec import Location
 from fsdispatch.errors import FarmError
 from fsdispatch.share.append_file import read_frame
 from fsdispatch.share.locate import open_farm
 from fsdispatch.share.packs import Frame, JobFiles
 from fsdispatch.share.retry import retry
-from fsdispatch.slot import calls
-from fsdispatch.slot.calls import ENTRY, STOP_FLAG, USED, CallResult, RunReply, RunRequest
+from fsdispatch.slot.call_protocol import (
+    FIRST_RESULT,
+    RESULT_BUFFER_BYTES,
+    RESULT_HEADER,
+    STOP_FLAG,
+    USED,
+    CallResult,
+    RunReply,
+    RunRequest,
+    open_result_buffer,
+)
 from fsdispatch.slot.channel import Channel
 from fsdispatch.slot.protocol import Chunk
 from fsdispatch.slot.spawn import CannotStart
@@ -36,16 +45,17 @@ from fsdispatch.system import processes
 from fsdispatch.system.host import Host
 
 if TYPE_CHECKING:
-    from fsdispatch.calls.space import SpaceLink
+    from fsdispatch.calls.shared_session import SharedSession
 
 T = TypeVar("T")
 IDLE_SECONDS = 5.0
-# The start of the last call's input, its function, and whether that may serve another call.
+LOAD_FRESH_SECONDS = 1.0
+# It holds the start of the last input, its function, and a test of whether that may be reused.
 _LastFunction = tuple[bytes, Callable[..., Any], Callable[[], bool]]
 _NO_FUNCTION: _LastFunction = b"", print, never
 
 
-class _Unable(BaseException):
+class _Unreachable(BaseException):
     """This machine cannot reach what the call needs. A call's own `except` must not catch it."""
 
 
@@ -53,48 +63,51 @@ class _WatchedStream(io.FileIO):
     """Standard output or error, which tells the worker that the running call has used it."""
 
     def write(self, data: Any) -> int:
-        if task_api.worker:
-            task_api.worker.needs_attention = True
+        if running.worker:
+            running.worker.has_output = True
         return super().write(data)
 
 
-class Worker:
-    def __init__(self, slate_path: str, chunk: Chunk) -> None:
+class CallWorker:
+    def __init__(self, buffer_path: str, chunk: Chunk) -> None:
         setup = chunk.setup
-        self.chunk = chunk
-        self.chunk_arrived = time.monotonic()
-        self.needs_attention = False  # The slot must collect this call's output before the next.
+        self._chunk = chunk
+        self._chunk_arrived = time.monotonic()
+        self.has_output = False
         self.farm = open_farm(setup.farm, setup.key_file)
-        self._result_buffer = calls.open_result_buffer(slate_path)
+        self._result_buffer = open_result_buffer(buffer_path)
         self._host = Host()
         self._name = self._host.new_token()[-12:]
         self._names_made = 0
         self._position = 0
-        self._call: task_api.Call | None = None
+        self._call: running.RunningCall | None = None
         self._encoder: Encoder | None = None
         self._functions = Functions()
-        self._stored = StoredValues(self._read, os.path.dirname(slate_path))
+        self._stored = StoredValues(self._read, os.path.dirname(buffer_path))
         self._last = _NO_FUNCTION
         self._frame = lru_cache(8)(lambda at: Frame(self._read(at)))
-        self._link: SpaceLink | None = None
+        self._session: SharedSession | None = None
         if setup.spec.code:
-            SnapshotImporter(self.farm, unpickle(self._read(setup.spec.code.at))).install()
+            BundleImporter(self.farm, unpickle(self._read(setup.spec.code.at))).install()
         pickle_context.load_stored, pickle_context.value_of = self._stored.load, self._value_of
         pickle_context.is_worker, call_maps.farm = True, self.farm
         pickle_context.promise_named = lambda name: Promise(pickle_context.job, name, None)
 
     @property
-    def call(self) -> task_api.Call:
-        """Made only for a call that asks, so that the others pay nothing."""
-        self._call = self._call or task_api.Call(self, self.chunk.items[self._position][0])
+    def call(self) -> running.RunningCall:
+        """It is made only for a call that asks, so that the others pay nothing."""
+        if self._call is None:
+            chunk, task = self._chunk, self._chunk.items[self._position][0]
+            attempt = AttemptId(chunk.setup.job, task, chunk.setup.slave, chunk.ticket)
+            self._call = running.RunningCall(self, attempt, chunk.earlier.get(task, 0) + 1)
         return self._call
 
     @property
     def encoder(self) -> Encoder:
-        setup = self.chunk.setup
+        setup = self._chunk.setup
         if self._encoder is None or self._encoder.job != setup.token:
             self._drop_encoder()
-            blobs = Blobs(JobFiles(self.farm, setup.token, setup.spec), self.new_name())
+            blobs = BlobWriter(JobFiles(self.farm, setup.token, setup.spec), self.new_name())
             self._encoder = Encoder(setup.token, blobs, self.farm)
         return self._encoder
 
@@ -102,61 +115,64 @@ class Worker:
         self._names_made += 1
         return f"{self._name}-{self._names_made}"
 
-    def link_to_spaces(self) -> "SpaceLink":
+    def session(self) -> "SharedSession":
+        """Return the session that tuple spaces need. It is slow to import, so it starts late."""
         from fsdispatch.calls.shared_session import SharedSession
-        from fsdispatch.calls.space import SpaceLink
 
-        if self._link is None:
-            session = self._patiently(lambda: SharedSession(self.farm))
-            session.start()
-            session.watch_ledger()
-            self._link = SpaceLink(session, lambda: task_api.running_call("A tuple space"))
-        return self._link
+        if self._session is None:
+            self._session = self._retry(lambda: SharedSession(self.farm))
+            self._session.start()
+            self._session.watch_ledger()
+        return self._session
 
-    def rest(self) -> None:
-        """Let go of what is only worth keeping between calls that follow closely."""
-        link, self._link = self._link, None
-        if link:
-            link.session.close()
+    def known_load(self) -> tuple[Load, bool]:
+        """Return the farm's load as the chunk stated it, and whether that is recent."""
+        return self._chunk.load, time.monotonic() - self._chunk_arrived < LOAD_FRESH_SECONDS
+
+    def release_caches(self) -> None:
+        """Drop what is only worth keeping between calls that follow closely."""
+        session, self._session = self._session, None
+        if session:
+            session.close()
         self._drop_encoder()
-        os.chdir(os.sep)  # So that the share can be unmounted.
+        os.chdir(os.sep)  # A working folder on the share would keep it from being unmounted.
         self._stored.clear()
         self._functions.clear()
         self._last = _NO_FUNCTION
         self._frame.cache_clear()
 
-    def run_leg(self, leg: RunRequest) -> RunReply:
-        """All in one loop, since this is what each call costs."""
-        if leg.chunk:
-            self.chunk, self.chunk_arrived = leg.chunk, time.monotonic()
-        pickle_context.job = self.chunk.setup.token
-        folder = _enter(self.chunk.setup.cwd)
-        items, result_buffer, clock = self.chunk.items, self._result_buffer, time.perf_counter
-        words, used = memoryview(result_buffer).cast("q"), calls.FIRST_ENTRY
-        for self._position in range(leg.start, len(items)):
+    def run_chunk(self, request: RunRequest) -> RunReply:
+        """Run calls until the slot is needed. It is one loop, since each call pays for it."""
+        if request.chunk:
+            self._chunk, self._chunk_arrived = request.chunk, time.monotonic()
+        pickle_context.job = self._chunk.setup.token
+        folder = _enter(self._chunk.setup.cwd)
+        items, result_buffer, clock = self._chunk.items, self._result_buffer, time.perf_counter
+        words, used = memoryview(result_buffer).cast("q"), FIRST_RESULT
+        for self._position in range(request.start, len(items)):
             raw, began = items[self._position][1], clock()
-            self.needs_attention, self._call = False, None
+            self.has_output, self._call = False, None
             result: CallResult | bytes
             try:
                 value = self.run_call(raw)
                 plain = self._call is None and type(value) in IMMUTABLE
-                result = pickle.dumps(value) if plain else self._conclude(value)
-            except (_Unable, CannotStart) as lack:
-                return RunReply(refusal=str(lack))
+                result = pickle.dumps(value) if plain else self._result_of(value)
+            except (_Unreachable, CannotStart) as error:
+                return RunReply(refusal=str(error))
             except BaseException as error:
                 result = _failure(error)
             value = None
             seconds = clock() - began
             if _flush_streams() or _current_folder() != folder:
-                self.needs_attention = True
+                self.has_output = True
             payload = result if isinstance(result, bytes) else pickle.dumps(result)
-            end = used + ENTRY.size + len(payload)
-            if self.needs_attention or end > calls.RESULT_BUFFER_BYTES:
+            end = used + RESULT_HEADER.size + len(payload)
+            if self.has_output or end > RESULT_BUFFER_BYTES:
                 return RunReply(
                     seconds, CallResult(result) if isinstance(result, bytes) else result
                 )
             result_buffer[used:end] = (
-                ENTRY.pack(seconds, payload is not result, len(payload)) + payload
+                RESULT_HEADER.pack(seconds, payload is not result, len(payload)) + payload
             )
             words[USED] = used = end
             if words[STOP_FLAG]:
@@ -167,14 +183,14 @@ class Worker:
         """Load a call's input, and run it on copies that no other call has changed."""
         self._stored.in_use.clear()
         call_maps.why_read_only = ""
-        head, function, is_unchanged = self._last
-        if not (head and raw.startswith(head)):
-            head, is_unchanged = raw[: split_input(raw)[1]], never
+        prefix, function, is_unchanged = self._last
+        if not (prefix and raw.startswith(prefix)):
+            prefix, is_unchanged = raw[: split_input(raw)[1]], never
         # The arguments come first, because they may bring an older state of the function's classes.
-        arguments = unpickle(raw[len(head) :])
+        arguments = unpickle(raw[len(prefix) :])
         if not is_unchanged():
             function, is_unchanged = self._functions.get(raw[slice(*split_input(raw))])
-            self._last = head, function, is_unchanged
+            self._last = prefix, function, is_unchanged
         try:
             if type(arguments) is tuple:
                 return function(*arguments)
@@ -188,7 +204,7 @@ class Worker:
         if encoder:
             encoder.blobs.close()
 
-    def _conclude(self, value: object) -> CallResult | bytes:
+    def _result_of(self, value: object) -> CallResult | bytes:
         if isinstance(value, Promise) and value._job == pickle_context.job:
             self.call.effect.forward, value = value._name, None
         try:
@@ -202,21 +218,21 @@ class Worker:
         if call is None or call.effect == Effect(call.effect.task):
             return pickled
         if call.children:
-            self._patiently(self.encoder.blobs.flush)
+            self._retry(self.encoder.blobs.flush)
         return CallResult(pickled, "", call.effect, call.children, call.delivered)
 
     def _value_of(self, name: str) -> Any:
-        value = self.chunk.values[self.chunk.items[self._position][0]][name]
+        value = self._chunk.values[self._chunk.items[self._position][0]][name]
         return unpickle(pickle_in(self._frame(value.at).outcome(value.task), value))
 
     def _read(self, at: Location) -> bytes:
-        return self._patiently(lambda: read_frame(self.farm, at))
+        return self._retry(lambda: read_frame(self.farm, at))
 
-    def _patiently(self, operation: Callable[[], T]) -> T:
+    def _retry(self, operation: Callable[[], T]) -> T:
         try:
             return retry(self.farm, operation)
         except OSError as error:
-            raise _Unable(f"cannot use {error.filename}: {error.strerror}") from None
+            raise _Unreachable(f"cannot use {error.filename}: {error.strerror}") from None
 
 
 def _failure(error: BaseException) -> CallResult:
@@ -231,7 +247,7 @@ def _failure(error: BaseException) -> CallResult:
 
 
 def _flush_streams() -> bool:
-    """True if a call has spoiled them."""
+    """Return True if a call had closed or replaced them, so that they were opened anew."""
     try:
         sys.stdout.flush()
         sys.stderr.flush()
@@ -242,7 +258,7 @@ def _flush_streams() -> bool:
 
 
 def _enter(folder: str) -> str:
-    """The folder that a client on another machine stood in need not exist here."""
+    """Change to the client's folder, or to the home folder if this machine lacks that one."""
     with suppress(OSError):
         os.chdir(folder if os.path.isdir(folder) else os.path.expanduser("~"))
     return os.getcwd()
@@ -267,26 +283,25 @@ def _open_streams() -> None:
     )
 
 
-def serve(slate_path: str, channel: Channel) -> None:
+def serve(buffer_path: str, channel: Channel) -> None:
     _open_streams()
+    worker: CallWorker | None = None
     while True:
-        for leg in channel.await_messages(IDLE_SECONDS) or [None]:
-            worker = task_api.worker
-            if leg is None:
-                if worker:
-                    worker.rest()
-                continue
+        requests = channel.await_messages(IDLE_SECONDS)
+        if worker and not requests:
+            worker.release_caches()
+        for request in requests:
             try:
-                worker = task_api.worker = worker or Worker(slate_path, leg.chunk)
-            except (_Unable, FarmError, OSError) as lack:
-                channel.send(RunReply(refusal=str(lack)))
-                continue
-            channel.send(worker.run_leg(leg))
+                running.worker = worker = worker or CallWorker(buffer_path, request.chunk)
+            except (_Unreachable, FarmError, OSError) as error:
+                channel.send(RunReply(refusal=str(error)))
+            else:
+                channel.send(worker.run_chunk(request))
 
 
 if __name__ == "__main__":
     with suppress(EOFError, BrokenPipeError):
-        slate_file, *fds = sys.argv[1:]
+        buffer_file, *fds = sys.argv[1:]
         del sys.argv[1:]
-        serve(slate_file, Channel(*map(processes.adopt_fd, fds)))
+        serve(buffer_file, Channel(*map(processes.adopt_fd, fds)))
     os._exit(0)

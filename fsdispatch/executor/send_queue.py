@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 
-from fsdispatch.calls.encoding import Blobs
+from fsdispatch.calls.encoding import BlobWriter
 from fsdispatch.calls.pickle_refs import Dependencies
 from fsdispatch.calls.shared_session import SharedSession
 from fsdispatch.core.messages import Batch, Link, Request
@@ -13,11 +13,11 @@ BATCH_BYTES = 1 << 18
 RETRY_SECONDS = 0.05
 
 
-class Outbox:
-    def __init__(self, session: SharedSession, blobs: Blobs) -> None:
-        self.calls = 0  # How many have been added.
-        self.is_heavy = False  # Too much waits to leave it to the session's thread.
-        self.blobs = blobs  # Written first, since the calls point into them.
+class SendQueue:
+    def __init__(self, session: SharedSession, blobs: BlobWriter) -> None:
+        self.calls = 0  # This many have been added.
+        self.is_full = False  # Too much waits to leave it to the session's thread.
+        self.blobs = blobs  # They are written first, since the calls point into them.
         self._session = session
         self._requests: deque[Request] = deque()
         self._batch: Batch | None = None
@@ -30,7 +30,7 @@ class Outbox:
         return not self._requests
 
     def add_calls(self, calls: list[tuple[bytes, Dependencies]]) -> int:
-        """Returns the serial number of the first."""
+        """Queue calls, and return the serial number of the first."""
         with self._lock:
             first, batch = self.calls, self._batch
             try:
@@ -40,7 +40,7 @@ class Outbox:
                         or len(batch.inputs) >= BATCH_CALLS
                         or self._batch_bytes > BATCH_BYTES
                     ):
-                        self.is_heavy = batch is not None
+                        self.is_full = batch is not None
                         batch = Batch([], batch.first + len(batch.inputs) if batch else first)
                         self._requests.append(batch)
                         self._batch, self._batch_bytes = batch, 0
@@ -53,7 +53,7 @@ class Outbox:
                         )
             finally:  # A miscount after Ctrl-C would give later futures the wrong results.
                 self.calls = batch.first + len(batch.inputs) if batch else first
-            self.is_heavy = self.is_heavy or self.blobs.unflushed_bytes > BATCH_BYTES
+            self.is_full = self.is_full or self.blobs.unflushed_bytes > BATCH_BYTES
             return first
 
     def add(self, request: Request) -> None:
@@ -63,10 +63,10 @@ class Outbox:
         self._session.wake()
 
     def flush(self) -> bool:
-        """False if the share has not taken everything. The session's thread tries again."""
+        """Send all that is queued. If that fails, return False; the session will try again."""
         with self._sending:
             with self._lock:
-                count, self._batch, self.is_heavy = len(self._requests), None, False
+                count, self._batch, self.is_full = len(self._requests), None, False
             if count:
                 try:
                     self.blobs.flush()

@@ -1,0 +1,52 @@
+"""What a slot and its Python worker say to each other.
+
+The worker goes through a chunk by itself and appends each result to a buffer, which is a file that
+both have mapped. That costs no system call, and survives a crash: the first call without a result
+is the one that crashed. The buffer also holds a stop flag, which the worker checks between calls.
+"""
+
+import mmap
+import struct
+
+from msgspec import Struct
+
+from fsdispatch.core.messages import Effect
+from fsdispatch.slot.protocol import Chunk
+
+RESULT_BUFFER_BYTES = 1 << 20
+STOP_FLAG, USED = 0, 1  # These index the buffer's first two 64-bit words.
+FIRST_RESULT = 16
+# It holds a call's seconds, whether a `CallResult` follows or only a value, and that pickle's size.
+RESULT_HEADER = struct.Struct("<d?I")
+
+
+class CallResult(Struct):
+    """The result of a call that did more than return a value."""
+
+    value: bytes
+    reason: str = ""  # It is empty unless the call raised.
+    effect: Effect | None = None
+    children: list[bytes] = []
+    delivered: dict[str, bytes] = {}
+
+
+class RunRequest(Struct):
+    """Run a chunk from `start` on, until it ends, the stop flag is set, or a call has output."""
+
+    start: int
+    chunk: Chunk | None  # It is None if the worker has it already.
+
+
+class RunReply(Struct):
+    seconds: float = 0.0
+    last: CallResult | None = None  # This call printed, posted, or did not fit in the buffer.
+    refusal: str = ""
+
+
+def open_result_buffer(path: str) -> mmap.mmap:
+    with open(path, "a+b") as file:
+        if not file.tell():
+            # Real blocks are written, because a full disk would otherwise raise SIGBUS later.
+            file.write(bytes(RESULT_BUFFER_BYTES))
+            file.flush()
+        return mmap.mmap(file.fileno(), RESULT_BUFFER_BYTES)
