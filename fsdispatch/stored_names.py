@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 _DECLARED: dict[str, object] = {}
 _NAMES_BY_ID: dict[int, str] = {}
+_NAMED_KINDS = type, FunctionType
 _PUBLIC = sys.modules["fsdispatch"]
 
 
@@ -31,7 +32,7 @@ def stored_as(name: str) -> Callable[[T], T]:
 
 def name_of(value: object) -> str | None:
     """Return the stored name, or None unless the value is one of our classes or functions."""
-    if not isinstance(value, type | FunctionType):
+    if not isinstance(value, _NAMED_KINDS):
         return None
     if declared := _NAMES_BY_ID.get(id(value)):
         return declared

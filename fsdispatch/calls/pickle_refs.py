@@ -6,6 +6,7 @@ pickle names one of the functions at the end of this file, which asks the loadin
 
 import io
 import pickle
+import re
 import sys
 import threading
 from collections.abc import Callable
@@ -26,7 +27,8 @@ from fsdispatch.system.process_id import ProcessId
 
 _FILLS_CLASS = "_class_setstate"
 _FILLS_CLASS_BYTES = _FILLS_CLASS.encode()
-_OUR_MODULE_BYTES = b"fsdispatch."
+_NAMES_OUR_MODULE = re.compile(rb"fsdispatch\.(?!stored_names)")
+_SMALLEST_CLASS_BYTES = 128
 _SHORTEST_SEARCH_BYTES = 32
 PROTOCOL = 5
 _LONGEST_SEARCH_BYTES = 1 << 16
@@ -128,6 +130,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if name := stored_names.name_of(value):
             return stored_names.named, (name,)
+        if value is stored_names.named:  # This spares cloudpickle's slow search for its module.
+            return NotImplemented
         return super().reducer_override(value)
 
     @classmethod
@@ -153,8 +157,8 @@ def unpickle(pickled: bytes) -> Any:
     size = len(pickled)
     if size > _SHORTEST_SEARCH_BYTES and (
         size > _LONGEST_SEARCH_BYTES
-        or pickled.find(_FILLS_CLASS_BYTES) >= 0
-        or pickled.find(_OUR_MODULE_BYTES) >= 0
+        or (size > _SMALLEST_CLASS_BYTES and _FILLS_CLASS_BYTES in pickled)
+        or _NAMES_OUR_MODULE.search(pickled)
     ):
         return _Unpickler(io.BytesIO(pickled)).load()
     return pickle.loads(pickled)

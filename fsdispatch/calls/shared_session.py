@@ -39,6 +39,11 @@ class SharedSession(Session):
                 queue.popleft()
         super().send()
 
+    def flush_feed(self) -> None:
+        """Write what `send` had to leave for later. Unlike `send`, it raises the share's error."""
+        with self._feed_lock:
+            self.feed.flush()
+
     def wait_until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
         self._check_running()
         met = super().wait_until(lambda: self.stopping.is_set() or condition(), timeout)

@@ -207,6 +207,7 @@ class MasterBeat(Message):
     role: Role
     lease_seconds: float
     load: Load = Load()
+    format: int = 1  # This is the format in which it writes the ledger.
 
 
 # ---- From a slave

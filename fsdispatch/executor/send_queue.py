@@ -7,10 +7,11 @@ from fsdispatch.calls.encoding import BlobWriter
 from fsdispatch.calls.pickle_refs import Dependencies
 from fsdispatch.calls.shared_session import SharedSession
 from fsdispatch.core.messages import Batch, Link, Request
+from fsdispatch.share.locate import explained
+from fsdispatch.share.retry import retry
 
 BATCH_CALLS = 4096
 BATCH_BYTES = 1 << 18
-RETRY_SECONDS = 0.05
 
 
 class SendQueue:
@@ -62,20 +63,30 @@ class SendQueue:
             self._batch = None
         self._session.wake()
 
-    def flush(self) -> bool:
-        """Send all that is queued. If that fails, return False; the session will try again."""
+    def flush(self) -> None:
+        """Send all that is queued. If the share fails, the session's thread tries again."""
+        try:
+            self._send()
+        except OSError as error:
+            self._session.trouble = error
+
+    def make_durable(self) -> None:
+        """Send all that is queued, and wait until the share has it."""
+        session = self._session
+
+        def store() -> None:
+            self._send()
+            session.flush_feed()
+
+        try:
+            retry(session.farm, store, lambda seconds: session.wait_until(lambda: False, seconds))
+        except OSError as error:
+            raise explained(error, session.farm.root) from None
+
+    def _send(self) -> None:
         with self._sending:
             with self._lock:
                 count, self._batch, self.is_full = len(self._requests), None, False
             if count:
-                try:
-                    self.blobs.flush()
-                except OSError as error:
-                    self._session.trouble = error
-                    return False
+                self.blobs.flush()
                 self._session.send_from(self._requests, count)
-            return self._session.feed.is_flushed
-
-    def make_durable(self) -> None:
-        while not self.flush():
-            self._session.wait_until(lambda: False, RETRY_SECONDS)

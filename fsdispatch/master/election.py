@@ -12,7 +12,7 @@ from fsdispatch.core.messages import MasterBeat, Role
 from fsdispatch.errors import FarmError
 from fsdispatch.share import format1, masters
 from fsdispatch.share.disk import FULL
-from fsdispatch.share.farm import FarmFolder
+from fsdispatch.share.farm import FORMAT, FarmFolder
 from fsdispatch.share.flags import HeartbeatFile
 from fsdispatch.share.ledger import LedgerWriter
 from fsdispatch.system.host import Host
@@ -110,7 +110,9 @@ def _take_lease(
         format1.upgrade(farm)
         ledger = LedgerWriter(farm, term)
         heartbeat = HeartbeatFile(farm, masters.heartbeat_name(term))
-        heartbeat.write(MasterBeat(0, host.process, settings.role, settings.lease_seconds))
+        heartbeat.write(
+            MasterBeat(0, host.process, settings.role, settings.lease_seconds, format=FORMAT)
+        )
     except OSError as error:
         unlock()
         if isinstance(error, FileExistsError):

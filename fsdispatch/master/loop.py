@@ -18,7 +18,7 @@ from fsdispatch.master.slave_links import SlaveLinks
 from fsdispatch.master.state_writer import StateWriter
 from fsdispatch.share import masters
 from fsdispatch.share.disk import reserved_bytes
-from fsdispatch.share.farm import FarmFolder
+from fsdispatch.share.farm import FORMAT, FarmFolder
 from fsdispatch.system.host import Host
 
 LOCAL_HORIZON_SECONDS = 0.25
@@ -151,7 +151,9 @@ class MasterLoop:
         self._next_beat = now + masters.BEAT_SECONDS
         self._beats += 1
         load = self.state.load()
-        beat = MasterBeat(self._beats, host.process, settings.role, settings.lease_seconds, load)
+        beat = MasterBeat(
+            self._beats, host.process, settings.role, settings.lease_seconds, load, FORMAT
+        )
         self._master_lease.heartbeat.write(beat)
         self._timer.observe(self._beats, host.now())
 

@@ -365,3 +365,20 @@ def test_bad_options_are_refused(args, options, message, tmp_path, monkeypatch):
     with pytest.raises((TypeError, ValueError, FarmError), match=message):
         Executor(*args, **options)
     assert not os.listdir(tmp_path)
+
+
+def test_a_named_jobs_submit_waits_out_a_full_share(site, monkeypatch):
+    flush, refusals = BlobWriter.flush, [OSError(errno.ENOSPC, "No space left on device")] * 2
+
+    def full_at_first(self):
+        if threading.current_thread() is not threading.main_thread() and refusals:
+            raise refusals[0]
+        if refusals:
+            raise refusals.pop()
+        flush(self)
+
+    with Executor(site.flags, name="nightly", slots=1) as pool:
+        monkeypatch.setattr(BlobWriter, "flush", full_at_first)
+        future = pool.submit(len, "stored")
+        assert any(b"stored" in feed.read_bytes() for feed in site.flags.glob("feeds/*"))
+        assert not refusals and future.result() == 6
