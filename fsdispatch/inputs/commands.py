@@ -23,6 +23,8 @@ _SCHEDULERS = {
 }
 DIRECTIVE = re.compile(rb"\s*#(?:%b)" % b"|".join(b"(%b)" % each for each in _SCHEDULERS.values()))
 
+_ONLY_SETS_UP = re.compile(rb"\n((?:cd|export|module load|conda activate) [^\n;&|<>`(\\]*)(?=\n)")
+
 _CLOSERS = {b"if": b"fi", b"case": b"esac", b"{": b"}"} | dict.fromkeys(
     [b"for", b"select", b"while", b"until"], b"done"
 )
@@ -61,6 +63,18 @@ _IN_COMMANDS = re.compile(
 
 def read_commands(stream: BinaryIO, name: str) -> Iterator[list[bytes]]:
     """Yield batches of commands as they arrive."""
+    for batch in _batches(stream, name):
+        for match in _ONLY_SETS_UP.finditer(b"\n".join([b"", *batch, b""])):
+            if match[1] in batch:  # Otherwise it is one line of a longer command.
+                raise FarmError(
+                    f"{name}: `{match[1].strip().decode(errors='replace')[:60]}` would have no "
+                    "effect on the other lines, because each runs in a shell of its own. Put it "
+                    "before each of them with &&, or do it before you start fsdispatch."
+                )
+        yield batch
+
+
+def _batches(stream: BinaryIO, name: str) -> Iterator[list[bytes]]:
     command: _Command | None = None
     for first, lines, as_read in numbered_blocks(stream, name):
         if command is None and _has_no_syntax(as_read):

@@ -109,3 +109,11 @@ def test_a_batch_script_is_refused_for_its_directive(site):
     site.write("job.sh", "#!/bin/bash\n" + "echo a\n" * 9 + "#SBATCH -n 4\n")
     assert "line 11: #SBATCH" in site.run("run", "job.sh", status=2).err
     assert not site.flags.exists()
+
+
+@pytest.mark.parametrize("line", [b"cd sub", b"export A=1", b"module load gcc"])
+def test_a_line_that_only_prepares_for_later_ones_is_refused(line):
+    with pytest.raises(FarmError, match="a shell of its own"):
+        list(read_commands(io.BytesIO(line + b"\nrm -f x\n"), "list"))
+    whole = [line + b" && rm -f x", b"(\n" + line + b"\nrm -f x\n)"]
+    assert list(read_commands(io.BytesIO(b"\n".join(whole) + b"\n"), "list")) == [whole]
