@@ -8,7 +8,7 @@ from fsdispatch.cli import SOME_FAILED
 from fsdispatch.cli.outlets import Outlets
 from fsdispatch.cli.slaving import settings_from
 from fsdispatch.cli.supervision import Signals, is_terminal, route_messages
-from fsdispatch.client.own_farm import EnclosingTask, enclosing_task
+from fsdispatch.client.enclosing_task import EnclosingTask, enclosing_task
 from fsdispatch.client.submission import Submission
 from fsdispatch.core.job import JobState
 from fsdispatch.core.records import Record

@@ -5,8 +5,9 @@ from typing import Any, Literal
 
 from fsdispatch.cli import SOME_FAILED
 from fsdispatch.cli.supervision import route_messages
-from fsdispatch.client import lookup, presence
+from fsdispatch.client import lookup
 from fsdispatch.client.request import deliver
+from fsdispatch.client.slave_flags import tell_to_quit
 from fsdispatch.core import ranges
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Control, Listed, Request, StopMaster
@@ -14,7 +15,7 @@ from fsdispatch.core.ranges import Ranges
 from fsdispatch.core.state import State
 from fsdispatch.core.tasks import CANCELLED, FAILED, UNFINISHED
 from fsdispatch.errors import FarmError
-from fsdispatch.share import locate, masters, slaves
+from fsdispatch.share import liveness, locate, masters, slaves
 from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.packs import Store
 from fsdispatch.share.replica import Replica
@@ -37,7 +38,7 @@ def retry(given: dict[str, Any]) -> int:
         say("Nothing to retry: no such task has failed.")
         return 0
     say(f"Retrying {plural(count, 'task')}.")
-    master = presence.live_master(farm, Host())
+    master = liveness.live_master(farm, Host())
     # One inside another command stays only for the jobs whose own clients do.
     feeds = (state.feeds[state.jobs[each.job or 0].feed] for each in controls)
     has_master = master is not None and (
@@ -95,7 +96,7 @@ def pause_or_resume(
     if verb == "pause":
         say(f"Paused {which}. Running tasks will finish.")
     else:
-        idle = "" if presence.live_master(farm, Host()) else " Start a master to go on."
+        idle = "" if liveness.live_master(farm, Host()) else " Start a master to go on."
         say(f"Resumed {which}.{idle}")
     return 0
 
@@ -105,17 +106,17 @@ def quit_slaves(flags: str | None, key_file: str | None, ids: Sequence[str]) -> 
     newest = slaves.newest_incarnations(farm)
     if unknown := [name for name in ids if name.lower() not in newest]:
         raise FarmError(f"This farm has no slave {unknown[0]}. `fsdispatch status` lists them.")
-    beats = presence.slave_beats(farm, Replica(farm).catch_up())
+    beats = liveness.slave_beats(farm, Replica(farm).catch_up())
     targets = [newest[name.lower()] for name in ids] or [
         who
         for who in newest.values()
         if who.key in beats and not slaves.has_ended(host, beats[who.key])
     ]
-    silent = presence.tell_to_quit(farm, host, targets)
+    silent = tell_to_quit(farm, host, targets)
     say(f"Told {plural(len(targets) - len(silent), 'slave')} to finish and leave.")
     for who in silent:
         say(f"Slave {who.id} has not answered. Its flag says quit, for when it comes back.")
-    master = None if ids else presence.live_master(farm, host)
+    master = None if ids else liveness.live_master(farm, host)
     if master and master.role == "master":
         with _session(farm) as session:
             session.await_answer(session.send(StopMaster(masters.look_for_master(farm)[0])), 5)

@@ -2,7 +2,8 @@
 
 from fsdispatch.cli import SOME_FAILED
 from fsdispatch.client import lookup
-from fsdispatch.client.own_farm import enclosing_task
+from fsdispatch.client import status as overview
+from fsdispatch.client.enclosing_task import enclosing_task
 from fsdispatch.core.lookup import job_named
 from fsdispatch.core.records import Record
 from fsdispatch.core.tasks import DONE, FAILED
@@ -11,7 +12,6 @@ from fsdispatch.share.codec import encode_text
 from fsdispatch.share.locate import open_farm
 from fsdispatch.share.packs import Store
 from fsdispatch.share.replica import Replica
-from fsdispatch.views import overview
 from fsdispatch.views.text import DataStream, escape_controls, print_line, say, timestamp
 
 

@@ -11,12 +11,12 @@ from typing import Any
 
 from fsdispatch.cli import BAD_USAGE, SOME_FAILED
 from fsdispatch.cli.supervision import Signals, route_messages
-from fsdispatch.client import presence
-from fsdispatch.client.pulses import Pulses
+from fsdispatch.client.slave_flags import tell_to_quit
 from fsdispatch.errors import FarmError
-from fsdispatch.share import locate, slave_logs
+from fsdispatch.share import liveness, locate, slave_logs
 from fsdispatch.share.codec import encode_text
 from fsdispatch.share.farm import FarmFolder
+from fsdispatch.share.liveness import SlaveProbes
 from fsdispatch.share.replica import Replica
 from fsdispatch.share.slaves import Incarnation
 from fsdispatch.swarm.kinds import BATCH_SYSTEMS
@@ -92,7 +92,7 @@ def stop(kind: str, given: Given) -> int:
             print(f"fsdispatch quit {who.id}")
         return _preview(calls)
     failures = sum(not _succeeds(call) for call in calls)
-    silent = presence.tell_to_quit(farm, Host(), asked)
+    silent = tell_to_quit(farm, Host(), asked)
     if cancelled and not failures:
         say(f"Cancelled {in_brief([member.name for member in cancelled])}.")
     if asked:
@@ -193,38 +193,38 @@ def _scale(kind: str, given: Given) -> int:
         return _preview(list(calls))
     assert farm
     limits = Limits(most, given["interval"] or AUTO_INTERVAL_SECONDS)
-    pulses = Pulses(farm, Host())
+    probes = SlaveProbes(farm, Host())
     if system:
         system.submissions(1)  # What can never work is an error, not a reason to back off.
         system.members()
         if (reserve := given["leave_free"]) is not None:
             limits = limits._replace(spare_cpus=lambda: system.idle_cpus() - reserve)
     launcher = system or Ssh(
-        slave_spec, hosts, lambda: {member.name for member in census(kind, [], pulses.living)}
+        slave_spec, hosts, lambda: {member.name for member in census(kind, [], probes.living)}
     )
     route_messages(say, logging.INFO)
     signals, scaler = Signals(), Scaler(launcher, limits)
     say(f"Keeping up to {plural(most, 'slave')} at work on {farm.root}. Ctrl-C ends this.")
     return signals.run(
-        lambda: _keep_scaling(farm, pulses, scaler, limits.interval_seconds, signals)
+        lambda: _keep_scaling(farm, probes, scaler, limits.interval_seconds, signals)
     )
 
 
 def _keep_scaling(
-    farm: FarmFolder, pulses: Pulses, scaler: Scaler, interval: float, signals: Signals
+    farm: FarmFolder, probes: SlaveProbes, scaler: Scaler, interval: float, signals: Signals
 ) -> int:
     replica, host = Replica(farm), Host()
-    pulses.settle(replica.catch_up())
+    probes.settle(replica.catch_up())
     next_step, hindrance = 0.0, ""
     while not signals.interrupted:
         before = hindrance
         try:
-            pulses.look(replica.catch_up())
+            probes.look(replica.catch_up())
             if host.now() >= next_step:
-                master = presence.live_master(farm, host)
+                master = liveness.live_master(farm, host)
                 has_master = master is not None and master.role != "clerk"
                 hindrance = "" if has_master else "No master is running, so no slave is asked for."
-                scaler.step(replica.state, pulses.living, host.now(), has_master=has_master)
+                scaler.step(replica.state, probes.living, host.now(), has_master=has_master)
                 next_step = host.now() + interval
         except OSError as error:
             hindrance = f"Cannot read the farm: {error.strerror}. Still trying."
@@ -237,7 +237,7 @@ def _keep_scaling(
 
 
 def _members(farm: FarmFolder, kind: str, listed: list[Member]) -> list[Member]:
-    return census(kind, listed, Pulses(farm, Host()).settle(Replica(farm).catch_up()).living)
+    return census(kind, listed, SlaveProbes(farm, Host()).settle(Replica(farm).catch_up()).living)
 
 
 def _survey(kind: str, given: Given) -> tuple[FarmFolder, Launcher, list[Member], bool]:

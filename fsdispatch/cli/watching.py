@@ -4,8 +4,8 @@ import time
 
 from fsdispatch.cli import reading
 from fsdispatch.cli.supervision import Signals, is_terminal, route_messages
-from fsdispatch.client import presence
 from fsdispatch.core.job import JobState
+from fsdispatch.share import liveness
 from fsdispatch.share.locate import open_farm
 from fsdispatch.share.session import Session
 
@@ -37,7 +37,7 @@ def top(flags: str | None, key_file: str | None) -> int:
                 session.wait_until(lambda: session.has_caught_up, 1)
                 console.refresh()
                 if time.monotonic() >= next_check and not session.trouble:
-                    live = presence.live_master(session.farm, session.host)
+                    live = liveness.live_master(session.farm, session.host)
                     console.footer = "" if live else "No master is running."
                     next_check = time.monotonic() + MASTER_CHECK_SECONDS
                 time.sleep(FRAME_SECONDS)

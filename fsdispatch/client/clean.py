@@ -7,13 +7,12 @@ results, and its records last. So whatever a killed clean leaves, the next one c
 from collections.abc import Callable
 from contextlib import suppress
 
-from fsdispatch.client import presence
 from fsdispatch.client.request import deliver
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Control
 from fsdispatch.errors import FarmError
 from fsdispatch.master.compact import compact_ledger
-from fsdispatch.share import feeds, ledger
+from fsdispatch.share import feeds, ledger, liveness
 from fsdispatch.share.delete import Deleter
 from fsdispatch.share.disk import FULL
 from fsdispatch.share.farm import FarmFolder
@@ -33,12 +32,12 @@ class Cleaning:
         self._host = Host()
         self._is_preview = preview is not None
         self._ledger_bytes = ledger.stored_bytes(farm)
-        self._has_master = presence.live_master(farm, self._host) is not None
+        self._has_master = liveness.live_master(farm, self._host) is not None
         known = self.garbage_scan.state.feeds
         self._open_feeds = [
             f for f in self.garbage_scan.feeds if f not in known or not known[f].closed
         ]
-        self._clients = presence.live_clients(farm, self._host, self._open_feeds)
+        self._clients = liveness.live_clients(farm, self._host, self._open_feeds)
         self._own_feeds: set[str] = set()
 
     def reason_to_keep(self, job: JobState, going: list[JobState]) -> str:

@@ -4,13 +4,13 @@ import os
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from fsdispatch.client import pinging, presence
-from fsdispatch.client.pulses import Pulses
+from fsdispatch.client import slave_flags
 from fsdispatch.core.messages import SlaveBeat
 from fsdispatch.errors import FarmError
-from fsdispatch.share import locate
+from fsdispatch.share import liveness, locate
 from fsdispatch.share.farm import FOLDERS, FarmFolder
 from fsdispatch.share.fs_checks import FsChecks, fs_checks_in
+from fsdispatch.share.liveness import SlaveProbes
 from fsdispatch.share.replica import Replica
 from fsdispatch.share.slaves import Incarnation
 from fsdispatch.system import files
@@ -153,24 +153,24 @@ def _members(farm: FarmFolder, host: Host) -> Iterator[Finding]:
     state = replica.catch_up()
     for damage in replica.damage:
         yield Finding("warning", "ledger", damage, "Have the server's disk checked.")
-    if master := presence.live_master(farm, host):
+    if master := liveness.live_master(farm, host):
         yield Finding("ok", "master", f"on {master.process.host}, process {master.process.pid}")
     elif state.all_have_ended:
         yield Finding("ok", "master", "none is running, and no job needs one")
     else:
         remedy = "Start one with `fsdispatch master`."
         yield Finding("warning", "master", "none is running, and tasks wait", remedy)
-    pulses = Pulses(farm, host).settle(state)
-    living = {Incarnation.of(key): beat for key, beat in sorted(pulses.living.items())}
+    probes = SlaveProbes(farm, host).settle(state)
+    living = {Incarnation.of(key): beat for key, beat in sorted(probes.living.items())}
     listening = [who for who, beat in living.items() if not (beat.resting or beat.leaving)]
-    answers = pinging.ping(farm, host, listening)
+    answers = slave_flags.ping(farm, host, listening)
     for who, beat in living.items():
         yield _judge_slave(who, beat, answers)
-    for key, beat in sorted(pulses.silent.items()):
+    for key, beat in sorted(probes.silent.items()):
         text = f"on {beat.profile.process.host}: its heartbeat stands still"
         remedy = "Check that the machine is up and has the share, then start its slave again."
         yield Finding("warning", f"slave {Incarnation.of(key).id}", text, remedy)
-    if not (living or pulses.silent):
+    if not (living or probes.silent):
         yield Finding("ok", "slaves", "none is running, so none was pinged")
 
 

@@ -16,6 +16,9 @@ from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.feeds import feed_file
 from fsdispatch.share.packs import JobFiles, Outcome, Store
 
+# These are neighbouring tasks, from a start to a stop, whose results were stored together.
+Run = tuple[int, int, Completed | None]
+
 
 class Row(NamedTuple):
     task: int
@@ -88,6 +91,15 @@ def _spill_or_published(
         f"{published} has been removed, or replaced by a later job's output. "
         "Type this job's command again to make it anew."
     )
+
+
+def finished_runs(job: JobState, start: int, stop: int) -> tuple[list[Run], int]:
+    """Return the runs of ended tasks from `start` on, and the first task that has not ended."""
+    unfinished = job.tasks.find(*UNFINISHED, within=[(start, stop)])
+    if not (unfinished or job.complete):  # The job may be in the middle of a new listing.
+        unfinished = job.tasks.find(*UNFINISHED, within=[(start, stop)], listed=False)
+    end = unfinished[0][0] if unfinished else stop
+    return list(job.result_runs(start, end)), end
 
 
 class Cursor:

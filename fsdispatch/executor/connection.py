@@ -10,7 +10,7 @@ from operator import index
 
 from fsdispatch.calls import PYTHON
 from fsdispatch.calls.shared_session import SharedSession
-from fsdispatch.client.own_farm import enclosing_task
+from fsdispatch.client.enclosing_task import enclosing_task
 from fsdispatch.core.job import JobState
 from fsdispatch.core.lookup import job_named
 from fsdispatch.core.messages import Control

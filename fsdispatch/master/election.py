@@ -7,7 +7,6 @@ exclusive creation of the next ledger segment, which deposes any other.
 from collections.abc import Callable, Generator
 from typing import NamedTuple
 
-from fsdispatch.core.heartbeat_timer import HeartbeatTimer
 from fsdispatch.core.messages import MasterBeat, Role
 from fsdispatch.errors import FarmError
 from fsdispatch.share import format1, masters
@@ -15,6 +14,7 @@ from fsdispatch.share.disk import FULL
 from fsdispatch.share.farm import FORMAT, FarmFolder
 from fsdispatch.share.flags import HeartbeatFile
 from fsdispatch.share.ledger import LedgerWriter
+from fsdispatch.share.liveness import Probe
 from fsdispatch.system.host import Host
 
 PROBE_SECONDS = 3.0
@@ -42,23 +42,23 @@ def elect(
     farm: FarmFolder, host: Host, settings: MasterSettings
 ) -> Generator[float, None, MasterLease]:
     """Become the master. The generator yields the seconds to sleep between looks."""
-    watched, timer, locks_work = -1, HeartbeatTimer(), None
+    watched, probe, locks_work = -1, Probe(host), None
     while True:
         term, present, beat = masters.look_for_master(farm)
         if term != watched:
-            watched, timer, locks_work = term, HeartbeatTimer(), None
-        timer.observe(beat.beat if beat else None, host.now())
+            watched, probe, locks_work = term, Probe(host), None
+        probe.note_master(present, beat)
         lease = beat.lease_seconds if beat else settings.lease_seconds
-        vacant = not present or (beat is not None and host.is_proven_dead(beat.process))
-        if beat and timer.advanced and not vacant and not timer.seconds:
+        vacant = probe.has_ended
+        if beat and probe.is_alive and not probe.seconds:
             _turn_away(beat, settings)
             if locks_work is None and settings.role != "clerk":
                 locks_work = not _can_lock(farm)
         # Where locks work, a free lock shows that a silent master has died and is not just slow.
-        patience = lease if timer.advanced and not locks_work else min(lease, PROBE_SECONDS)
-        if vacant or timer.seconds >= patience:
+        patience = lease if probe.advanced and not locks_work else min(lease, PROBE_SECONDS)
+        if vacant or probe.seconds >= patience:
             unlock = masters.try_lock(farm)
-            stale_lock = timer.seconds >= (min(lease, PROBE_SECONDS) if vacant else lease)
+            stale_lock = probe.seconds >= (min(lease, PROBE_SECONDS) if vacant else lease)
             try:
                 if (unlock or stale_lock) and (
                     master_lease := _take_lease(
@@ -70,7 +70,7 @@ def elect(
                 if error.errno not in FULL or not settings.standby or settings.role != "master":
                     raise
                 yield PROBE_SECONDS  # A standby is left unattended, so it waits for room.
-        yield host.jitter(0.5 if timer.advanced and beat and beat.role != "clerk" else 0.05)
+        yield host.jitter(0.5 if probe.advanced and beat and beat.role != "clerk" else 0.05)
 
 
 def take_free_lease(farm: FarmFolder, host: Host) -> MasterLease | None:

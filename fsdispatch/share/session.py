@@ -39,6 +39,7 @@ class Session(BackgroundThread):
         self.answers: dict[str, Fields | None] = {}  # To its own requests for tuples, by name.
         self.on_step: Callable[[], None] = lambda: None  # Called without it.
         self.has_caught_up = False
+        self.updates = 0  # This counts the groups of records that have been applied.
         self.trouble: OSError | None = None
         self._replica = Replica(farm)
         self._feed = None if read_only else FeedWriter(farm, self.host)
@@ -102,6 +103,10 @@ class Session(BackgroundThread):
         self.check()
         return bool(met)
 
+    def await_update(self, seen: int, timeout: float) -> None:
+        """Wait until `updates` has moved on from the count that the caller has seen."""
+        self.wait_until(lambda: self.updates != seen, timeout)
+
     def is_answered(self, serial: int | None = None) -> bool:
         """By default, the last request."""
         return self.feed.is_answered(self.state, self.feed.serial if serial is None else serial)
@@ -113,7 +118,7 @@ class Session(BackgroundThread):
         return answered
 
     def check_refusal(self) -> None:
-        known = self.state.feeds.get(self.feed.name)
+        known = self._feed and self.state.feeds.get(self._feed.name)
         if known and known.refusal:
             raise FarmError(known.refusal)
 
@@ -193,6 +198,7 @@ class Session(BackgroundThread):
                 if self.on_record:
                     self.on_record(record)
             self.has_caught_up = True
+            self.updates += 1
             self.changed.notify_all()
 
     def _add_queued(self) -> None:

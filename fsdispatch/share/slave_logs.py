@@ -20,3 +20,8 @@ def create_log(farm: FarmFolder, host: str, token: str) -> tuple[str, BinaryIO]:
     path = farm.path(f"{LOGS}/{re.sub(r'[^A-Za-z0-9.-]', '_', host)}-{token}.log")
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND | files.OPEN_FLAGS
     return path, open(os.open(path, flags, farm.file_mode), "ab")
+
+
+def read_log(path: str) -> str:
+    with open(path, errors="replace") as file:
+        return file.read()

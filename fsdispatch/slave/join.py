@@ -6,12 +6,12 @@ from functools import partial
 from itertools import count, islice
 from typing import NamedTuple
 
-from fsdispatch.core.heartbeat_timer import HeartbeatTimer
 from fsdispatch.errors import FarmError
 from fsdispatch.share import slaves
 from fsdispatch.share.append_file import AppendFile
 from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.flags import READY, Flag, FlagFile, HeartbeatFile
+from fsdispatch.share.liveness import Probe
 from fsdispatch.share.retry import retrying
 from fsdispatch.share.slaves import Incarnation
 from fsdispatch.system.host import Host
@@ -91,13 +91,13 @@ class _Chooser:
 
 
 def _outwait(farm: FarmFolder, host: Host, previous: Incarnation) -> Generator[float, None, None]:
-    timer = HeartbeatTimer()
-    while timer.seconds < PROBE_SECONDS:
+    probe = Probe(host)
+    while probe.seconds < PROBE_SECONDS:
         beat = yield from retrying(farm, partial(slaves.read_first_beat, farm, previous.key))
-        if slaves.has_ended(host, beat):
+        probe.note_slave(beat)
+        if probe.has_ended:
             return
-        timer.observe(beat.beat if beat else None, host.now())
-        if beat and timer.advanced:
+        if beat and probe.is_alive:
             process = beat.profile.process
             raise FarmError(
                 f"Slave {previous.id} is already running on {process.host} (process "

@@ -13,14 +13,14 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from fsdispatch.client import presence
+from fsdispatch.client import status as overview
+from fsdispatch.client.status import Counts, SlaveRow
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import SlaveBeat
 from fsdispatch.core.records import Record, SlaveGone, SlaveJoined
 from fsdispatch.core.slaves import slave_id
+from fsdispatch.share import liveness
 from fsdispatch.share.session import Session
-from fsdispatch.views import overview
-from fsdispatch.views.overview import Counts, SlaveRow
 from fsdispatch.views.reporter import Ending, Reporter
 from fsdispatch.views.text import duration, escape_controls, escape_controls_in_lines, plural, rate
 
@@ -86,7 +86,7 @@ class LiveConsole(Reporter):
         session = self.session
         if now - self._beats_read >= max(1.0, len(self._beats) / 100):
             with suppress(OSError):
-                self._beats = presence.slave_beats(session.farm, session.state)
+                self._beats = liveness.slave_beats(session.farm, session.state)
                 self._beats_read = now
         with session.changed:
             jobs = self.jobs()

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from msgspec import to_builtins
 
+from fsdispatch.client import status as overview
+from fsdispatch.client.status import JobRow
 from fsdispatch.core import records
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Failure
@@ -12,9 +14,7 @@ from fsdispatch.core.slaves import slave_id
 from fsdispatch.core.state import State
 from fsdispatch.core.tasks import FAILED
 from fsdispatch.share.packs import Store
-from fsdispatch.views import overview
 from fsdispatch.views.excerpts import stderr_tail
-from fsdispatch.views.overview import JobRow
 from fsdispatch.views.text import escape_controls
 
 

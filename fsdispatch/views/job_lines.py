@@ -4,11 +4,11 @@ import shlex
 from collections.abc import Iterator
 from itertools import islice
 
+from fsdispatch.client import status as overview
 from fsdispatch.core import health, ranges
 from fsdispatch.core.job import JobState
 from fsdispatch.core.tasks import CANCELLED, FAILED
 from fsdispatch.share.session import Session
-from fsdispatch.views import overview
 from fsdispatch.views.reporter import FAILURES_NAMED
 from fsdispatch.views.text import duration, escape_controls, first_few, plural
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from fsdispatch.client.status import label_or_blank
 from fsdispatch.core import ranges, records
 from fsdispatch.core.messages import Put, Seek
 from fsdispatch.core.ranges import Ranges
@@ -9,7 +10,6 @@ from fsdispatch.core.slaves import slave_id
 from fsdispatch.core.state import State
 from fsdispatch.core.tasks import first_of
 from fsdispatch.share.packs import Store
-from fsdispatch.views.overview import label_or_blank
 from fsdispatch.views.text import duration, escape_controls, plural
 
 TASKS_NAMED = 3

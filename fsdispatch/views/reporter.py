@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from fsdispatch.client import status as overview
 from fsdispatch.core import health, ranges, records
 from fsdispatch.core.job import JobState
 from fsdispatch.core.slaves import slave_id
 from fsdispatch.share.session import Session
-from fsdispatch.views import overview
 from fsdispatch.views.log import LogPrinter
 from fsdispatch.views.text import DataStream, duration, escape_controls, say
 

@@ -2,14 +2,13 @@
 
 from msgspec import Struct
 
-from fsdispatch.client import presence
-from fsdispatch.share import feeds
+from fsdispatch.client import status as overview
+from fsdispatch.client.status import Counts, HeldTask, JobRow, SlaveRow
+from fsdispatch.share import feeds, liveness
 from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.packs import Store
 from fsdispatch.share.replica import Replica
 from fsdispatch.system.host import Host
-from fsdispatch.views import overview
-from fsdispatch.views.overview import Counts, HeldTask, JobRow, SlaveRow
 from fsdispatch.views.text import duration, escape_controls, first_few, plural, table
 
 ENDED_JOBS_SHOWN = 10
@@ -33,8 +32,8 @@ class Status(Struct):
 def read_status(farm: FarmFolder) -> Status:
     replica = Replica(farm)
     state = replica.catch_up()
-    master = presence.live_master(farm, Host())
-    slaves = overview.slave_rows(state, presence.slave_beats(farm, state))
+    master = liveness.live_master(farm, Host())
+    slaves = overview.slave_rows(state, liveness.slave_beats(farm, state))
     overview.name_tasks(state, Store(farm), slaves)
     warnings = [*replica.damage, *filter(None, [state.low_space])]
     unread = set(feeds.announcements(farm).values()) - state.feeds.keys()

@@ -4,18 +4,18 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
-from fsdispatch.client import presence
+from fsdispatch.client import status as overview
 from fsdispatch.client.results import output, row_of
 from fsdispatch.core import health, ranges, records
 from fsdispatch.core.job import JobState
 from fsdispatch.core.slaves import slave_id
 from fsdispatch.core.state import State
 from fsdispatch.core.tasks import DONE, HELD, STATE_NAMES
+from fsdispatch.share import liveness
 from fsdispatch.share.append_file import read_pieces
 from fsdispatch.share.packs import Store
 from fsdispatch.share.replica import Replica
 from fsdispatch.system.host import Host
-from fsdispatch.views import overview
 from fsdispatch.views.excerpts import tail_of
 from fsdispatch.views.text import (
     DataStream,
@@ -84,7 +84,7 @@ def _standing(state: State, store: Store, job: JobState, task: int) -> str:
         return f"failed: {failure.reason}"
     if job.tasks[task] >= DONE:
         return STATE_NAMES[job.tasks[task]]
-    has_master = presence.live_master(store.farm, Host()) is not None
+    has_master = liveness.live_master(store.farm, Host()) is not None
     if job.tasks[task] != HELD:
         return f"waiting: {health.why_waiting(state, job, task, has_master=has_master)}"
     no_master = "" if has_master else "; no master is running"
@@ -99,7 +99,7 @@ def _standing(state: State, store: Store, job: JobState, task: int) -> str:
 def _running(
     state: State, store: Store, job: JobState, task: int
 ) -> tuple[overview.SlaveRow, overview.HeldTask] | None:
-    rows = overview.slave_rows(state, presence.slave_beats(store.farm, state))
+    rows = overview.slave_rows(state, liveness.slave_beats(store.farm, state))
     return next(((r, held) for r in rows for held in r.tasks if held.task == job.label(task)), None)
 
 

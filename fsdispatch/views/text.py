@@ -1,44 +1,23 @@
-"""Making names and output from tasks safe to show, and numbers easy to read."""
+"""Writing to the terminal safely, and making numbers easy to read."""
 
 import codecs
-import re
 import sys
 import time
 from collections.abc import Sequence
 
+from fsdispatch.client.escaping import escape_controls as escape_controls
+from fsdispatch.client.escaping import escape_controls_in_lines as escape_controls_in_lines
 from fsdispatch.errors import FarmError
-
-# Terminal escapes and other controls, marks that reorder text, and undecodable bytes.
-_ACTIVE = "\0-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
-_ACTIVE_IN_BLOCK = re.compile(f"[{_ACTIVE}]")
-_ACTIVE_IN_LINE = re.compile(f"[\t\n{_ACTIVE}]")
-_COLOUR = re.compile("\x1b\\[[0-9;]*[mK]")
-
-
-def _spelled(match: re.Match[str]) -> str:
-    code = ord(match[0])
-    return f"\\x{code - 0xDC00:02x}" if 0xDC80 <= code <= 0xDCFF else ascii(match[0])[1:-1]
-
-
-def escape_controls(text: str, limit: int = 400) -> str:
-    """One line that can do nothing to a terminal."""
-    shortened = text if len(text) <= limit else text[: limit - 3] + "..."
-    return _ACTIVE_IN_LINE.sub(_spelled, _COLOUR.sub("", shortened))
-
-
-def escape_controls_in_lines(text: str) -> str:
-    plain = _COLOUR.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
-    return _ACTIVE_IN_BLOCK.sub(_spelled, plain)
 
 
 def say(text: str) -> None:
-    """A message for people, on standard error."""
+    """Write a message for people to standard error."""
     sys.stderr.write(escape_controls_in_lines(text) + "\n")
     sys.stderr.flush()
 
 
 def print_line(text: object) -> None:
-    """On standard output. The caller has made it inert."""
+    """Write a line to standard output. The caller has escaped its control characters."""
     try:
         print(text)
     except OSError as error:
@@ -46,7 +25,7 @@ def print_line(text: object) -> None:
 
 
 class DataStream:
-    """Byte for byte into a file or pipe, and as inert text onto a terminal."""
+    """Writes bytes unchanged into a file or pipe, and as escaped text onto a terminal."""
 
     def __init__(self, name: str = "out") -> None:
         self._stream = sys.stdout if name == "out" else sys.stderr

@@ -11,7 +11,7 @@ import pytest
 from harness import is_alive, wait_until
 
 from fsdispatch.client.doctor import judge_mount
-from fsdispatch.client.pinging import ping
+from fsdispatch.client.slave_flags import ping
 from fsdispatch.share.flags import QUIT, READY, Flag, FlagFile
 from fsdispatch.share.locate import open_or_create
 from fsdispatch.share.slaves import Incarnation

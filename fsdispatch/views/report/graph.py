@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
+from fsdispatch.client import status as overview
 from fsdispatch.core import promises, ranges
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Inputs, Value
@@ -12,7 +13,6 @@ from fsdispatch.core.spec import Location
 from fsdispatch.core.state import State
 from fsdispatch.core.tasks import DONE, STATE_NAMES
 from fsdispatch.share.packs import Store, input_text
-from fsdispatch.views import overview
 from fsdispatch.views.text import plural
 
 FUNCTIONS_SHOWN = 20

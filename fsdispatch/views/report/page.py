@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Iterator
 from hashlib import sha256
 
+from fsdispatch.client import status as overview
+from fsdispatch.client.status import Counts, JobRow
 from fsdispatch.core.state import State
 from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.packs import Store
-from fsdispatch.views import overview
-from fsdispatch.views.overview import Counts, JobRow
 from fsdispatch.views.report import charts, drawing
 from fsdispatch.views.report.axis import Axis
 from fsdispatch.views.report.graph import Grapher

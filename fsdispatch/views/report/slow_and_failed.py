@@ -4,6 +4,7 @@ import heapq
 from collections import defaultdict
 from itertools import chain, islice, zip_longest
 
+from fsdispatch.client.status import label_or_blank
 from fsdispatch.core.job import JobState
 from fsdispatch.core.records import Completed
 from fsdispatch.core.slaves import slave_id
@@ -12,7 +13,6 @@ from fsdispatch.core.state import State
 from fsdispatch.core.tasks import FAILED
 from fsdispatch.share.packs import Store
 from fsdispatch.views.excerpts import stderr_tail
-from fsdispatch.views.overview import label_or_blank
 from fsdispatch.views.report.history import Span
 from fsdispatch.views.report.markup import block, job_colour, meter, note, table, tag, text
 from fsdispatch.views.text import duration, plural

@@ -1,9 +1,10 @@
-"""Who holds what: the facts behind `status` and the live console."""
+"""The facts about a farm's jobs and slaves, which `status` and the live console show."""
 
 from collections.abc import Iterable
 
 from msgspec import Struct, field
 
+from fsdispatch.client.escaping import escape_controls
 from fsdispatch.core import health, ranges
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Profile, SlaveBeat
@@ -101,6 +102,19 @@ def job_row(state: State, job: JobState, *, has_master: bool = True) -> JobRow:
     return JobRow(
         job.number, job.spec.name, name, note, job.spec.options.priority, count_tasks([job])
     )
+
+
+def why_stuck(state: State, jobs: Iterable[JobState]) -> str:
+    """Say why one of the jobs can start no task, unless it only waits for a busy slave."""
+    for job in jobs:
+        if job.tasks.unfinished and not job.running and not state.has_ended(job):
+            if job.paused or state.prerequisites(job) or health.jobs_ahead(state, job):
+                why = health.why_waiting(state, job)
+            else:
+                why = health.lack_of_slaves(state, job) if state.has_master else health.NO_MASTER
+            if why:
+                return escape_controls(f"Job {job.number} waits: {why}.")
+    return ""
 
 
 def slave_rows(state: State, beats: dict[str, SlaveBeat], beats_age: float = 0.0) -> list[SlaveRow]:

@@ -1,0 +1,116 @@
+"""The keyword options of a job, checked before anything is started."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Protocol, TypedDict
+
+import msgspec
+
+from fsdispatch.core.spec import JobOptions, Resources
+
+StrPath = str | os.PathLike[str]
+
+
+class HasId(Protocol):
+    """A `Job` or a `Task`."""
+
+    @property
+    def id(self) -> int | str: ...
+
+
+Name = int | str | HasId
+
+
+class TaskOptions(TypedDict, total=False):
+    """What a task needs, and what to do when it fails.
+
+    Attributes:
+        cpus: The cores that each task takes. The default is 1.
+        memory_mb: The memory that each task takes, in megabytes.
+        gpus: The GPUs that each task takes.
+        needs: A task runs only on a slave that has all of these tags.
+        timeout: A task that runs for more than this many seconds is killed, and fails.
+        retries: A task that fails is tried this many more times.
+    """
+
+    cpus: int
+    memory_mb: int
+    gpus: int
+    needs: Sequence[str]
+    timeout: float | None
+    retries: int
+
+
+class Options(TaskOptions, total=False):
+    """The options of a whole job. They include the `TaskOptions`, which apply to each task.
+
+    Attributes:
+        priority: A job with a higher number goes first. Equal jobs share the farm.
+        after: The job starts only once these jobs have succeeded. Give jobs, ids or names.
+        env: These variables are set for every task.
+        max_fails: No more tasks start once this many have failed.
+        speculate: Idle slaves may race this many copies of a slow task.
+        at_most_once: A task whose slave is lost fails, instead of running again.
+        shuffle: The tasks run in random order. Their results keep the order of the inputs.
+    """
+
+    priority: int
+    after: Name | Sequence[Name]
+    env: Mapping[str, str]
+    max_fails: int
+    speculate: int
+    at_most_once: bool
+    shuffle: bool
+
+
+def name_of(named: Name) -> str:
+    """Spell a job or task as it would be typed on the command line."""
+    if isinstance(named, int | str):
+        return str(named)
+    if not hasattr(named, "id"):
+        raise TypeError(f"Expected a job or task, or its id or name, but got {named!r}.")
+    return str(named.id)
+
+
+def refuse_unknown(given: Iterable[str], known: Iterable[str]) -> None:
+    if unknown := set(given).difference(known):
+        hint = "Use slots" if "max_workers" in unknown else f"Use {', '.join(sorted(known))}"
+        raise TypeError(f"There is no option {min(unknown)!r}. {hint}.")
+
+
+def job_options(
+    options: Options, known: Iterable[str] = Options.__optional_keys__
+) -> tuple[JobOptions, dict[str, str]]:
+    """Check the options, and return their stored form and the job's variables."""
+    refuse_unknown(options, known)
+    demand = Resources(options.get("cpus", 1), options.get("memory_mb", 0), options.get("gpus", 0))
+    needs, after = options.get("needs", ()), options.get("after", ())
+    earlier = after if isinstance(after, Sequence) and not isinstance(after, str) else [after]
+    try:
+        stored = JobOptions(
+            demand=demand,
+            needs=tuple(map(str.lower, [needs] if isinstance(needs, str) else needs)),
+            priority=options.get("priority", 0),
+            after=tuple(map(name_of, earlier)),
+            retries=options.get("retries", 0),
+            timeout_seconds=options.get("timeout"),
+            max_fails=options.get("max_fails", 0),
+            speculate=options.get("speculate", 0),
+            at_most_once=options.get("at_most_once", False),
+            shuffle=options.get("shuffle", False),
+        )
+        msgspec.json.decode(msgspec.json.encode(stored), type=JobOptions)
+        env = msgspec.convert(dict(options.get("env", {})), dict[str, str])
+    except (msgspec.ValidationError, TypeError) as error:
+        raise TypeError(f"An option has the wrong type: {error}") from None
+    counts = demand.memory_mb, demand.gpus, stored.retries, stored.speculate, stored.max_fails
+    if min(demand.cpus - 1, *counts) < 0:
+        raise ValueError("cpus must be at least 1, and no other count may be negative.")
+    if stored.timeout_seconds is not None and not stored.timeout_seconds > 0:
+        raise ValueError("timeout must be greater than 0.")
+    if stored.at_most_once and (stored.retries or stored.speculate):
+        raise ValueError("at_most_once rules out retries and speculate.")
+    for name, value in env.items():
+        if not name or "=" in name or "\0" in name + value:
+            raise ValueError(f"env cannot set {name!r}: it needs a name without =, and no NUL.")
+    return stored, env
