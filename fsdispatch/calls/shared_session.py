@@ -27,12 +27,12 @@ class SharedSession(Session):
         self._pid = os.getpid()
 
     def send(self, *requests: Request) -> int:
-        self._check_running()
+        self.check_running()
         return super().send(*requests)
 
     def send_from(self, queue: deque[Request], how_many: int) -> None:
         """Move requests from a queue to the feed in such a way that Ctrl-C drops none."""
-        self._check_running()
+        self.check_running()
         with self._feed_lock:
             for _ in range(how_many):
                 self.feed.add(queue[0])
@@ -45,9 +45,9 @@ class SharedSession(Session):
             self.feed.flush()
 
     def wait_until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
-        self._check_running()
+        self.check_running()
         met = super().wait_until(lambda: self.stopping.is_set() or condition(), timeout)
-        self._check_running()
+        self.check_running()
         return met
 
     def new_name(self) -> str:
@@ -71,7 +71,7 @@ class SharedSession(Session):
         if self.error:
             self.on_step()  # Whoever waits for a future must hear of it.
 
-    def _check_running(self) -> None:
+    def check_running(self) -> None:
         if self._pid != os.getpid():
             raise RuntimeError("A forked process cannot use its parent's Executor. Make another.")
         self.check()

@@ -10,7 +10,7 @@ from typing import Self
 from fsdispatch.client.connection import Connection
 from fsdispatch.client.options import StrPath
 from fsdispatch.errors import FarmError
-from fsdispatch.share import locate, masters
+from fsdispatch.share import format1, locate, masters
 from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.session import Session
 from fsdispatch.system.host import Host
@@ -65,6 +65,7 @@ class Farm:
             raise ValueError("slots must be 0, or greater than 0 to run tasks here.")
         try:
             locate.check_trust(self.folder, pointed_at=self._is_named)
+            format1.refuse_old_master(self.folder)
             return Connection(session_type(self.folder), slots, is_private=self.is_temporary)
         except OSError as error:
             raise locate.explained(error, self.folder.root) from None

@@ -4,8 +4,10 @@ import concurrent.futures
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NoReturn, Self, TypeVar, Unpack, overload
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from operator import index
+from typing import Any, NoReturn, Self, TypeVar, Unpack, cast, overload
 
 from fsdispatch.calls import (
     PYTHON,
@@ -13,16 +15,31 @@ from fsdispatch.calls import (
 )
 from fsdispatch.calls.promise import Promise
 from fsdispatch.calls.racing import OpenPromise
+from fsdispatch.calls.shared_session import SharedSession
 from fsdispatch.calls.space import Space
-from fsdispatch.core.messages import Load
+from fsdispatch.client.connection import Connection
+from fsdispatch.client.farm import Farm
+from fsdispatch.client.options import Options, StrPath, TaskOptions, job_options
+from fsdispatch.core.job import JobState
+from fsdispatch.core.lookup import job_named
+from fsdispatch.core.messages import Control, Load
 from fsdispatch.core.spec import JobSpec
-from fsdispatch.executor.connection import Connection, StrPath
+from fsdispatch.errors import FarmError
 from fsdispatch.executor.mapping import Map
-from fsdispatch.executor.options import ExecutorOptions, job_options
 from fsdispatch.executor.python_job import PythonJob
 from fsdispatch.executor.shutdown import Shutdown
+from fsdispatch.system import machine
 
 T = TypeVar("T")
+
+
+class ExecutorOptions(TaskOptions, total=False):
+    """An Executor takes these `Options` of a job."""
+
+    priority: int
+    speculate: int
+    at_most_once: bool
+    env: Mapping[str, str]
 
 
 class Executor(concurrent.futures.Executor):
@@ -53,23 +70,34 @@ class Executor(concurrent.futures.Executor):
         key_file: StrPath | None = None,
         **options: Unpack[ExecutorOptions],
     ) -> None:
-        (terms, env), folder = job_options(options), os.getcwd()
+        stored_options, env = job_options(cast(Options, options), ExecutorOptions.__optional_keys__)
         if name is not None and not (isinstance(name, str) and name and name.isprintable()):
             raise ValueError(f"A job's name must be printable text, not {name!r}.")
-        connection = Connection(farm, slots, key_file)
-        script = getattr(sys.modules["__main__"], "__file__", None) or "python"
-        spec = JobSpec(
-            name=name or os.path.basename(script),
-            source="python",
-            action="call",
-            cwd=connection.farm.place(folder),
-            env=env,
-            options=terms,
-            attached=True,
-            waits_for_slaves=False,
-            python=PYTHON,
-        )
-        self._begin(PythonJob(connection, spec, durable=name is not None))
+        if isinstance(farm, int):
+            raise TypeError(f"The first argument is a farm's folder. Write Executor(slots={farm}).")
+        if slots is not None and index(slots) < (1 if farm is None else 0):
+            raise ValueError("slots must be greater than 0.")
+        script, cwd = getattr(sys.modules["__main__"], "__file__", None) or "python", os.getcwd()
+        if farm is None:
+            opened, slots = Farm.temporary(key_file=key_file), slots or machine.usable_cpus()
+        else:
+            opened = Farm(farm, key_file=key_file)
+        with ExitStack() as resources:
+            resources.callback(opened.close)
+            connection = opened.connect(slots or 0, SharedSession)
+            spec = JobSpec(
+                name=name or os.path.basename(script),
+                source="python",
+                action="call",
+                cwd=opened.folder.place(cwd),
+                env=env,
+                options=stored_options,
+                attached=True,
+                waits_for_slaves=False,
+                python=PYTHON,
+            )
+            self._begin(PythonJob(opened, connection, spec, durable=name is not None))
+            resources.pop_all()
         connection.start()
 
     @classmethod
@@ -82,11 +110,12 @@ class Executor(concurrent.futures.Executor):
         `FarmError` if there is no such job, or if another version of Python made it.
         """
         self = cls.__new__(cls)
-        connection = Connection(farm, slots, key_file, must_exist=True)
+        opened = Farm(farm, key_file=key_file, create=False)
+        connection = opened.connect(slots or 0, SharedSession)
         try:
             connection.start()
-            job = connection.attach(name)
-            self._begin(PythonJob(connection, job.spec, job, durable=True))
+            job = _attach(connection, name)
+            self._begin(PythonJob(opened, connection, job.spec, job, durable=True))
         except BaseException:
             connection.close()
             raise
@@ -225,3 +254,19 @@ class Executor(concurrent.futures.Executor):
             raise RuntimeError("cannot schedule new futures after shutdown, or in a forked child")
         self._python_job.code.send_new()
         return self._python_job
+
+
+def _attach(connection: Connection, name: str) -> JobState:
+    """Make the newest Python job of this name the connection's own."""
+    # Its answer comes after those to all that the first client left unanswered.
+    connection.ask(Control("attach"))
+    job = job_named(connection.session.state, name)
+    if job is None or job.spec.action != "call":
+        raise FarmError(f"The farm has no Python job called {name}. See `fsdispatch status`.")
+    if job.spec.python != PYTHON:
+        raise FarmError(
+            f"Job {name} was made with Python {job.spec.python}, and this is {PYTHON}. "
+            "Attach with the same version."
+        )
+    connection.attach(job.number)
+    return job

@@ -9,6 +9,7 @@ from typing import Any
 
 from fsdispatch.calls.pickle_refs import Dependencies
 from fsdispatch.calls.promise import Promise, countdown
+from fsdispatch.client.results import finished_runs
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Control
 from fsdispatch.core.promises import call_name
@@ -106,11 +107,14 @@ class Map:
             if not calls:
                 return
             self._python_job.held.about_to_wait(call_name(self._python_job.feed, calls.start))
-            if not self._python_job.wait_until(lambda: self._ended(calls), timeout):
+            if not self._python_job.wait_until(lambda: self._tasks_if_first_ended(calls), timeout):
                 raise TimeoutError
             with self._python_job.session.changed:
-                job, (first, stop) = self._python_job.job, self._ended(calls) or (0, 0)
-                runs = list(job.result_runs(first, stop))
+                job, (first, stop) = (
+                    self._python_job.job,
+                    self._tasks_if_first_ended(calls) or (0, 0),
+                )
+                runs, _ = finished_runs(job, first, stop)
             for start, end, completion in runs:
                 self._read_run(job, range(start, end), completion, calls.start - first)
                 rest = range(calls.start + end - first, calls.stop)
@@ -119,19 +123,13 @@ class Map:
                 else:
                     self._unread.popleft()
 
-    def _ended(self, calls: range) -> tuple[int, int] | None:
-        """Return the first calls' tasks, as far as they have ended and have adjacent numbers."""
-        job = self._python_job.session.job
-        span = (
-            job and job.promises and job.promises.span_of_call(self._python_job.feed, calls.start)
-        )
-        if not (job and span):
+    def _tasks_if_first_ended(self, calls: range) -> tuple[int, int] | None:
+        """Return the range of tasks that the first calls became, once the very first has ended."""
+        job, feed = self._python_job.session.job, self._python_job.feed
+        span = job and job.promises and job.promises.span_of_call(feed, calls.start)
+        if not (job and span) or job.tasks[span[0]] in UNFINISHED:
             return None
-        first, stop = span[0], min(span[1], span[0] + min(len(calls), READ_AHEAD))
-        if job.tasks[first] in UNFINISHED:
-            return None
-        blockers = job.tasks.find(*UNFINISHED, within=[(first, stop)])
-        return first, blockers[0][0] if blockers else stop
+        return span[0], min(span[1], span[0] + min(len(calls), READ_AHEAD))
 
     def _read_run(
         self, job: JobState, tasks: range, completion: Completed | None, shift: int

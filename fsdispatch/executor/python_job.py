@@ -1,6 +1,5 @@
 """One Executor's job. It sends the calls, and owns their promises."""
 
-import logging
 import pickle
 import threading
 from collections.abc import Callable, Iterator
@@ -12,8 +11,9 @@ from fsdispatch.calls.errors import add_note
 from fsdispatch.calls.pickle_refs import Dependencies
 from fsdispatch.calls.promise import Promise
 from fsdispatch.calls.racing import OpenPromise
-from fsdispatch.calls.shared_session import SHUT_DOWN
-from fsdispatch.core import health
+from fsdispatch.calls.shared_session import SHUT_DOWN, SharedSession
+from fsdispatch.client.connection import Connection
+from fsdispatch.client.farm import Farm
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Control
 from fsdispatch.core.promises import call_name
@@ -22,15 +22,11 @@ from fsdispatch.core.tasks import BLOCKED, HELD
 from fsdispatch.errors import FarmError
 from fsdispatch.executor.callbacks import Callbacks
 from fsdispatch.executor.collector import Collector
-from fsdispatch.executor.connection import Connection
 from fsdispatch.executor.held_promises import HeldPromises
 from fsdispatch.executor.loader import Loader, LoaderThread, Loading
 from fsdispatch.executor.own_modules import CodeSender
 from fsdispatch.executor.send_queue import SendQueue
 from fsdispatch.share.packs import JobFiles
-
-log = logging.getLogger("fsdispatch")
-STUCK_SECONDS = 5.0
 
 
 class PythonJob:
@@ -38,32 +34,35 @@ class PythonJob:
 
     def __init__(
         self,
+        farm: Farm,
         connection: Connection,
         spec: JobSpec,
         attached: JobState | None = None,
         *,
         durable: bool,
     ) -> None:
+        assert isinstance(connection.session, SharedSession)
+        self.farm = farm
         self.connection = connection
         self.session = session = connection.session
         self.feed = session.feed.name
         self.error: BaseException | None = None  # It fails every future, and every later call.
         self.is_closing = self.is_closed = False
         self._token = attached.token if attached else self.feed
-        blobs = BlobWriter(JobFiles(connection.farm, self._token, spec), self.feed)
+        blobs = BlobWriter(JobFiles(farm.folder, self._token, spec), self.feed)
         self.send_queue = SendQueue(session, blobs)
         self.flush = self.send_queue.make_durable if durable else self.send_queue.flush
-        self.code = CodeSender(connection.farm, spec, self.send_queue, has_job=attached is not None)
-        self.encoder = Encoder(self._token, blobs, connection.farm, self.code.send_new)
+        self.code = CodeSender(farm.folder, spec, self.send_queue, has_job=attached is not None)
+        self.encoder = Encoder(self._token, blobs, farm.folder, self.code.send_new)
         self.held = HeldPromises(self.send_queue)
         self.loader = Loader(self.promise_named, self._wake_if_closing)
         self.collector = Collector(session, self.loader)
         self.callbacks = Callbacks()
         self._durable = durable
         self._promise_serials = count(1)
-        self._stuck_since: float | None = None
         self.callbacks.start()
         session.on_step = self._step
+        connection.warns_if_stuck = False  # `_step` does it, also while nobody waits.
 
     @property
     def job(self) -> JobState:
@@ -164,7 +163,7 @@ class PythonJob:
     def update_code(self) -> None:
         self.code.send_all_again()
         self.send_queue.flush()
-        self.session.await_answer(self.session.feed.serial)
+        self.connection.ask()
 
     def _watched(self, name: str) -> Promise[Any]:
         promise: Promise[Any] = Promise(self._token, name, self)
@@ -195,7 +194,8 @@ class PythonJob:
         )
 
     def wait_until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
-        met = self.session.wait_until(lambda: self.error or condition(), timeout)
+        self.session.check_running()
+        met = self.connection.wait(lambda: self.error or condition(), timeout)
         self.check()
         return met
 
@@ -268,14 +268,12 @@ class PythonJob:
 
     def _step(self) -> None:
         try:
-            self.session.check()
             self.connection.check()
-            self.connection.work_in_own_task()
-            self.session.check_refusal()
+            self.connection.lend_slot()
             self.send_queue.flush()
             self.collector.step()
             self.loader.watch()
-            self._mind_lack_of_slaves()
+            self.connection.warn_if_stuck()
         except Exception as error:
             self.error = self.error or error
         if self.error:
@@ -284,18 +282,5 @@ class PythonJob:
             self.loader.close()
         if self.error or self.is_closing:  # Those who wait then need more than the ledger's news.
             with self.session.changed:
+                self.session.updates += 1
                 self.session.changed.notify_all()
-
-    def _mind_lack_of_slaves(self) -> None:
-        job, now = self.session.job, self.session.host.now()
-        if job is None or job.running or not job.tasks.unfinished:
-            self._stuck_since = None
-            return
-        self._stuck_since = self._stuck_since or now
-        if now - self._stuck_since > STUCK_SECONDS:
-            self._stuck_since = float("inf")
-            why = health.lack_of_slaves(self.session.state, job)
-            if why and self.connection.is_private and self.session.state.live:
-                raise FarmError(f"The calls cannot run on this machine: {why}.")
-            if why:
-                log.warning("Job %d waits: %s.", job.number, why)

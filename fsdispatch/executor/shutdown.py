@@ -111,6 +111,7 @@ class Shutdown:
             _unclosed.discard(self)
             python_job.connection.close()
             python_job.send_queue.blobs.close()
+            python_job.farm.close()
 
 
 def _finish_all() -> None:

@@ -11,8 +11,10 @@ from typing import Any
 from msgspec import structs
 
 from fsdispatch.core.messages import Profile
+from fsdispatch.errors import FarmError
 from fsdispatch.share import codec
 from fsdispatch.share.farm import FORMAT, MANIFEST, FarmFolder
+from fsdispatch.system.host import Host
 
 # The classes and functions that its pickles name, by module, with their stored names of today.
 _PICKLED = {
@@ -56,6 +58,20 @@ def upgrade(farm: FarmFolder) -> None:
         content = codec.encode_text(upgraded).ljust(farm.disk.size(path) - 1) + b"\n"
         farm.disk.put(path, content, "keep", farm.file_mode, sync=True)
         farm.manifest = upgraded
+
+
+def refuse_old_master(farm: FarmFolder) -> None:
+    """Raise FarmError if a master of format 1 is up, because it would misread new work."""
+    from fsdispatch.share import liveness, masters  # Python workers start sooner without them.
+
+    beat = masters.look_for_master(farm)[2]
+    if beat and beat.format < FORMAT:
+        beat = liveness.live_master(farm, Host())
+    if beat and beat.format < FORMAT:
+        raise FarmError(
+            f"This farm's master runs an older fsdispatch, on {beat.process.host} (process "
+            f"{beat.process.pid}). Stop it and upgrade it there. Its jobs will go on afterwards."
+        )
 
 
 def is_old_slave(profile: Profile) -> bool:

@@ -327,7 +327,7 @@ def test_a_pool_that_is_dropped_finishes_and_leaves_nothing(tmp_path, monkeypatc
 
     def is_clean():
         gc.collect()
-        mine = [t for t in set(threading.enumerate()) - threads if t.name != "errand"]
+        mine = [t for t in set(threading.enumerate()) - threads if t.name != "io"]
         return not (mine or os.listdir(tmp_path) or set(me.children()) - children)
 
     wait_until(lambda: is_clean() and me.num_fds() <= fds, "everything to be released")

@@ -60,6 +60,7 @@ def contents(folder):
 
 
 def test_its_results_and_tuples_are_read(old):
+    (old.flags / "masters/000003").unlink()  # This spares the wait for the killed master.
     assert old.status()["warnings"] == []
     assert outcomes(old, "1") == [("done", "alpha\n", ""), ("done", "slow\n", "careful\n")]
     assert outcomes(old, "3")[:2] == [("done", "first\n", ""), ("failed", "", "no such dataset\n")]
@@ -147,6 +148,15 @@ def test_a_slave_that_started_before_the_upgrade_is_sent_away(site):
     slave.finish()
     wait_until(lambda: "slave 01 runs an older fsdispatch" in master.err)
     assert site.events("allocated") == []
+
+
+def test_no_work_is_given_to_an_older_master(site):
+    as_old = "import fsdispatch.master.loop as it; it.FORMAT = 1; from fsdispatch.cli import main"
+    site.start_program(sys.executable, "-c", f"{as_old}; main()", "master", "--watch")
+    site.await_events("term_began")
+    wait_until(lambda: b'"format"' not in (site.flags / "masters/000001").read_bytes())
+    with pytest.raises(fsdispatch.FarmError, match="master runs an older fsdispatch"):
+        fsdispatch.Executor(site.flags)
 
 
 def test_stored_names_never_change():
