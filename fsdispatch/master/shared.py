@@ -44,7 +44,7 @@ class MasterContext:
     def trouble(self, error: OSError) -> None:
         """Log a failure that will be retried. The ledger is not used, as it may be the cause."""
         now, cause = self.host.now(), error.strerror or str(error)
-        if now >= self._troubles.get(cause, now) and not self.farm.seems_deleted():
+        if now >= self._troubles.get(cause, now) and self.farm.should_warn_of(error):
             self._troubles[cause] = now + REPEAT_TROUBLE_SECONDS
             log.warning(
                 "The master cannot use %s: %s. It keeps trying.",

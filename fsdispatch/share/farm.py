@@ -16,6 +16,7 @@ from fsdispatch.share.codec import Checksum
 from fsdispatch.share.disk import FULL, TRANSIENT, Disk, OpenMode, Writer
 from fsdispatch.share.mount import Mount
 from fsdispatch.system import files
+from fsdispatch.system.limits import limit_behind
 
 FORMAT = 2
 MANIFEST = "farm.json"
@@ -110,10 +111,16 @@ class FarmFolder:
                 "Type the command again to start afresh, or name its new place with --flags."
             )
 
-    def seems_deleted(self) -> bool:
-        """Say whether the farm is missing from a mounted share, which is not worth a warning."""
+    def should_warn_of(self, error: OSError) -> bool:
+        """Say whether an error that will be retried is worth a warning.
+
+        Raises FarmError if retrying could never help. A farm that seems to have been deleted gets
+        no warning, because that error will explain it.
+        """
+        if error.errno == errno.EFBIG:
+            raise FarmError(f"Cannot write to the farm at {self.root}: {limit_behind(error)}.")
         self.require_not_deleted()
-        return self.mount is not None and self.mount.missing_since is not None
+        return self.mount is None or self.mount.missing_since is None
 
     def changed(self, name: str, writer: Callable[[str], None] | None = None) -> None:
         """Wake the other loops of this process. They would find out by polling anyway."""

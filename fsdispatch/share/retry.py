@@ -26,7 +26,7 @@ def retrying(
         except OSError as error:
             if error.errno in fatal or not farm.will_pass(error):
                 raise
-            if not farm.seems_deleted() and not has_warned:
+            if farm.should_warn_of(error) and not has_warned:
                 log.warning("Cannot use %s: %s. Trying again.", farm.root, error.strerror)
             has_warned = True
         yield PAUSE_SECONDS

@@ -216,7 +216,7 @@ class Session(BackgroundThread):
             self._note(error)
 
     def _note(self, error: OSError) -> None:
-        if self.trouble is None and not self.farm.seems_deleted():
+        if self.trouble is None and self.farm.should_warn_of(error):
             log.warning(
                 "Cannot use %s: %s. Trying again.", error.filename or "the share", error.strerror
             )

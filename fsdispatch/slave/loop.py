@@ -192,7 +192,7 @@ class SlaveLoop:
             part(now)
         except OSError as error:
             trouble = f"cannot use {error.filename or 'the share'}: {error.strerror}"
-            if not self._troubles and not self._farm.seems_deleted():
+            if not self._troubles and self._farm.should_warn_of(error):
                 log.warning("Slave %s %s. It keeps trying.", self.who.id, trouble)
             self._troubles[part.__name__] = trouble
         else:

@@ -1,5 +1,7 @@
 """Stores what slots return, and says what may be reported once it is safely on the share."""
 
+import errno
+import os
 from functools import partial
 
 from fsdispatch.core import ranges
@@ -15,8 +17,9 @@ from fsdispatch.core.messages import (
 )
 from fsdispatch.share import codec
 from fsdispatch.share.append_file import AppendFile
+from fsdispatch.share.disk import reserved_bytes
 from fsdispatch.share.farm import FarmFolder
-from fsdispatch.slave.output_file import OutputFile
+from fsdispatch.slave.output_file import LARGE_BYTES, OutputFile
 from fsdispatch.slave.task_queue import Assignment
 from fsdispatch.slot.protocol import Update
 
@@ -134,6 +137,8 @@ class ResultWriter:
         if self.waiting_since is None:
             return [], []
         self.write_spills(now, everything=False)
+        if self._bytes > LARGE_BYTES:
+            self._fail_values_that_cannot_fit()
         while self._pending:
             assignment = next(iter(self._pending))
             self._pack(assignment, self._pending.pop(assignment))
@@ -142,6 +147,26 @@ class ResultWriter:
         stored = self._posted, self._finished
         self._posted, self._finished, self._bytes, self.waiting_since = [], [], 0, None
         return stored
+
+    def _fail_values_that_cannot_fit(self) -> None:
+        """Fail each call whose value would fill the disk, or wait if it is full already."""
+        free, total = self._farm.disk.space(self._farm.root)
+        room = free - reserved_bytes(total)
+        for results in (pending.results for pending in self._pending.values()):
+            if not total or max(map(len, results.values), default=0) <= LARGE_BYTES:
+                continue
+            if room <= 0:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self._farm.root)
+            for position, value in enumerate(results.values):
+                if len(value) <= max(room, LARGE_BYTES):
+                    room -= len(value)
+                    continue
+                detail = results.details.setdefault(results.tasks[position], Detail())
+                detail.exit_code, results.values[position] = None, b""
+                detail.reason = (
+                    f"its result of {len(value) >> 20:,} MB does not fit on the farm's disk. "
+                    "Free some space, or return less"
+                )
 
     def _pack(self, assignment: Assignment, pending: _PendingResults) -> None:
         pack, ticket, results = (

@@ -11,6 +11,7 @@ from itertools import count
 import pytest
 from harness import AT_GATE, PROJECT, mark, wait_until
 
+import fsdispatch
 from fsdispatch.client.clean import Cleaning
 from fsdispatch.core.tasks import DONE
 from fsdispatch.errors import FarmError
@@ -345,3 +346,19 @@ def test_a_value_or_word_that_leaves_the_share_is_refused_where_the_mount_differ
     rows = [row for job in "12" for row in site.results(job, "--flags", "server/share/flags")]
     assert [row["stdout"] for row in rows if row["state"] == "done"] == ["right\n"]
     assert sum("outside the share" in (row["reason"] or "") for row in rows) == 3
+
+
+@pytest.mark.lab
+def test_a_value_that_would_fill_the_disk_fails_its_call_alone(site, mount):
+    mount("-t", "tmpfs", "-o", "size=20m,mode=700", "tmpfs")
+    with fsdispatch.Executor(site.flags, slots=1) as pool:
+        huge, large = pool.submit(bytes, 30_000_000), pool.submit(bytes, 3_000_000)
+        assert "does not fit on the farm's disk" in str(huge.exception())
+        assert len(large.result()) == 3_000_000
+    assert shutil.disk_usage(site.path).used < 4 << 20
+
+
+def test_a_low_limit_on_file_size_ends_the_run_with_its_name(site):
+    run = "ulimit -f 500; exec fsdispatch run -j 1 --array 1-9 --command 'seq 20000; : {}'"
+    ended = site.start_program("bash", "-c", f"({run}) | wc -l; exit ${{PIPESTATUS[0]}}").finish(2)
+    assert "ulimit -f" in ended.err.splitlines()[-1]
