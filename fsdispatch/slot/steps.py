@@ -24,9 +24,13 @@ from fsdispatch.steps.layout import encode_tasks, lay_out
 from fsdispatch.steps.placeholders import filled
 from fsdispatch.steps.results_folder import ResultsFolder
 from fsdispatch.steps.tasks import Copy, Expand, Paths, Run, Step, StepResult, StepTask
-from fsdispatch.system.arguments import arguments_size, room_for_arguments
+from fsdispatch.system.arguments import ONE_ARGUMENT_BYTES, arguments_size, room_for_arguments
 
 _FRAMES_KEPT = 8
+_TOO_MANY_PATHS = (
+    "its paths are more than this system allows one command. "
+    "Pipe them in, as in printf '%s\\0' {parts} | xargs -0 cat, or make fewer pieces"
+)
 
 
 class _ProgramFailed(Exception):
@@ -167,13 +171,13 @@ class _StepRun:
     def _execute(self, invocation: Invocation) -> None:
         runner, scratch = self._runner, self._runner.slot_context.scratch
         size = arguments_size(invocation.argv, invocation.env.values(), *invocation.arrays.values())
+        invocation = strict(invocation, scratch)
         with room_for_arguments(size) as limit:
-            exit_code = runner.execute(self._run, strict(invocation, scratch))
-        if exit_code == CANNOT_EXECUTE and size + arguments_size(*runner.env.items()) > limit:
-            raise _ProgramFailed(
-                exit_code,
-                f"its paths take {size:,} bytes, and this system allows a command {limit:,}. "
-                "Pipe them in, as in printf '%s\\0' {parts} | xargs -0 cat, or make fewer pieces",
-            )
+            exit_code = runner.execute(self._run, invocation)
+        if exit_code == CANNOT_EXECUTE and (
+            size + arguments_size(*runner.env.items()) > limit
+            or arguments_size(invocation.argv[-1:]) > ONE_ARGUMENT_BYTES
+        ):
+            raise _ProgramFailed(exit_code, _TOO_MANY_PATHS)
         if exit_code := exit_code or noted_failure(scratch):
             raise _ProgramFailed(exit_code)

@@ -46,7 +46,7 @@ class StepCache:
         self._job = job
         self._outputs = step.outputs
         self._inside = f"{STEPS}/{step.name}/{piece}".rstrip("/")
-        found = map(_ATTEMPT.fullmatch, results.disk.list(results.make(self._inside)))
+        found = map(_ATTEMPT.fullmatch, results.disk.list(results.make(self._inside, sync=False)))
         self._attempts = sorted((int(m[1]), int(m[2]), m[3], m[0]) for m in found if m)
 
     def find(self, key: str) -> tuple[str, dict[str, FileSet]] | None:

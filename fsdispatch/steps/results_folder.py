@@ -47,14 +47,15 @@ class ResultsFolder:
     def path(self, inside: str = "") -> str:
         return os.path.join(self._base, self.name, inside)
 
-    def make(self, inside: str) -> str:
+    def make(self, inside: str, *, sync: bool = True) -> str:
         """Make a folder and its parents, and look no name up, since NFS would cache its absence."""
         path = self._base
         for part in (self.name, *inside.split("/")):
             path = os.path.join(path, part)
             with suppress(FileExistsError):
                 self.disk.make_folder(path, self._mode)
-                self.disk.sync_folder(os.path.dirname(path))
+                if sync:
+                    self.disk.sync_folder(os.path.dirname(path))
         return path
 
     def listing(self, inside: str = "") -> list[str]:
@@ -115,7 +116,10 @@ class ResultsFolder:
             with open(pending, "r+") as file:  # This mode cannot bring a removed one back.
                 file.write(json.dumps({"folder": inside, **manifest}))
             self.put_in_place(pending, f"{inside}/{MANIFEST}")
-        self.disk.sync_folder(os.path.dirname(self.path(inside)))
+        # Syncing the folders above it only now lets one journal commit serve them all.
+        while (inside := inside.rpartition("/")[0]) != STEPS:
+            self.disk.sync_folder(self.path(inside))
+        self.disk.sync_folder(self.path(STEPS))
 
     def remove_attempt(self, job: str, inside: str) -> None:
         """Remove an attempt unless it has committed. Afterwards it cannot commit."""

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+ONE_ARGUMENT_BYTES = 1 << 17  # Linux allows no single argument this long.
 _POINTER_BYTES = 8
 _WINDOWS_LIMIT = 32_767
 # Linux allows a quarter of the limit on the stack, and never more than this. See execve(2).
