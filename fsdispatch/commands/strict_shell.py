@@ -20,18 +20,23 @@ from fsdispatch.commands.scanner import Block, Scanner, Token
 from fsdispatch.commands.shell import Invocation
 from fsdispatch.system.shells import shell_arguments, word_set
 
-# This names the file that gets the exit code of a substitution or background job that fails.
+# This names the file to which the script, its substitutions and its background jobs add a record
+# if they fail. It holds the exit code, the last pipe checked, and the command. The script's own
+# parts are written as `@START:END@`, because bash knows only their rewritten text.
 FAILURE_FILE_VARIABLE = "FSDISPATCH_FAILURE_FILE"
 _FAILURE_FILE = "failures"
 
 # The preamble is one line, so that bash's messages give the user's own line numbers.
 _PREAMBLE = (
     "set -e; shopt -s inherit_errexit 2>/dev/null || :; "
-    '_check_pipe() { set -- "${PIPESTATUS[@]}"; while [ $# -gt 1 ]; do '
+    '_check_pipe() { set -- "${1-}" "${PIPESTATUS[@]}"; _pipe=$1; shift; while [ $# -gt 1 ]; do '
     '[ "$1" = 0 ] || [ "$2" = 141 ] || return "$1"; shift 2; done; return "${1-0}"; }; '
-    f'_note_failure() {{ case $? in 0|141) ;; *) echo $? >>"${FAILURE_FILE_VARIABLE}";; esac; }}; '
+    "_note_failure() { case $? in 0|141) ;; *) "
+    'printf "%s %s %s\\0" $? "${_pipe-}" "${1-$BASH_COMMAND}" '
+    f'>>"${FAILURE_FILE_VARIABLE}";; esac; }}; trap _note_failure EXIT; '
 )
-_NOTE_FAILURE = " trap _note_failure EXIT; "
+_SPAN = re.compile(r"@(\d+):(\d+)@")
+_VALUE = re.compile(r'"\$\{(FSDISPATCH_VALUES?_\d+)(?:\[@])?\?}"')
 _CASE_ENDS = word_set(";; ;& ;;&")
 _LIST_OPERATORS = {";", "&", "&&", "||", "\n", *_CASE_ENDS}
 _CONDITIONS = word_set("if elif while until")
@@ -62,11 +67,22 @@ def strict(invocation: Invocation, scratch: str) -> Invocation:
     return Invocation(argv, {**invocation.env, FAILURE_FILE_VARIABLE: failures}, invocation.program)
 
 
-def noted_failure(scratch: str) -> int:
-    """Return the exit code of the last script's first failed substitution or job, or else 0."""
-    with suppress(FileNotFoundError), open(os.path.join(scratch, _FAILURE_FILE)) as file:
-        return int(file.readline() or 1)
-    return 0
+def noted_failures(invocation: Invocation, scratch: str) -> list[tuple[int, str]]:
+    """Return the exit code and the command of each failure in a script that `strict` prepared."""
+    try:
+        with open(os.path.join(scratch, _FAILURE_FILE), "rb") as file:
+            records = os.fsdecode(file.read()).split("\0")[:-1]
+    except FileNotFoundError:
+        return []
+    failures = []
+    for exit_code, pipe, command in (record.split(" ", 2) for record in records):
+        if span := _SPAN.search(pipe if command.startswith('return "$') else command):
+            command = invocation.argv[-1][int(span[1]) : int(span[2])]
+        command = _VALUE.sub(
+            lambda use: os.path.basename(invocation.env.get(use[1], "...")), command
+        )
+        failures.append((int(exit_code), " ".join(command.split())))
+    return failures or [(1, "")]  # The disk may have been too full for the record.
 
 
 @lru_cache(16)
@@ -80,6 +96,14 @@ def strict_script(script: str) -> str:
         parts += script[copied:position], text
         copied = position
     return "".join(parts) + script[copied:]
+
+
+def _span(start: int, end: int) -> str:
+    return f"@{start}:{end}@"
+
+
+def _trap(span: str) -> str:
+    return f" trap '_note_failure {span}' EXIT; "
 
 
 @dataclass
@@ -199,17 +223,15 @@ class _Rewriter:
         self._stack.append(self._new_pipeline())
         self._at_command = True
         is_watched_job = operator == "&" and not _MANAGES_ITS_JOBS.search(self._script)
-        if (
-            pipeline.tokens
-            and pipeline.bars
-            and (self._has_pipefail or self._next_command_reads_statuses())
-        ):
-            before, after = ("{ " + _NOTE_FAILURE, "; }") if is_watched_job else ("", "")
-            self._insertions += (pipeline.tokens[0].start, before), (pipeline.tokens[-1].end, after)
-        elif pipeline.tokens and (pipeline.bars or is_watched_job):
-            insert((pipeline.tokens[0].start, "{ " + _NOTE_FAILURE * is_watched_job))
-            self._insertions.extend((bar.end, " cat |") for bar in pipeline.bars)
-            insert((pipeline.tokens[-1].end, "; _check_pipe; }"))
+        if pipeline.tokens and (pipeline.bars or is_watched_job):
+            start, end = pipeline.tokens[0].start, pipeline.tokens[-1].end
+            opening, closing = (
+                ("{ " + _trap(_span(start, end)), "; }") if is_watched_job else ("", "")
+            )
+            if not (self._has_pipefail or self._next_command_reads_statuses()):
+                opening, closing = opening or "{ ", f"; _check_pipe {_span(start, end)}; }}"
+                self._insertions.extend((bar.end, " cat |") for bar in pipeline.bars)
+            self._insertions += (start, opening), (end, closing)
         elif setting := _SETS_PIPEFAIL.match(" ".join(map(self._text, pipeline.tokens))):
             # Within a function or a branch, it may never take effect.
             self._has_pipefail = setting[1] == "-" and (self._has_pipefail or len(self._stack) == 1)
@@ -220,7 +242,7 @@ class _Rewriter:
             is_watched = is_status_lost and is_command and not is_tested
             is_read = self._script.startswith("<(", block.start - 2)
             if is_watched:
-                insert((block.start, _NOTE_FAILURE + "{ " * is_read))
+                insert((block.start, _trap(_span(block.start, block.end)) + "{ " * is_read))
             _Rewriter(
                 self._script, self._insertions, is_tested=is_tested, has_pipefail=self._has_pipefail
             ).rewrite(block)

@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 
 from fsdispatch.commands.programs import verify_programs
 from fsdispatch.commands.shell import Invocation
-from fsdispatch.commands.strict_shell import noted_failure, strict
+from fsdispatch.commands.strict_shell import noted_failures, strict
 from fsdispatch.core.messages import Effect, Value
 from fsdispatch.core.spec import Location
 from fsdispatch.errors import FarmError
@@ -14,7 +14,7 @@ from fsdispatch.share import codec
 from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.packs import Frame, JobFiles
 from fsdispatch.share.retry import retry
-from fsdispatch.slot.chunk_run import ChunkRun
+from fsdispatch.slot.chunk_run import ChunkRun, describe_exit
 from fsdispatch.slot.commands import CANNOT_EXECUTE, ProcessRunner
 from fsdispatch.slot.spawn import CannotStart
 from fsdispatch.steps.cache import StepCache, step_key
@@ -170,14 +170,21 @@ class _StepRun:
 
     def _execute(self, invocation: Invocation) -> None:
         runner, scratch = self._runner, self._runner.slot_context.scratch
-        size = arguments_size(invocation.argv, invocation.env.values(), *invocation.arrays.values())
-        invocation = strict(invocation, scratch)
+        size = arguments_size(invocation.argv, invocation.env.values())
+        for name, paths in invocation.arrays.items():
+            size += arguments_size(paths) * invocation.argv[-1].count(f"{name}[")
+        checked = strict(invocation, scratch)
         with room_for_arguments(size) as limit:
-            exit_code = runner.execute(self._run, invocation)
+            exit_code = runner.execute(self._run, checked)
         if exit_code == CANNOT_EXECUTE and (
             size + arguments_size(*runner.env.items()) > limit
-            or arguments_size(invocation.argv[-1:]) > ONE_ARGUMENT_BYTES
+            or arguments_size(checked.argv[-1:]) > ONE_ARGUMENT_BYTES
         ):
             raise _ProgramFailed(exit_code, _TOO_MANY_PATHS)
-        if exit_code := exit_code or noted_failure(scratch):
-            raise _ProgramFailed(exit_code)
+        failures = noted_failures(invocation, scratch)
+        if exit_code or failures:
+            exit_code = exit_code or failures[0][0]
+            command = next((text for code, text in failures if code == exit_code), "")
+            is_unexplained = command and not self._run.last_error_line
+            reason = f"{describe_exit(exit_code, '')} from `{command}`" if is_unexplained else ""
+            raise _ProgramFailed(exit_code, "" if command.startswith("exit ") else reason)

@@ -5,7 +5,12 @@ import subprocess
 
 import pytest
 
-from fsdispatch.commands.strict_shell import FAILURE_FILE_VARIABLE, strict_script
+from fsdispatch.commands.strict_shell import (
+    FAILURE_FILE_VARIABLE,
+    noted_failures,
+    strict_script,
+)
+from fsdispatch.steps.placeholders import filled
 
 # It ignores SIGPIPE and exits with 1 when its pipe closes, as Python and Java do.
 COMPLAINS = "sh -c 'trap \"\" PIPE; while echo y; do :; done; exit 1'"
@@ -90,3 +95,20 @@ def test_a_failure_anywhere_fails_the_script(script, tmp_path):
 )
 def test_all_else_gives_what_plain_bash_gives(script, tmp_path):
     assert run(strict_script(script), tmp_path) == (0, run(script, tmp_path)[1])
+
+
+@pytest.mark.parametrize(
+    ("command", "named"),
+    [
+        ("true; ((n++)); true", "((n++))"),
+        ("true | true; echo $(false)", "false"),
+        ("true; grep x {log} |\n sort; true", "grep x null | sort"),
+        ("n=$(false | true)", "false | true"),
+        ("cat <(false | true)", "false | true"),
+    ],
+)
+def test_the_command_that_failed_is_noted(command, named, tmp_path):
+    invocation = filled(command, {"log": [os.devnull]})
+    exports = "".join(f"{name}={value}; " for name, value in invocation.env.items())
+    run(exports + strict_script(invocation.argv[-1]), tmp_path)
+    assert noted_failures(invocation, str(tmp_path))[0] == (1, named)

@@ -1,7 +1,9 @@
 """Workflows: `fsdispatch run flow.toml`."""
 
+import os
 import random
 import re
+import resource
 import shutil
 import signal
 from collections import Counter
@@ -11,6 +13,9 @@ import pytest
 from harness import AT_GATE, PROJECT, is_alive, mark, wait_until
 
 from fsdispatch.errors import FarmError
+from fsdispatch.share.locate import open_or_create
+from fsdispatch.steps.cache import StepCache
+from fsdispatch.steps.results_folder import ResultsFolder
 from fsdispatch.workflows.plan import read_plan
 
 EXAMPLE = PROJECT / "examples" / "word_count"
@@ -137,6 +142,77 @@ def test_a_step_fails_with_any_part_of_a_pipe_but_not_for_a_closed_one(site):
     assert re.search(r"piped failed: .*exit 1: cat: missing", run.err)
     assert re.search(r"substituted failed: .*exit 7", run.err)
     assert run.out == "flow.toml.results/closed-out.txt\n"
+
+
+def test_a_step_is_one_task_with_its_own_exit_code(site):
+    flow = step("seven", "exit 7") + step("silent", "grep x /dev/null | sort > {out}", outputs=OUT)
+    site.write("flow.toml", flow + LEAF)
+    assert "1 of 3 done" in site.run(*RUN, status=1).err
+    assert {row["input"]: (row["exit_code"], row["reason"] or "") for row in site.results()} == {
+        "seven": (7, "exit 7"),
+        "silent": (1, "exit 1 from `grep x /dev/null | sort > out.txt`"),
+        "a": (0, ""),
+    }
+
+
+def test_a_path_in_an_output_stays_valid_for_later_steps_and_runs(site):
+    odd = os.fsdecode(b"caf\xe9")
+    command = "echo data > {parts}/$'caf\\xe9'; ls -d {parts}/* > {list}"
+    first = step("first", command, outputs='{ parts = "parts/", list = "list.txt" }')
+    inputs = '{ list = "first.list", part = "first.parts" }'
+    for number, kept in enumerate(["", "Kept the results of 1 task "]):
+        command = f'cat "$(cat {{list}})" {{part}} > {{out}} # {number}'
+        second = step("second", command, inputs=inputs, each='"part"', outputs=OUT)
+        site.write("flow.toml", first + second)
+        err = site.run(*RUN).err
+        assert "2 of 2 done" in err and kept in err
+        assert answer(site, f"out/{odd}/out.txt") == "data\ndata\n"
+
+
+@pytest.mark.skipif(
+    resource.getrlimit(resource.RLIMIT_STACK)[1] != resource.RLIM_INFINITY,
+    reason="the limit on arguments cannot be raised",
+)
+def test_a_long_join_works_up_to_the_system_s_limit_and_then_names_the_remedy(site):
+    """The paths take over 3 MB, where Linux allows 2 MB by default and 6 MB at most."""
+    folder = site.path.joinpath(*["a folder's name " * 15] * 12)
+    folder.mkdir(parents=True)
+    for number in range(1100):
+        (folder / f"{number}.part").write_text(f"{number}\n")
+    flow = '[inputs]\nparts = "a*/**/*.part"\n'
+    flow += step("shell", "cat {parts} > {out}", outputs=OUT)
+    flow += step("direct", "sort -n -o {out} {parts}", outputs=OUT)
+    flow += step("piped", "printf '%s\\0' {parts} | xargs -0 cat > {out}", outputs=OUT)
+    flow += step("over", "cat {parts} {parts} > {out}", outputs=OUT)
+    site.write("flow.toml", flow)
+    assert re.search("over failed: .*allows one command.* xargs", site.run(*RUN, status=1).err)
+    for name in ("shell", "direct", "piped"):
+        assert answer(site, f"{name}-out.txt").split() == list(map(str, range(1100)))
+
+
+def test_an_attempt_that_outlives_its_job_is_removed_and_cannot_commit(site):
+    results = ResultsFolder(open_or_create(str(site.flags)), str(site.path), "results")
+    leaf = read_plan(str(site.write("flow.toml", LEAF))).steps[0]
+    results.begin_job("old")
+    cache = StepCache(results, "old", leaf, "")
+    with cache.new_attempt("key", 1) as finished:
+        site.write(f"results/{finished}/out.txt", "whole")
+        cache.commit(finished)
+    with pytest.raises(FarmError, match="taken it over"), cache.new_attempt("key", 2) as late:
+        assert StepCache(results, "old", leaf, "").find("key")[0] == finished
+        results.begin_job("new")
+        assert not os.path.exists(results.path(late))
+        site.write(f"results/{late}/out.txt", "half")
+        cache.commit(late)
+    assert results.listing("steps/a") == [os.path.basename(finished)]
+
+
+def test_pieces_that_do_not_pair_are_refused_before_anything_runs(site):
+    site.write("a/1", "")
+    site.write("b/2", "")
+    pair = step("pair", "cat {a} {b}", each='["a", "b"]')
+    site.write("flow.toml", '[inputs]\na = "a"\nb = "b"\n' + pair)
+    assert "step pair: only one of a and b has a piece called 1" in site.run(*RUN, status=2).err
 
 
 SLOW_P10 = f"[ {{file/}} = p2 ] || {AT_GATE};"
