@@ -35,6 +35,8 @@ def rows(store: Store, job: JobState, only: int | None = None) -> Iterator[Row]:
         ):
             continue
         for task, raw in store.listed(inputs):
+            if job.tasks.is_hidden(task):
+                continue
             # A file that changed while the job ran is listed twice.
             if job.batch_of(task) is inputs and (only is None or job.tasks[task] == only):
                 yield row_of(store, job, task, raw)

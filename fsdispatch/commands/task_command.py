@@ -5,7 +5,7 @@ It is stored as the task's name, a zero byte, and then MessagePack.
 
 import os
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, msgpack, structs
 
 from fsdispatch.core.messages import FIELD_SEPARATOR
 from fsdispatch.core.spec import PortablePath
@@ -21,8 +21,15 @@ class TaskCommand(Struct, kw_only=True, omit_defaults=True):
     step: bytes = b""
 
     def encode(self, name: str) -> bytes:
-        return os.fsencode(name) + FIELD_SEPARATOR + msgpack.encode(self)
+        # The folder goes apart as bytes, because MessagePack's text must be UTF-8.
+        paths = structs.astuple(self.folder) if self.folder else ()
+        folder = [os.fsencode(path) for path in paths if path is not None]
+        stored = structs.replace(self, folder=None), folder
+        return os.fsencode(name) + FIELD_SEPARATOR + msgpack.encode(stored)
 
-    @classmethod
-    def decode(cls, raw: bytes) -> "TaskCommand":
-        return msgpack.decode(raw.partition(FIELD_SEPARATOR)[2], type=cls)
+    @staticmethod
+    def decode(raw: bytes) -> "TaskCommand":
+        stored = raw.partition(FIELD_SEPARATOR)[2]
+        task, folder = msgpack.decode(stored, type=tuple[TaskCommand, list[bytes]])
+        task.folder = PortablePath(*map(os.fsdecode, folder)) if folder else None
+        return task
