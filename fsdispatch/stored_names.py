@@ -30,13 +30,13 @@ def stored_as(name: str) -> Callable[[T], T]:
     return declare
 
 
-def name_of(value: object) -> str | None:
+def name_of(value: Any) -> str | None:
     """Return the stored name, or None unless the value is one of our classes or functions."""
-    if not isinstance(value, _NAMED_KINDS):
+    if not issubclass(type(value), _NAMED_KINDS):
         return None
     if declared := _NAMES_BY_ID.get(id(value)):
         return declared
-    name = value.__qualname__
+    name: str = value.__qualname__
     is_ours = str(value.__module__).startswith("fsdispatch.") and "<" not in name
     is_public = is_ours and name.partition(".")[0] in _PUBLIC.__all__ and named(name) is value
     return name if is_public else None

@@ -63,7 +63,7 @@ class Map:
     def _send_all(self, function: Callable[..., Any], iterables: tuple[Iterable[Any], ...]) -> None:
         python_job, rows, size = self._python_job, zip(*iterables, strict=False), FIRST_BATCH
         try:
-            head = python_job.encoder.pickle_function(function, repeated=True)
+            pickled = python_job.encoder.pickle_function(function, repeated=True)
         except Exception as error:
             for _ in islice(rows, 1):
                 self._unread.append(python_job.unsendable(error))
@@ -74,7 +74,7 @@ class Map:
         batch: list[tuple[bytes, Dependencies]] = []
         for args in rows:
             try:
-                batch.append(encode(head, args, None, unchanging))
+                batch.append(encode(pickled, args, None, unchanging))
             except Exception as error:
                 self._send_batch(batch)
                 self._unread.append(python_job.unsendable(error))

@@ -30,7 +30,7 @@ from fsdispatch.share.packs import JobFiles
 
 
 class PythonJob:
-    """With `durable`, each call is on the share before `submit` returns."""
+    """The job behind an Executor. With `durable`, `submit` waits until the share has the call."""
 
     def __init__(
         self,
