@@ -25,17 +25,17 @@ WATCH_SECONDS = 0.5
 
 
 class Supervisor:
-    def __init__(self, lifeline: int, channels: list[Channel], scratch: str) -> None:
-        self._lifeline = lifeline
+    def __init__(self, slave_pipe: int, channels: list[Channel], scratch: str) -> None:
+        self._slave_pipe = slave_pipe
         self._scratch = scratch
         self._vacant = {channel.reader: channel for channel in channels}
         self._working: dict[int, tuple[int, Channel]] = {}  # The key closes as its slot ends.
 
     def serve(self) -> None:
         while self._vacant or self._working:
-            fds = [self._lifeline, *self._vacant, *self._working]
+            fds = [self._slave_pipe, *self._vacant, *self._working]
             ready = processes.wait_for(fds, WATCH_SECONDS if self._working else None)
-            if self._lifeline in ready or is_being_killed(os.getppid()):
+            if self._slave_pipe in ready or is_being_killed(os.getppid()):
                 return
             for fd in ready:
                 if fd in self._vacant:
@@ -90,14 +90,14 @@ class Supervisor:
 def main() -> None:
     restore_locale()
     niceness, *arguments = sys.argv[1:]
-    lifeline, *fds = map(processes.adopt_fd, arguments)
+    slave_pipe, *fds = map(processes.adopt_fd, arguments)
     channels = [Channel(*pair) for pair in zip(fds[::2], fds[1::2], strict=True)]
-    processes.become_supervisor(int(niceness), lifeline)
+    processes.become_supervisor(int(niceness), slave_pipe)
     processes.become_parent_of_orphans()
     scratch = tempfile.mkdtemp(prefix="fsdispatch-slots-")
     try:
         if processes.CAN_FORK:
-            Supervisor(lifeline, channels, scratch).serve()
+            Supervisor(slave_pipe, channels, scratch).serve()
         else:
             while serve_slot(channels[0], scratch):
                 pass

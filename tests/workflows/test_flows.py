@@ -14,7 +14,7 @@ from harness import AT_GATE, PROJECT, is_alive, mark, wait_until
 
 from fsdispatch.errors import FarmError
 from fsdispatch.share.locate import open_or_create
-from fsdispatch.steps.cache import StepCache
+from fsdispatch.steps.cache import StepCache, step_key
 from fsdispatch.steps.results_folder import ResultsFolder
 from fsdispatch.workflows.plan import read_plan
 
@@ -437,3 +437,16 @@ def test_master_submits_a_workflow_only_as_the_master_and_revives_no_other_job(s
     site.start(*SLAVE, "-j", "1")
     site.run("master", "flow.toml")
     assert site.marks() == ["ran"]
+
+
+def test_a_step_that_release_0_1_0_finished_is_kept(site):
+    attempt = "steps/a/1.1-d84313f8e7d8ae8883020668-8f502106c8ea"
+    manifest = (
+        '{"format": 1, "sizes": {"a.txt": 2}, "stamps": {"a.txt": "a6162edf744d20afc260202b"}}'
+    )
+    site.write(f"results/{attempt}/.fsdispatch.json", manifest)
+    site.write(f"results/{attempt}/a.txt", "a\n")
+    flow = site.write("flow.toml", step("a", "echo a > {o}", outputs='{ o = "a.txt" }'))
+    results = ResultsFolder(open_or_create(str(site.flags)), str(site.path), "results")
+    old = read_plan(str(flow)).steps[0]
+    assert StepCache(results, "job", old, "").find(step_key(old, {}, {}))[0] == attempt
