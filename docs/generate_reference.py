@@ -39,6 +39,10 @@ def paragraphs(text: str | None) -> Iterator[str]:
     for paragraph in filter(None, inspect.cleandoc(text or "").split("\n\n")):
         if paragraph.startswith(("\b", " ")):
             yield fenced("text", textwrap.dedent(paragraph.removeprefix("\b\n")))
+        elif re.match(r"\w+:\n", paragraph):  # A section such as `Args:`, with a name on each line.
+            _, *parts = re.split(r"\n    (\S+): ", paragraph)
+            entries = zip(parts[::2], parts[1::2], strict=True)
+            yield "\n".join(f"- `{name}`: {prose(meaning)}" for name, meaning in entries)
         else:
             yield prose(paragraph)
 

@@ -74,3 +74,13 @@ def test_whole_python_examples_print_what_their_comments_say(site, name):
     promised = re.findall(r"print\(.*\)  # (.*)", program)
     assert promised
     assert site.start_program(sys.executable, "-c", program).finish().out.splitlines() == promised
+
+
+@pytest.mark.parametrize(
+    ("name", "folder"), [("protocol.md", "fsdispatch"), ("guarantees.md", "tests")]
+)
+def test_the_files_that_the_internals_name_exist(name, folder):
+    paths = re.findall(r"`(\w+/[\w/]+\.py)`", (PROJECT / "docs" / name).read_text())
+    missing = {path for path in paths if not (PROJECT / folder / path).exists()}
+    assert paths
+    assert missing <= {"tasks/a.py"}  # That one is the reader's own script.
