@@ -164,9 +164,10 @@ def class_section(name: str, cls: type) -> Iterator[str]:
         member = inspect.getattr_static(cls, method)
         function = getattr(member, "fget", None) or getattr(member, "__func__", member)
         as_in_base = not function.__doc__ and any(hasattr(base, method) for base in cls.__mro__[1:])
+        is_internal = method.startswith("_") or (function.__doc__ or "").startswith("Internal:")
         if method == "__init__" and name in MADE_BY_USERS:
             yield fenced("python", signature(name, function))
-        elif not (method.startswith("_") or as_in_base):
+        elif not (is_internal or as_in_base):
             yield f"### {name}.{method}"
             if isinstance(member, property):
                 yield fenced("python", f"{method}: {annotation(definition(function).returns)}")
@@ -180,15 +181,20 @@ def title(name: str) -> str:
     return f"{'class' if name[0].isupper() else 'function'} {name}"
 
 
-def types_named_in(text: str) -> dict[str, type]:
-    """The plain records, such as `Load`, that a signature names and nobody needs to import."""
-    return {
-        name: thing
-        for public in fsdispatch.__all__
-        for name, thing in vars(inspect.getmodule(getattr(fsdispatch, public))).items()
-        if inspect.isclass(thing) and thing.__module__.startswith("fsdispatch.")
-        if name not in fsdispatch.__all__ and re.search(rf"(?:-> |: |\[){name}\b", text)
-    }
+def types_named_by(names: list[str]) -> dict[str, Any]:
+    """The classes, such as `Load`, that public signatures name but nobody needs to import."""
+    found = {name: getattr(fsdispatch, name) for name in names}
+    unread = list(found)
+    while unread:
+        thing = found[name := unread.pop()]
+        code = "".join(part for part in section(name, thing) if part.startswith("```python"))
+        for word in re.findall(r"\b[A-Z]\w+", code):
+            named = getattr(inspect.getmodule(thing), word, None)
+            is_ours = inspect.isclass(named) and named.__module__.startswith("fsdispatch.")
+            if is_ours and word not in found:
+                found[word] = named
+                unread.append(word)
+    return {name: found[name] for name in sorted(found) if name not in names}
 
 
 def section(name: str, thing: Any) -> Iterator[str]:
@@ -202,14 +208,13 @@ def section(name: str, thing: Any) -> Iterator[str]:
 
 def python_page() -> Iterator[str]:
     names = sorted(fsdispatch.__all__)
-    public = [part for name in names for part in section(name, getattr(fsdispatch, name))]
     yield "# The Python API"
     yield "These names are all that is public. Each is imported from `fsdispatch`."
     yield ", ".join(f"[`{name}`](#{title(name).replace(' ', '-').lower()})" for name in names)
-    yield from public
+    for name in names:
+        yield from section(name, getattr(fsdispatch, name))
     yield "# Types that the signatures name"
-    signatures = "".join(part for part in public if part.startswith("```python"))
-    for name, thing in sorted(types_named_in(signatures).items()):
+    for name, thing in types_named_by(names).items():
         yield from section(name, thing)
 
 
