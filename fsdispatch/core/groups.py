@@ -31,16 +31,16 @@ class Group:
         self.running = 0  # This many of the held tasks have a slot.
         self.mean_seconds: float | None = None
         self._timed = 0
-        self._tasks: list[int] = []  # They are in order. The plain group lists none.
+        self.tasks: list[int] = []  # They are in order. The plain group lists none.
         self._waits = bytearray()  # It has a 1 for each of those tasks that waits.
         self._first_waiting = 0  # No task before this position waits.
 
     def add(self, task: int) -> None:
-        self._tasks.append(task)
+        self.tasks.append(task)
         self._waits.append(0)
 
     def mark(self, task: int, *, waits: bool) -> None:
-        position = bisect_left(self._tasks, task)
+        position = bisect_left(self.tasks, task)
         self._waits[position] = waits
         if waits:
             self._first_waiting = min(self._first_waiting, position)
@@ -50,10 +50,10 @@ class Group:
         self._first_waiting = len(self._waits) if first < 0 else first
         position = first
         if start:
-            position = max(first, self._waits.find(1, bisect_left(self._tasks, start)))
+            position = max(first, self._waits.find(1, bisect_left(self.tasks, start)))
         found: list[int] = []
         while position >= 0 and len(found) < count:
-            found.append(self._tasks[position])
+            found.append(self.tasks[position])
             position = self._waits.find(1, position + 1)
         return ranges.of(found)
 

@@ -426,5 +426,6 @@ def _has_waiting_for(job: JobState, slave: Slave) -> bool:
 
 
 def _refused(job: JobState, group: Group) -> Iterator[int]:
-    refused = (task for task in job.refusals if job.tasks.is_in(task, REFUSED))
+    candidates = min(job.refusals, group.tasks or job.refusals, key=len)
+    refused = (task for task in candidates if job.tasks.is_in(task, REFUSED))
     return (task for task in refused if job.groups.of(task) is group)

@@ -1,8 +1,9 @@
-"""Put one job through seeded faults on a real share, and check that nothing was lost.
+"""Put two jobs through seeded faults on a real share, and check that nothing was lost.
 
 It boots netfs-lab. Machines c1 and c2 each run a master, and c3 to c5 a slave. The slave on c5,
 the witness, is never struck. The seed fixes the faults' order and lengths; where each lands in the
-protocol is up to the machine.
+protocol is up to the machine. One job is a filter over many lines. The other is a graph of commands
+with mixed needs, some of which only the witness can run.
 """
 
 import argparse
@@ -18,21 +19,30 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import contextmanager
+from itertools import zip_longest
 from pathlib import Path
 
+import fsdispatch
 from fsdispatch.core import ranges, records
+from fsdispatch.core.state import State
 from fsdispatch.share.ledger import LedgerReader
 from fsdispatch.share.locate import open_farm
 
+sys.path.insert(0, str(Path(__file__).parent.parent))
+from invariants import apply_and_check
+
+LINES_JOB, GRAPH_JOB = 1, 2
 MASTERS, VICTIMS, WITNESS = ("c1", "c2"), ("c3", "c4"), "c5"
 SERVER = Path("/mnt/server")
-SLOTS = 2
+SLOTS, MEMORY_MB = 2, 100
+GRAPH_TASKS_PER_FAULT, GRAPH_WIDTH = 10, 3
 LEASE_SECONDS = 8
 GRACE_SECONDS = 10  # After a restart. It is the least that the NFS server accepts.
 FAULT_SECONDS = 4  # About what a fault takes, for the pace.
 PATIENCE_SECONDS = 180
 STALL_SECONDS = 30  # A call on a file that NFSv4 has delegated to a sick machine takes 100.
 PACE = Path("/run-pace")  # On the guest's own disk, which no fault touches.
+MARKS = Path("/run-marks")  # The graph's tasks leave a file there, which no fault touches either.
 FILTER = f"""
 import sys, time
 for count, line in enumerate(sys.stdin):
@@ -60,8 +70,8 @@ def lab(*words):
 
 def command(machine, *words, mount=None):
     folder = f"/mnt/{mount or machine}/site"
-    fsdispatch = [sys.executable, "-m", "fsdispatch", *words, "--flags", f"{folder}/flags"]
-    return ["lab", "on", machine, "env", "-C", folder, *fsdispatch]
+    program = [sys.executable, "-m", "fsdispatch", *words, "--flags", f"{folder}/flags"]
+    return ["lab", "on", machine, "env", "-C", folder, *program]
 
 
 def mount_without_locks(machine, protocol):
@@ -93,7 +103,7 @@ def fill(path):
                 size //= 2
 
 
-class Farm:
+class LabFarm:
     """The processes, and the ledger as the server has it."""
 
     def __init__(self):
@@ -106,6 +116,7 @@ class Farm:
 
     def start(self, machine, mount=None):
         words = ["slave", "--id", machine, "-j", str(SLOTS), "--nice", "0"]
+        words += ["--memory", f"{MEMORY_MB}M", "--tag", machine]
         if machine in MASTERS:
             words = ["master", "--standby", "--watch", "--lease", str(LEASE_SECONDS)]
         with open(f"{machine}.log", "ab") as log:
@@ -274,19 +285,61 @@ def set_pace(tasks, seconds):
     draft.replace(PACE)
 
 
-def accepted_in(history):
+def accepted_in(history, job=LINES_JOB):
     completions = (record for record in history if isinstance(record, records.Completed))
-    return [task for record in completions for task in ranges.each(record.done)]
+    return [
+        task for record in completions if record.job == job for task in ranges.each(record.done)
+    ]
 
 
-def audit(farm, tasks):
+def submit_graph(flags, count, seed):
+    """Returns what each task must print. A task fails if it starts before its prerequisite ends."""
+    chance, tasks, outputs = random.Random(seed), [], []
+    with fsdispatch.Farm(flags) as farm:
+        graph = farm.graph("mixed")
+        for n in range(count):
+            cpus = chance.randint(1, SLOTS)
+            after = [tasks[n - GRAPH_WIDTH]] if n >= GRAPH_WIDTH else []
+            check = f"test -e {MARKS}/{n - GRAPH_WIDTH}" if after else "true"
+            line = f"{check} && sleep 0.5 && touch {MARKS}/{n} && echo {n} $FSDISPATCH_CPUS"
+            memory_mb = chance.randint(1, MEMORY_MB)
+            needs = [WITNESS] if chance.random() < 0.2 else []
+            tasks.append(
+                graph.add(line, cwd="/", after=after, cpus=cpus, memory_mb=memory_mb, needs=needs)
+            )
+            outputs.append(f"{n} {cpus}\n")
+        graph.close()
+    return outputs
+
+
+def results_of(job):
+    printed = subprocess.check_output(command(WITNESS, "results", str(job), "--format", "jsonl"))
+    return list(map(json.loads, printed.splitlines()))
+
+
+def audit_graph(ledger, outputs):
+    accepted, state = Counter(accepted_in(ledger, GRAPH_JOB)), State()
+    printed = [row["stdout"] for row in results_of(GRAPH_JOB)]
+    faults = [
+        fault
+        for record in ledger
+        for fault in apply_and_check(state, record, in_full=record is ledger[-1])
+    ]
+    for fault in faults[:10]:
+        print(fault)
+    return {
+        "graph tasks not accepted exactly once": sum(accepted[n] != 1 for n in range(len(outputs))),
+        "wrong outputs of the graph": sum(a != b for a, b in zip_longest(printed, outputs)),
+        "broken invariants, such as an overbooked slave": len(faults),
+    }
+
+
+def audit(farm, tasks, graph_outputs):
     """The counts that must all be zero."""
     reader = LedgerReader(open_farm(str(SERVER / "site/flags")))
     replayed = list(reader.read())
     accepted = Counter(accepted_in(replayed))
-    printed = subprocess.check_output(command(WITNESS, "results", "--format", "jsonl"))
-    rows = map(json.loads, printed.splitlines())
-    outputs = {row["input"]: (row["state"], row["stdout"]) for row in rows}
+    outputs = {row["input"]: (row["state"], row["stdout"]) for row in results_of(LINES_JOB)}
     lost_slaves = [record.slave for record in farm.all(records.SlaveGone) if record.lost]
     return {
         "tasks lost": sum(task not in accepted for task in range(tasks)),
@@ -299,6 +352,7 @@ def audit(farm, tasks):
         "losses of the healthy slave": sum(key.startswith(WITNESS) for key in lost_slaves),
         "processes that gave up": farm.exits,
         "tracebacks": sum(log.read_bytes().count(b"Traceback") for log in Path().glob("c?.log")),
+        **audit_graph(replayed, graph_outputs),
     }
 
 
@@ -311,14 +365,17 @@ def run_in_lab(options):
     (site / "square.py").write_text(FILTER)
     job = ["--array", f"0-{options.tasks - 1}", "--filter", f"{sys.executable} -S square.py"]
     subprocess.run(command("c1", "submit", *job), check=True)
-    farm = Farm()
+    MARKS.mkdir()
+    count = GRAPH_TASKS_PER_FAULT * options.faults
+    graph_outputs = submit_graph(site / "flags", count, options.seed)
+    farm = LabFarm()
     try:
-        return strike_and_audit(farm, options)
+        return strike_and_audit(farm, options, graph_outputs)
     finally:  # Left beside the logs, for a run that needs explaining.
         subprocess.run(["cp", "-r", SERVER / "site/flags/ledger", "."], check=True)
 
 
-def strike_and_audit(farm, options):
+def strike_and_audit(farm, options, graph_outputs):
     faults, planned = Faults(farm, options.fs), plan(options.faults, options.seed)
     set_pace(options.tasks, options.faults * FAULT_SECONDS)
     for machine in (*MASTERS, *VICTIMS, WITNESS):
@@ -334,12 +391,19 @@ def strike_and_audit(farm, options):
             farm.await_work(WITNESS)
         assert farm.accepted < options.tasks, "the tasks ran out before the faults"
     set_pace(options.tasks, 0)
-    farm.wait_until(lambda: farm.accepted >= options.tasks, "the job to end")
+    farm.wait_until(lambda: farm.accepted >= options.tasks, "the lines to end")
 
-    problems = audit(farm, options.tasks)
+    def has_graph_ended():
+        failed = any(r.failed for r in farm.all(records.Completed) if r.job == GRAPH_JOB)
+        return failed or len(accepted_in(farm.history, GRAPH_JOB)) >= len(graph_outputs)
+
+    farm.wait_until(has_graph_ended, "the graph to end", PATIENCE_SECONDS + len(graph_outputs))
+
+    problems = audit(farm, options.tasks, graph_outputs)
     totals = {
         "seconds": round(time.monotonic() - began),
         "tasks accepted": farm.accepted,
+        "graph tasks accepted": len(accepted_in(farm.history, GRAPH_JOB)),
         "faults": len(planned),
         **{f"  {kind}": n for kind, n in Counter(fault[0] for fault in planned).most_common()},
         "masters' terms": sum(r.role == "master" for r in farm.all(records.TermBegan)),
