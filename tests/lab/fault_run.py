@@ -308,7 +308,7 @@ def submit_graph(flags, count, seed):
                 graph.add(line, cwd="/", after=after, cpus=cpus, memory_mb=memory_mb, needs=needs)
             )
             outputs.append(f"{n} {cpus}\n")
-        graph.close()
+        graph.close(wait=False)
     return outputs
 
 
