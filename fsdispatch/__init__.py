@@ -13,17 +13,28 @@ if TYPE_CHECKING:
     from fsdispatch.calls.racing import OpenPromise, Sender
     from fsdispatch.calls.space import Space, space
     from fsdispatch.calls.task import current_task, emit, load, progress, promise, spawn
+    from fsdispatch.client.farm import Farm
+    from fsdispatch.client.graph import Graph
+    from fsdispatch.client.job import Job, Task
+    from fsdispatch.client.results import Result
+    from fsdispatch.client.status import Status
     from fsdispatch.errors import FarmError
     from fsdispatch.executor.executor import Executor
 
 __all__ = [
     "BrokenPromise",
     "Executor",
+    "Farm",
     "FarmError",
+    "Graph",
+    "Job",
     "OpenPromise",
     "Promise",
+    "Result",
     "Sender",
     "Space",
+    "Status",
+    "Task",
     "TaskError",
     "TransactionError",
     "current_task",
@@ -37,6 +48,11 @@ __all__ = [
 
 _MODULES = {
     "errors": ["FarmError"],
+    "client.farm": ["Farm"],
+    "client.graph": ["Graph"],
+    "client.job": ["Job", "Task"],
+    "client.results": ["Result"],
+    "client.status": ["Status"],
     "calls.errors": ["BrokenPromise", "TaskError", "TransactionError"],
     "executor.executor": ["Executor"],
     "calls.promise": ["Promise"],

@@ -27,7 +27,7 @@ def main() -> NoReturn:
             raise
         print(f"fsdispatch: Cannot go on: {limit}.", file=sys.stderr)
         status = BAD_USAGE
-    gc.freeze()  # Spares a last collection.
+    gc.freeze()  # This spares a last collection.
     sys.exit(status)
 
 
@@ -49,10 +49,9 @@ def _run() -> int:
             return PIPE_CLOSED
         raise
     except (FarmError, OSError) as error:
-        from fsdispatch.share.locate import explained
-        from fsdispatch.views.text import say
+        from fsdispatch.views.text import say_error
 
-        say(f"fsdispatch: {explained(error, 'the farm') if isinstance(error, OSError) else error}")
+        say_error(error)
         return BAD_USAGE
 
 

@@ -1,70 +1,125 @@
-"""How `run`, `master` and `submit` begin: what was typed is checked before a farm is touched."""
+"""What `run`, `master`, `submit` and `retry` share: checking the job, and reporting on it."""
 
-import os
-import shlex
-import shutil
-from typing import Any
+import math
+import sys
+import time
+from typing import TYPE_CHECKING
 
-from fsdispatch.cli.guesting import Guest
-from fsdispatch.cli.mastering import master, serve
-from fsdispatch.cli.orders import JobVerb, farm_for_job, request_from
-from fsdispatch.cli.outlets import check_options, check_report_is_no_input
-from fsdispatch.cli.submitting import submit
-from fsdispatch.commands.scripts import script_command
+from fsdispatch.cli import SOME_FAILED
+from fsdispatch.cli.options import FarmArguments, JobArguments
+from fsdispatch.client.job_request import JobOptions, JobRequest, JobSource, Resources
+from fsdispatch.client.job_run import JobRun
 from fsdispatch.errors import FarmError
-from fsdispatch.inputs.job_source import JobSource
 from fsdispatch.views import job_lines
-from fsdispatch.views.text import DataStream, escape_controls, say
+from fsdispatch.views.reporter import Reporter
+from fsdispatch.views.text import escape_controls, is_terminal, print_lines, say
+
+if TYPE_CHECKING:
+    from fsdispatch.workflows.workflow import Workflow
+
+_IN_THE_FILE = "Its inputs and commands are in the file."
+_NOT_FOR_WORKFLOWS = {
+    **dict.fromkeys(["array", "table", "table_has", "globs", "recursive", "null"], _IN_THE_FILE),
+    **dict.fromkeys(["command", "filter", "interpreter", "preload"], _IN_THE_FILE),
+    "shuffle": "Its steps run as their inputs appear.",
+    "at_most_once": "An attempt that is lost leaves no output, so its step must run again.",
+}
 
 
-def perform(verb: JobVerb, given: dict[str, Any]) -> int:
-    check_options(given)
-    request = request_from(given)
-    if given.get("slots") == 0 and not given["dry_run"]:
-        say(
-            "With -j 0 no task runs on this machine, so the job waits for other slaves. "
-            "To use all the cores here, leave -j out."
+def check_hooks(notify: str | None, report: str | None) -> None:
+    if notify is not None and not notify.strip():
+        raise FarmError("--notify is empty. Give it the command to run.")
+    if report is not None:
+        from fsdispatch.views.report.writing import form_of
+
+        form_of(report)
+
+
+def request_from(job: JobArguments) -> JobRequest:
+    if job.at_most_once and (job.retries or job.speculate):
+        raise FarmError(
+            "--at-most-once rules out --retries and --speculate. Drop one or the other."
         )
-    if len(request.inputs) == 1 and request.inputs[0].lower().endswith(".toml"):
-        from fsdispatch.cli import flows
+    options = JobOptions(
+        demand=Resources(job.cpus, math.ceil(job.memory or 0), job.gpus),
+        needs=tuple(tag.lower() for tag in job.needs),
+        priority=job.priority,
+        after=job.after,
+        retries=job.retries,
+        timeout_seconds=job.timeout,
+        max_fails=job.max_fails,
+        speculate=job.speculate,
+        at_most_once=job.at_most_once,
+        shuffle=job.shuffle,
+    )
+    same_name = {name: getattr(job, name) for name in JobRequest._fields if name in job._fields}
+    return JobRequest(options=options, **same_name)
 
-        return flows.perform(verb, given, request)
-    if verb == "master" and not (request.has_inputs or given["dry_run"]):
-        return serve(given, None)
+
+def prepare(
+    job: JobArguments, request: JobRequest, report: str | None, *, wait: bool = False
+) -> "JobSource | Workflow":
+    """Read and check the inputs. No farm has been touched yet."""
+    if len(job.inputs) == 1 and job.inputs[0].lower().endswith(".toml"):
+        from fsdispatch.workflows.workflow import Workflow
+
+        for name, why in _NOT_FOR_WORKFLOWS.items():
+            if getattr(job, name) or getattr(job, name) == "":
+                raise _not_for_workflows("glob" if name == "globs" else name.replace("_", "-"), why)
+        if wait:
+            why = "To stay with it and run nothing here, use `fsdispatch run -j 0`."
+            raise _not_for_workflows("wait", why)
+        return Workflow(job.inputs[0], request)
     source = JobSource(request)
-    if given["dry_run"]:
-        return _preview(source)
-    check_report_is_no_input(given, source)
-    return {"run": _run, "master": master, "submit": submit}[verb](given, source)
+    if report and not job.dry_run and source.would_take(report):
+        raise FarmError(
+            f"The report would become a task of {source.path}. Put it in another folder."
+        )
+    return source
 
 
-def _run(given: dict[str, Any], source: JobSource) -> int:
-    if source.request.interpreter and given["slots"] != 0:
-        program = script_command("", b"", source.request.interpreter)[0]
-        path = os.path.join(str(source.path), program) if os.path.dirname(program) else program
-        if not shutil.which(path):
-            raise FarmError(
-                f"--interpreter {program} was not found. Install it, or correct the name."
-            )
-    guest = Guest(farm_for_job(given), given)
-    return guest.signals.run(lambda: guest.run_job(source))
+def _not_for_workflows(option: str, why: str) -> FarmError:
+    return FarmError(f"--{option} does not go with a workflow, so leave it out. {why}")
 
 
-def _preview(source: JobSource) -> int:
-    out = DataStream()
-    for batch in source.batches():
-        for number, raw in enumerate(batch.inputs, batch.first + 1):
-            values = source.values(raw)
-            line = " ".join(values)
-            if source.template:
-                line = source.template.preview(values, number)
-            elif source.action == "script":
-                with open(line, "rb") as script:
-                    command = script_command(line, script.read(4096), source.request.interpreter)
-                line = shlex.join([*command, line])
-            out.write(os.fsencode(line) + b"\n")
-    if source.action == "filter":
-        say(f"Each line would go to: {escape_controls(source.request.filter or '')}")
-    for line in job_lines.skipped_lines(source.skipped):
-        say(line)
+def preview(work: "JobSource | Workflow") -> int:
+    print_lines(work.preview())
+    if isinstance(work, JobSource):
+        if work.request.filter:
+            say(f"Each line would go to: {escape_controls(work.request.filter)}")
+        for line in job_lines.skipped_lines(work.skipped):
+            say(line)
     return 0
+
+
+def observe(
+    job_run: JobRun, notify: str | None, report: str | None, *, all_jobs: bool = False
+) -> Reporter:
+    """Add the terminal, `--report` and `--notify` as observers. Only those in use are imported."""
+    session = job_run.session
+    if is_terminal(sys.stderr):
+        from fsdispatch.views.console import LiveConsole
+
+        reporter: Reporter = LiveConsole(session)
+    else:
+        reporter = Reporter(session)
+    reporter.attach(job_run)
+    if report:
+        from fsdispatch.views.report.writing import ReportWriter
+
+        job_run.observers.append(ReportWriter(session.farm, report))
+    if notify:
+        from fsdispatch.views.notifier import Notifier
+
+        job_run.observers.append(Notifier(session, notify, all_jobs=all_jobs))
+    return reporter
+
+
+def conclude(job_run: JobRun, where: FarmArguments) -> int:
+    """Say how the jobs have ended, and return the exit status."""
+    seconds = time.monotonic() - job_run.began
+    farm_options = job_lines.farm_options(where.flags, where.key_file)
+    for job in job_run.jobs():
+        for line in job_lines.summary(job_run.session, job, seconds, farm_options):
+            job_run.connection.say(line)
+    return 0 if job_run.has_gone_well else SOME_FAILED

@@ -1,13 +1,17 @@
-"""Options that several commands share, and the kinds of value that they take."""
+"""Options that several commands share, and the typed values that they become."""
 
 import re
 from collections.abc import Callable
+from functools import wraps
 from itertools import islice
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import click
 
 from fsdispatch.errors import FarmError
+
+if TYPE_CHECKING:
+    from fsdispatch.client.farm import Farm
 
 F = TypeVar("F", bound=Callable[..., Any])
 _NEGATIVE_NUMBER = re.compile(r"-\.?\d.*")
@@ -15,8 +19,85 @@ _SWEEP_SEPARATOR = re.compile(r"::::?\+?")
 _PROGRAM_OPTIONS = ("--command", "--filter")
 
 
+INPUTS_HELP = """\b
+INPUTS is one of:
+  FOLDER            one task per script, or per file with --command
+  FILE or -         one task per shell command, or per line with --command
+  FILE.toml         the steps of a workflow
+  ::: a b ::: 1 2   one task per combination
+  ::: a b :::+ 1 2  one task per pair
+  :::: FILE         like :::, with the file's lines as values
+Typing the same command again resumes it."""
+
+
+class FarmArguments(NamedTuple):
+    flags: str | None
+    key_file: str | None
+
+    def open(self) -> "Farm":
+        return self._farm(create=False, group=False)
+
+    def open_or_create(self, group: bool) -> "Farm":
+        return self._farm(create=True, group=group)
+
+    def _farm(self, *, create: bool, group: bool) -> "Farm":
+        from fsdispatch.client.farm import Farm
+
+        return Farm(self.flags, key_file=self.key_file, create=create, group=group)
+
+
+class JobArguments(NamedTuple):
+    inputs: tuple[str, ...]
+    group: bool
+    array: str | None
+    table: str | None
+    table_has: tuple[str, ...]
+    globs: tuple[str, ...]
+    recursive: bool
+    null: bool
+    command: str | None
+    filter: str | None
+    interpreter: str | None
+    preload: tuple[str, ...]
+    name: str | None
+    env: tuple[str, ...]
+    again: bool
+    shuffle: bool
+    dry_run: bool
+    retries: int
+    timeout: float | None
+    max_fails: int
+    at_most_once: bool
+    speculate: int
+    priority: int
+    after: tuple[str, ...]
+    cpus: int
+    memory: float | None
+    gpus: int
+    needs: tuple[str, ...]
+
+
+def gathered(name: str, kind: Any) -> Callable[[F], F]:
+    """Pass the options that are fields of the named tuple `kind` as one argument, `name`."""
+
+    def decorate(function: F) -> F:
+        @wraps(function)
+        def call(**values: object) -> object:
+            fields = {field: values.pop(field) for field in kind._fields if field in values}
+            return function(**values, **{name: kind(**fields)})
+
+        return cast(F, call)
+
+    return decorate
+
+
+class InWrittenOrder(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
 class _Amount(click.ParamType):  # type: ignore[type-arg]  # It is generic only from click 8.4 on.
-    """A number with an optional unit."""
+    """Reads a number with an optional unit."""
 
     def __init__(
         self, name: str, units: dict[str, float], example: str, *, zero: bool = False
@@ -120,7 +201,7 @@ def _option_or_value(word: str) -> FarmError:
     )
 
 
-def _all_of(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+def all_of(*decorators: Callable[[F], F]) -> Callable[[F], F]:
     def decorate(function: F) -> F:
         for decorator in reversed(decorators):
             function = decorator(function)
@@ -129,7 +210,8 @@ def _all_of(*decorators: Callable[[F], F]) -> Callable[[F], F]:
     return decorate
 
 
-farm_options = _all_of(
+farm_options = all_of(
+    gathered("where", FarmArguments),
     click.option(
         "--flags",
         type=click.Path(),
@@ -144,7 +226,8 @@ farm_options = _all_of(
     ),
 )
 
-job_options = _all_of(
+job_options = all_of(
+    gathered("job", JobArguments),
     click.argument("inputs", nargs=-1, shell_complete=click.Path().shell_complete),
     farm_options,
     click.option("--group", is_flag=True, help="Share a new farm with its folder's group."),
@@ -218,7 +301,7 @@ job_options = _all_of(
         type=int,
         default=0,
         metavar="N",
-        help="Higher goes first; equals share the farm.",
+        help="Higher goes first; equals share the farm. Default: 0.",
     ),
     click.option(
         "--after", multiple=True, metavar="JOB", help="Start only once this job has succeeded."
@@ -228,7 +311,7 @@ job_options = _all_of(
         type=click.IntRange(1, MAX_SLOTS),
         default=1,
         metavar="N",
-        help="Cores for each task.",
+        help="Cores for each task. Default: 1.",
     ),
     click.option("--memory", type=SIZE, help="Memory for each task, as in 4G."),
     click.option("--gpus", type=COUNT, default=0, metavar="N", help="GPUs for each task."),
@@ -247,7 +330,17 @@ keep_slaves_option = click.option(
     "--keep-slaves", is_flag=True, help="Leave the slaves waiting at the end."
 )
 
-slot_options = _all_of(
+notify_option = click.option(
+    "--notify",
+    metavar="COMMAND",
+    help="Run this when a job ends, first fails or emits a result, "
+    "with the event as JSON on its input.",
+)
+report_option = click.option(
+    "--report", type=click.Path(), metavar="FILE", help="Keep this page fresh while serving."
+)
+
+slot_options = all_of(
     click.option(
         "-j",
         "--slots",

@@ -4,10 +4,12 @@ A job is forgotten in the ledger first. Then its results go, then its feeds, whi
 results, and its records last. So whatever a killed clean leaves, the next one can still find.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from fsdispatch.client.request import deliver
+from fsdispatch.client.control import deliver
+from fsdispatch.client.reader import find_job
+from fsdispatch.client.status import CleanedJob, CleanResult
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Control
 from fsdispatch.errors import FarmError
@@ -21,6 +23,43 @@ from fsdispatch.share.session import Session
 from fsdispatch.system.host import Host
 
 ROOM_TO_RECORD_BYTES = 1 << 16
+STARTED_AGAIN = "it has been started again"
+
+
+def clean(
+    farm: FarmFolder, names: Sequence[str], *, everything: bool, dry_run: bool
+) -> CleanResult:
+    if names and everything:
+        raise FarmError("Name the jobs to remove, or give --all, but not both.")
+    paths: list[str] = []
+    cleaning = Cleaning(farm, paths.append if dry_run else None)
+    state = cleaning.garbage_scan.state
+    asked = list(state.jobs.values()) if everything else {find_job(state, name) for name in names}
+    going: list[JobState] = []
+    kept = {}
+    for job in sorted(asked, key=lambda job: -job.number):  # A job waits only for older ones.
+        if not (reason := cleaning.reason_to_keep(job, going)):
+            going.append(job)
+        elif everything:
+            kept[job.number] = reason
+        else:
+            raise FarmError(f"Job {job.number} cannot be removed: {reason}.")
+    cleaning.run(going)
+    left, deleter = cleaning.garbage_scan.state.jobs, cleaning.deleter
+    kept.update((job.number, STARTED_AGAIN) for job in going if job.number in left and not dry_run)
+    jobs = [
+        CleanedJob(job.number, job.spec.name, job.spec.is_workflow, kept.get(job.number, ""))
+        for job in asked
+    ]
+    return CleanResult(
+        sorted(jobs),
+        len(left),
+        deleter.files,
+        deleter.bytes,
+        cleaning.ledger_bytes_freed,
+        deleter.errors,
+        paths,
+    )
 
 
 class Cleaning:
@@ -41,7 +80,7 @@ class Cleaning:
         self._own_feeds: set[str] = set()
 
     def reason_to_keep(self, job: JobState, going: list[JobState]) -> str:
-        """Why the job cannot be removed along with those that are `going`, if that is so."""
+        """Say why the job cannot be removed along with those that are `going`, or say nothing."""
         state = self.garbage_scan.state
         if not state.has_ended(job):
             return f"it has not ended. Wait for it, or run `fsdispatch cancel {job.number}`"
@@ -59,20 +98,20 @@ class Cleaning:
     def run(self, jobs: list[JobState]) -> None:
         """Remove the leftovers and these jobs, which must be in order from newest to oldest."""
         if self._is_preview:
-            self._sweep(jobs)
+            self._remove_files(jobs)
             return
-        self._sweep([])
+        self._remove_files([])
         if jobs or (not self._has_master and set(self._open_feeds) - self._clients):
             has_room = self._farm.disk.space(self._farm.root)[0] >= ROOM_TO_RECORD_BYTES
             if not (has_room and self._record(jobs)) and jobs:
-                self._sweep(jobs)  # To make room for saying that they are gone.
+                self._remove_files(jobs)  # This makes room for saying that they are gone.
                 if not self._record(jobs):
                     raise FarmError(
                         "The results are removed, but the ledger could not record that. "
                         "If the share is still full, free some space; then run this again."
                     )
             self.garbage_scan = GarbageScan(self._farm)
-            self._sweep([])
+            self._remove_files([])
         if not (self._has_master or self._clients) and self._ledger_may_shrink:
             self._compact()
 
@@ -82,26 +121,26 @@ class Cleaning:
             self.garbage_scan.forgotten or self.deleter.files
         )
 
-    def _sweep(self, doomed: list[JobState]) -> None:
+    def _remove_files(self, going: list[JobState]) -> None:
         garbage_scan, remove = self.garbage_scan, self.deleter.remove
         stuck = [
             job
-            for job in (*garbage_scan.forgotten, *doomed)
+            for job in (*garbage_scan.forgotten, *going)
             if not remove(garbage_scan.all_files_of(job))
         ]
         for job in garbage_scan.state.jobs.values():
-            if job not in doomed:
+            if job not in going:
                 remove(garbage_scan.unaccepted_files_of(job, has_master=self._has_master))
         remove(garbage_scan.stray_job_folders())
         remove(garbage_scan.files_of_gone_slaves())
         remove(garbage_scan.old_heartbeats())
-        dead = {feed for feed in garbage_scan.feeds if self._was_left_by_the_dead(feed)}
+        dead = {feed for feed in garbage_scan.feeds if self._has_dead_client(feed)}
         own = Deleter(self._farm)  # What this clean wrote itself is no gain to report.
         for path in garbage_scan.spent_feeds(stuck, dead):
             is_own = any(feed in path for feed in self._own_feeds)
             (own.remove if is_own else remove)([path])
 
-    def _was_left_by_the_dead(self, name: str) -> bool:
+    def _has_dead_client(self, name: str) -> bool:
         feed = self.garbage_scan.state.feeds.get(name)
         if feed and feed.closed and feed.closed.abandoned:
             with suppress(FileNotFoundError):
@@ -112,12 +151,14 @@ class Cleaning:
     def _record(self, jobs: list[JobState]) -> bool:
         """Have the ledger forget the jobs, after it has answered all older requests."""
         try:
-            with Session(self._farm) as session:
-                self._own_feeds.add(session.feed.name)
-                requests = [Control("forget", job.number) for job in jobs] or [Control("forget")]
-                serial = session.send(*requests)
-                session.say_goodbye()
-                return not session.trouble and deliver(session, serial)
+            session = Session(self._farm)
+            self._own_feeds.add(session.feed.name)
+            requests = [Control("forget", job.number) for job in jobs] or [Control("forget")]
+            return deliver(session, requests)
+        except FarmError:
+            if session.trouble is None:
+                raise
+            return False
         except OSError as error:
             if error.errno not in FULL:
                 raise

@@ -91,6 +91,8 @@ class Connection:
         `finished` records that every job has ended, which lets standby masters leave too.
         """
         with self._slave_lock:
+            if self._is_closed:
+                return
             self._is_closed = True
         self.session.say_goodbye()
         if self.slave:

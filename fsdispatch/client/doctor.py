@@ -1,10 +1,11 @@
 """What `doctor` examines, and the remedy for each thing that it may find."""
 
 import os
+import queue
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
 
 from fsdispatch.client import slave_flags
+from fsdispatch.client.status import Finding
 from fsdispatch.core.messages import SlaveBeat
 from fsdispatch.errors import FarmError
 from fsdispatch.share import liveness, locate
@@ -15,14 +16,16 @@ from fsdispatch.share.replica import Replica
 from fsdispatch.share.slaves import Incarnation
 from fsdispatch.system import files
 from fsdispatch.system.host import Host
+from fsdispatch.system.threads import BackgroundThread
 
+HANG_SECONDS = 60
 SLOW_SECONDS = 0.25
 SCARCE_BYTES = 256 << 20
 _TESTED_KINDS = ("nfs", "nfs4", "cifs", "smb3")
 _USE_ANOTHER = "Keep the farm on NFS, on SMB or on a local disk."
 _NFS_SOFT = ("calls fail while the server is away, and a write can be lost", "hard")
 _LOCAL_LOCKS = "locks stay on this machine, so a second master is turned away more slowly"
-# An option, what it does to a farm, and the option to mount with instead.
+# Each mount option maps to what it does to a farm, and to the option to use instead.
 _NFS_HAZARDS = {
     "soft": _NFS_SOFT,
     "softerr": _NFS_SOFT,
@@ -43,15 +46,36 @@ _SMB_HAZARDS = {
 }
 
 
-class Finding(NamedTuple):
-    verdict: Literal["ok", "warning", "problem"]
-    subject: str
-    text: str
-    remedy: str = ""
+class _Examination(BackgroundThread):
+    def __init__(self, findings: Iterator[Finding]) -> None:
+        super().__init__("doctor")
+        self.found: queue.SimpleQueue[Finding | None] = queue.SimpleQueue()
+        self._findings = findings
+
+    def serve(self) -> None:
+        try:
+            for finding in self._findings:
+                self.found.put(finding)
+        finally:
+            self.found.put(None)
 
 
 def examine(named: str | None, key_file: str | None) -> Iterator[Finding]:
-    """Where there is no farm yet, it tries the folder that would hold one."""
+    """Yield each finding. The work is on a thread, because a call on a hung share never returns."""
+    thread = _Examination(_examine(named, key_file))
+    thread.start()
+    try:
+        yield from iter(lambda: thread.found.get(timeout=HANG_SECONDS), None)
+    except queue.Empty:
+        remedy = "Check the file server, and this machine's network."
+        yield Finding("problem", "share", f"no answer for {HANG_SECONDS} s", remedy)
+    else:
+        thread.join()
+        thread.check()
+
+
+def _examine(named: str | None, key_file: str | None) -> Iterator[Finding]:
+    """Examine the farm, or else the folder that would hold it."""
     root = os.path.abspath(locate.locate(named) or locate.DEFAULT_ROOTS[0])
     folder = root if os.path.isdir(root) else os.path.dirname(root)
     farm = None
@@ -71,14 +95,14 @@ def examine(named: str | None, key_file: str | None) -> Iterator[Finding]:
         yield _problem("farm", error)
     yield from judge_mount(*files.mount_of(folder), local=files.is_local_disk(folder))
     try:
-        with fs_checks_in(folder) as trials:
+        with fs_checks_in(folder) as checks:
             yield _permissions(farm, locate.is_named(named))
-            yield from _behaviour(trials)
+            yield from _behaviour(checks)
     except OSError as error:
         error.filename = folder
         yield _problem("writing", locate.explained(error, folder))
     if farm:
-        yield from _members(farm, Host())
+        yield from _master_and_slaves(farm, Host())
 
 
 def judge_mount(kind: str, options: str, *, local: bool) -> Iterator[Finding]:
@@ -119,28 +143,28 @@ def _permissions(farm: FarmFolder | None, pointed_at: bool) -> Finding:
     return Finding("ok", "permissions", "you may write here")
 
 
-def _behaviour(trials: FsChecks) -> Iterator[Finding]:
-    if trials.renames():
+def _behaviour(checks: FsChecks) -> Iterator[Finding]:
+    if checks.renames():
         yield Finding("ok", "rename", "it works, also onto an existing name")
     else:
         yield Finding("problem", "rename", "a renamed file did not arrive whole", _USE_ANOTHER)
-    if trials.creates_exclusively():
+    if checks.creates_exclusively():
         yield Finding("ok", "creation", "a name can be taken only once")
     else:
         yield Finding("problem", "creation", "one name could be taken twice", _USE_ANOTHER)
-    if trials.locks():
+    if checks.locks():
         yield Finding("ok", "locks", "a second holder is refused")
     else:
         remedy = "The farm is safe without. For quicker takeovers, turn locking on for the mount."
         yield Finding("warning", "locks", "they do not work here", remedy)
-    seconds = trials.ticket_seconds()
+    seconds = checks.ticket_seconds()
     delay = f"{seconds * 1000:.1f} ms to write, sync, rename and read a file"
     if seconds < SLOW_SECONDS:
         yield Finding("ok", "delay", delay)
     else:
         remedy = "Check the network and the server's load, or prefer tasks of a second or more."
         yield Finding("warning", "delay", delay, remedy)
-    free, total = trials.space()
+    free, total = checks.space()
     space = f"{free / 2**30:,.2f} GB free of {total / 2**30:,.2f}"
     if free >= min(SCARCE_BYTES, total // 10):
         yield Finding("ok", "space", space)
@@ -148,7 +172,7 @@ def _behaviour(trials: FsChecks) -> Iterator[Finding]:
         yield Finding("problem", "space", space, "Free some, for example with `fsdispatch clean`.")
 
 
-def _members(farm: FarmFolder, host: Host) -> Iterator[Finding]:
+def _master_and_slaves(farm: FarmFolder, host: Host) -> Iterator[Finding]:
     replica = Replica(farm)
     state = replica.catch_up()
     for damage in replica.damage:

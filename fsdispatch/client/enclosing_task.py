@@ -22,7 +22,7 @@ class EnclosingTask(NamedTuple):
     slave: Profile
 
     def check_can_wait_for(self, state: State, job: JobState) -> None:
-        """Raises FarmError if the job may never end for as long as this task waits."""
+        """Raise FarmError if the job may never end for as long as this task waits."""
         awaited = [job]
         for each in awaited:
             awaited += (other for other in state.prerequisites(each) if other not in awaited)
@@ -31,10 +31,13 @@ class EnclosingTask(NamedTuple):
                 f"This command runs in a task of job {self.job} and would wait for that job to "
                 "end. Submit the work without waiting for it, or give it another farm with --flags."
             )
-        demand, own_gpus = job.spec.options.demand, state.jobs[self.job].spec.options.demand.gpus
-        has_tags = set(job.spec.options.needs).issubset(self.slave.tags)
-        is_larger = demand.cpus > self.cpus or demand.gpus > own_gpus
-        if is_larger and has_tags and self.slave.capacity.fits(demand):
+        own_gpus = min(group.options.demand.gpus for group in state.jobs[self.job].groups.all)
+        if any(
+            (options.demand.cpus > self.cpus or options.demand.gpus > own_gpus)
+            and set(options.needs).issubset(self.slave.tags)
+            and self.slave.capacity.fits(options.demand)
+            for options in (group.options for group in job.groups.all)
+        ):
             raise FarmError(
                 f"This command runs in a task of job {self.job}, which holds cores or GPUs that "
                 f"job {job.number} needs, so both could wait for ever. Give job {self.job} as many "
@@ -43,7 +46,7 @@ class EnclosingTask(NamedTuple):
 
 
 def enclosing_task(farm: FarmFolder) -> EnclosingTask | None:
-    """None unless one of this farm's slaves has started this process."""
+    """Return the task that this process runs in, if one of this farm's slaves has started it."""
     slave_id = os.environ.get("FSDISPATCH_SLAVE")
     who = slave_id and slaves.newest_incarnations(farm).get(slave_id.lower())
     beat = who and slaves.read_first_beat(farm, who.key)

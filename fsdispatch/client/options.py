@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from operator import index
 from typing import Protocol, TypedDict
 
 import msgspec
@@ -9,10 +10,11 @@ import msgspec
 from fsdispatch.core.spec import JobOptions, Resources
 
 StrPath = str | os.PathLike[str]
+Inputs = StrPath | Iterable[object]
 
 
 class HasId(Protocol):
-    """A `Job` or a `Task`."""
+    """A `Job` and a `Task` both fit this."""
 
     @property
     def id(self) -> int | str: ...
@@ -22,15 +24,14 @@ Name = int | str | HasId
 
 
 class TaskOptions(TypedDict, total=False):
-    """What a task needs, and what to do when it fails.
+    """These keyword options say what a task needs, and what to do when it fails.
 
-    Attributes:
-        cpus: The cores that each task takes. The default is 1.
-        memory_mb: The memory that each task takes, in megabytes.
-        gpus: The GPUs that each task takes.
-        needs: A task runs only on a slave that has all of these tags.
-        timeout: A task that runs for more than this many seconds is killed, and fails.
-        retries: A task that fails is tried this many more times.
+    cpus: The cores that each task takes. The default is 1.
+    memory_mb: The memory that each task takes, in megabytes.
+    gpus: The GPUs that each task takes.
+    needs: A task runs only on a slave that has all of these tags.
+    timeout: A task that runs for more than this many seconds is killed, and fails.
+    retries: A task that fails is tried this many more times.
     """
 
     cpus: int
@@ -42,16 +43,15 @@ class TaskOptions(TypedDict, total=False):
 
 
 class Options(TaskOptions, total=False):
-    """The options of a whole job. They include the `TaskOptions`, which apply to each task.
+    """These keyword options are for a whole job. They include the `TaskOptions`.
 
-    Attributes:
-        priority: A job with a higher number goes first. Equal jobs share the farm.
-        after: The job starts only once these jobs have succeeded. Give jobs, ids or names.
-        env: These variables are set for every task.
-        max_fails: No more tasks start once this many have failed.
-        speculate: Idle slaves may race this many copies of a slow task.
-        at_most_once: A task whose slave is lost fails, instead of running again.
-        shuffle: The tasks run in random order. Their results keep the order of the inputs.
+    priority: A job with a higher number goes first. Equal jobs share the farm.
+    after: The job starts only once these jobs have succeeded. Give jobs, ids or names.
+    env: These variables are set for every task.
+    max_fails: No more tasks start once this many have failed.
+    speculate: Idle slaves may race this many copies of a slow task.
+    at_most_once: A task whose slave is lost fails, instead of running again.
+    shuffle: The tasks run in random order. Their results keep the order of the inputs.
     """
 
     priority: int
@@ -61,6 +61,45 @@ class Options(TaskOptions, total=False):
     speculate: int
     at_most_once: bool
     shuffle: bool
+
+
+class SubmitOptions(Options, total=False):
+    """These keyword options say what a job runs. They include the `Options`.
+
+    command: This template runs for each input, as in "gzip -k {}".
+    filter: This long-lived program gets each input as a line, and answers with a line.
+    interpreter: This program runs the files of the folder.
+    table: Each row of this file is a task. It takes the place of inputs.
+    table_has: These words settle a doubt about the table, as in "no-header".
+    array: Each number is a task, as in "1-100". It takes the place of inputs.
+    sweep: Each combination of these lists is a task. It takes the place of inputs.
+    glob: Only the folder's files that match one of these patterns are tasks.
+    recursive: The files in subfolders are tasks too.
+    null: The inputs in the list end with a zero byte, and not with a newline.
+    preload: Python scripts are forked from a parent that has imported these modules.
+    name: This is what the job is called.
+    again: Every task runs, even one that has succeeded before.
+    """
+
+    command: str
+    filter: str
+    interpreter: str
+    table: StrPath
+    table_has: Sequence[str]
+    array: str
+    sweep: Sequence[Iterable[object]] | Mapping[str, Iterable[object]]
+    glob: Sequence[str]
+    recursive: bool
+    null: bool
+    preload: Sequence[str]
+    name: str
+    again: bool
+
+
+def check_slots(slots: int) -> int:
+    if index(slots) < 0:
+        raise ValueError("slots must be 0, or greater than 0 to run tasks here.")
+    return slots
 
 
 def name_of(named: Name) -> str:

@@ -3,24 +3,55 @@
 import errno
 import os
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from fsdispatch.core.job import JobState
-from fsdispatch.core.messages import Inputs
 from fsdispatch.core.records import Completed
-from fsdispatch.core.tasks import UNFINISHED
-from fsdispatch.errors import FarmError
+from fsdispatch.core.slaves import slave_id
+from fsdispatch.core.tasks import DONE, STATE_NAMES, UNFINISHED
 from fsdispatch.share import result_files
 from fsdispatch.share.append_file import read_pieces
-from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.feeds import feed_file
-from fsdispatch.share.packs import JobFiles, Outcome, Store
+from fsdispatch.share.packs import Outcome, Store, input_text
 
 # These are neighbouring tasks, from a start to a stop, whose results were stored together.
 Run = tuple[int, int, Completed | None]
 
 
+class Result(Struct, frozen=True, kw_only=True):
+    """What became of one task. The fields are those of `fsdispatch results --format jsonl`.
+
+    `task` is its id, such as "2.17". `state` is "waiting", "running", "done", "failed" or
+    "cancelled". `reason` says why it failed. A field that does not apply yet is None.
+    """
+
+    task: str
+    input: str
+    state: str
+    exit_code: int | None
+    slave: str | None
+    attempts: int
+    seconds: float | None
+    reason: str | None
+    stdout: bytes
+    stderr: bytes
+
+    @property
+    def ok(self) -> bool:
+        """Whether the task has succeeded."""
+        return self.state == "done"
+
+    @property
+    def text(self) -> str:
+        """The standard output, read as UTF-8. A byte that is not valid there is replaced."""
+        return self.stdout.decode(errors="replace")
+
+
 class Row(NamedTuple):
+    """One task as it is stored. Output that has a file of its own is not read yet."""
+
     task: int
     input: bytes
     completion: Completed | None
@@ -28,7 +59,7 @@ class Row(NamedTuple):
 
 
 def rows(store: Store, job: JobState, only: int | None = None) -> Iterator[Row]:
-    """Every task of the job, or those in one state."""
+    """Yield every task of the job that users see, or only those in one state."""
     for inputs in job.listing:
         if only is not None and not job.tasks.find(
             only, within=[t for t in inputs.tasks if t[0] >= 0]
@@ -42,14 +73,34 @@ def rows(store: Store, job: JobState, only: int | None = None) -> Iterator[Row]:
                 yield row_of(store, job, task, raw)
 
 
-def row_of(store: Store, job: JobState, task: int, raw: bytes) -> Row:
+def row_of(store: Store, job: JobState, task: int, raw: bytes | None = None) -> Row:
     completion = job.completion_of(task)
     outcome = store.outcome(job, completion, task) if completion else None
-    return Row(task, raw, completion, outcome)
+    return Row(task, store.input_of(job, task) if raw is None else raw, completion, outcome)
+
+
+def facts_of(job: JobState, row: Row) -> dict[str, Any]:
+    """Return the fields of a `Result` other than its output."""
+    failure, state = job.failures.get(row.task), job.tasks[row.task]
+    return {
+        "task": job.label(row.task),
+        "input": input_text(job.spec, row.input),
+        "state": STATE_NAMES[state],
+        "exit_code": failure.exit_code if failure else 0 if state == DONE else None,
+        "slave": slave_id(row.completion.slave) if row.completion else None,
+        "attempts": job.attempts_of(row.task),
+        "seconds": round(row.outcome.seconds, 6) if row.outcome else None,
+        "reason": failure.reason if failure else None,
+    }
+
+
+def result_of(store: Store, job: JobState, row: Row) -> Result:
+    stdout, stderr = (b"".join(output(store, job, row, stream)) for stream in ("out", "err"))
+    return Result(**facts_of(job, row), stdout=stdout, stderr=stderr)
 
 
 def output(store: Store, job: JobState, row: Row, stream: str) -> Iterator[bytes]:
-    """A result's "out" or "err", in pieces, whatever its size."""
+    """Yield a result's "out" or "err" in pieces, so that it may be of any size."""
     completion, outcome = row.completion, row.outcome
     if completion is None or outcome is None:
         return
@@ -61,7 +112,7 @@ def output(store: Store, job: JobState, row: Row, stream: str) -> Iterator[bytes
     if in_farm := files.spill_in_farm(path):
         path = in_farm
     elif job.spec.results == "beside":
-        path = _spill_or_published(farm, files, name, completion, stream, path)
+        path = result_files.spill_or_published(farm, files, name, completion, stream, path)
     expected = outcome.detail.spilled[stream]
     # With a key, nothing is passed on before all of it is known to be genuine.
     for passing_on in (False, True) if farm.manifest.key_check else (True,):
@@ -72,27 +123,6 @@ def output(store: Store, job: JobState, row: Row, stream: str) -> Iterator[bytes
                 yield data
         if check.hexdigest() != expected:
             raise OSError(errno.EBADMSG, "Damaged or altered", path)
-
-
-def _spill_or_published(
-    farm: FarmFolder, files: JobFiles, name: str, completion: Completed, stream: str, spill: str
-) -> str:
-    """Publishing renames the spill beside the task. It may be under way, or have failed."""
-    attempt = result_files.attempt_name(files, completion)
-    found = result_files.read_summary(farm, files, name)
-    if found.attempt != attempt:
-        if os.path.basename(spill) in farm.disk.list(os.path.dirname(spill)):
-            return spill
-        found = result_files.read_summary(farm, files, name)
-    published = result_files.stream_paths(files, name, found).get(stream) or files.beside(
-        name, stream
-    )
-    if found.attempt in (attempt, "") and farm.disk.exists(published):
-        return published  # With no summary, its check will tell.
-    raise FarmError(
-        f"{published} has been removed, or replaced by a later job's output. "
-        "Type this job's command again to make it anew."
-    )
 
 
 def finished_runs(job: JobState, start: int, stop: int) -> tuple[list[Run], int]:
@@ -108,60 +138,47 @@ class Cursor:
     """Hands out the runs of ended tasks in input order, and stops at the first that has not."""
 
     def __init__(self, feed: str) -> None:
-        self._batch_file = feed_file(feed)  # Only the inputs that this feed listed.
+        self._batch_file = feed_file(feed)  # Only the inputs that this feed listed count.
         self._batch = 0
         self._span = 0
         self._task = 0
 
-    def advance(self, job: JobState, *, skip_unfinished: bool) -> list[tuple[int, int, Completed]]:
-        """About a batch of runs. Empty when there are no more for now."""
-        runs: list[tuple[int, int, Completed]] = []
+    def advance(self, job: JobState, *, skip_unfinished: bool) -> list[Run]:
+        """Return the runs of about one batch. The list is empty when there are none for now."""
+        runs: list[Run] = []
         while self._batch < len(job.batches) and not runs:
             inputs = job.batches[self._batch]
-            ours = self._batch_file == inputs.at.file
-            if ours and not self._through(job, inputs, runs, skip_unfinished=skip_unfinished):
-                break
-            self._batch, self._span, self._task = self._batch + 1, 0, 0
+            spans = inputs.tasks[self._span :] if self._batch_file == inputs.at.file else []
+            for start, stop in spans:
+                start = max(start, self._task, 0)
+                if skip_unfinished:
+                    found, end = list(job.result_runs(start, max(start, stop))), stop
+                else:
+                    found, end = finished_runs(job, start, max(start, stop))
+                runs += found
+                if end < stop:
+                    self._task = end
+                    return runs
+                self._span, self._task = self._span + 1, 0
+            self._batch, self._span = self._batch + 1, 0
         return runs
 
-    def _through(
-        self,
-        job: JobState,
-        inputs: Inputs,
-        runs: list[tuple[int, int, Completed]],
-        *,
-        skip_unfinished: bool,
-    ) -> bool:
-        for start, stop in inputs.tasks[self._span :]:
-            start = max(start, self._task, 0)
-            blockers = (
-                [] if skip_unfinished else job.tasks.find(*UNFINISHED, within=[(start, stop)])
-            )
-            if not (blockers or job.complete or skip_unfinished):  # It is being listed anew.
-                blockers = job.tasks.find(*UNFINISHED, within=[(start, stop)], listed=False)
-            end = blockers[0][0] if blockers else stop
-            runs += ((low, high, done) for low, high, done in job.result_runs(start, end) if done)
-            if blockers:
-                self._task = end
-                return False
-            self._span, self._task = self._span + 1, 0
-        return True
 
-
-def run_output(
-    store: Store, job: JobState, start: int, stop: int, completion: Completed
-) -> Iterator[tuple[str, bytes]]:
-    """Both streams of neighbouring tasks, joined up where no task has more than a short stdout."""
-    frame = store.frame(job, completion.at)
-    stdout, details, positions = frame.results.stdout, frame.results.details, frame.positions
-    plain: list[bytes] = []
-    for task in range(start, stop):
-        if task not in details or not (details[task].stderr or details[task].spilled):
-            plain.append(stdout[positions[task]])
+def run_output(store: Store, job: JobState, runs: list[Run]) -> Iterator[tuple[str, bytes]]:
+    """Yield both streams of these tasks. Short outputs of neighbours are joined, for speed."""
+    for start, stop, completion in runs:
+        if completion is None:
             continue
+        frame = store.frame(job, completion.at)
+        stdout, details, positions = frame.results.stdout, frame.results.details, frame.positions
+        plain: list[bytes] = []
+        for task in range(start, stop):
+            if task not in details or not (details[task].stderr or details[task].spilled):
+                plain.append(stdout[positions[task]])
+                continue
+            yield "out", b"".join(plain)
+            plain = []
+            row = Row(task, store.input_of(job, task), completion, frame.outcome(task))
+            for stream in ("out", "err"):
+                yield from ((stream, data) for data in output(store, job, row, stream))
         yield "out", b"".join(plain)
-        plain = []
-        row = Row(task, store.input_of(job, task), completion, frame.outcome(task))
-        for stream in ("out", "err"):
-            yield from ((stream, data) for data in output(store, job, row, stream))
-    yield "out", b"".join(plain)

@@ -1,23 +1,29 @@
 """The facts about a farm's jobs and slaves, which `status` and the live console show."""
 
 from collections.abc import Iterable
+from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
 from fsdispatch.client.escaping import escape_controls
+from fsdispatch.client.reader import FarmReader
 from fsdispatch.core import health, ranges
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Profile, SlaveBeat
 from fsdispatch.core.slaves import Slave, slave_id
 from fsdispatch.core.state import State
 from fsdispatch.core.tasks import CANCELLED, DONE, FAILED, HELD
+from fsdispatch.share import feeds, liveness
 from fsdispatch.share.packs import Store
+from fsdispatch.system.host import Host
 from fsdispatch.system.process_id import is_proven_dead
 
 ABSENT = ("lost", "left")
 
 
 class Counts(Struct):
+    """How many tasks are in each state."""
+
     total: int = 0
     waiting: int = 0
     running: int = 0
@@ -27,6 +33,7 @@ class Counts(Struct):
 
     @property
     def ended(self) -> int:
+        """How many tasks are done, have failed or were cancelled."""
         return self.done + self.failed + self.cancelled
 
     def __str__(self) -> str:
@@ -36,6 +43,8 @@ class Counts(Struct):
 
 
 class HeldTask(Struct):
+    """A task that a slave is running."""
+
     task: str
     job: int
     index: int
@@ -45,6 +54,8 @@ class HeldTask(Struct):
 
 
 class SlaveRow(Struct, kw_only=True):
+    """A slave, what it offers, and what it is running. `note` explains an unusual state."""
+
     id: str
     host: str
     state: str
@@ -58,12 +69,100 @@ class SlaveRow(Struct, kw_only=True):
 
 
 class JobRow(Struct):
+    """A job and how far it has come. `note` says why it waits, if it does."""
+
     id: int
     name: str
     state: str
     note: str
     priority: int
     tasks: Counts
+
+
+class MasterRow(Struct):
+    """Where the master is running."""
+
+    host: str
+    pid: int
+
+
+class Status(Struct):
+    """A farm at one moment. `master` is None if no master is running."""
+
+    farm: str
+    master: MasterRow | None
+    tasks: Counts
+    slaves: list[SlaveRow]
+    jobs: list[JobRow]
+    warnings: list[str]
+
+
+class Finding(NamedTuple):
+    """One thing that `doctor` has examined, and what to do if it is not as it should be."""
+
+    verdict: Literal["ok", "warning", "problem"]
+    subject: str
+    text: str
+    remedy: str = ""
+
+
+class QuitResult(NamedTuple):
+    """The slaves that have heard `quit`, those that have not, and whether a master was told."""
+
+    told: list[str]
+    silent: list[str]
+    master: bool
+
+
+class CleanedJob(NamedTuple):
+    """A job that `clean` was asked to remove. `why_kept` is empty if it was removed."""
+
+    id: int
+    name: str
+    is_workflow: bool
+    why_kept: str
+
+
+class CleanResult(NamedTuple):
+    """What `clean` has removed, or in a dry run would remove.
+
+    `errors` says why a file could not be removed. `paths` is filled only in a dry run.
+    """
+
+    jobs: list[CleanedJob]
+    jobs_left: int
+    files: int
+    bytes: int
+    ledger_bytes: int
+    errors: dict[str, OSError]
+    paths: list[str]
+
+
+def read_status(reader: FarmReader) -> Status:
+    folder, state = reader.folder, reader.state()
+    master = liveness.live_master(folder, Host())
+    slaves = slave_rows(state, liveness.slave_beats(folder, state))
+    name_tasks(state, reader.store, slaves)
+    warnings = [*reader.replica.damage, *filter(None, [state.low_space])]
+    unread = len(set(feeds.announcements(folder).values()) - state.feeds.keys())
+    if unread and not master:
+        requests = f"{unread:,} request{'s' * (unread > 1)}"
+        warnings.append(f"{requests} in the inbox, for the next master.")
+    jobs = list(state.jobs.values())
+    return Status(
+        folder.root,
+        MasterRow(master.process.host, master.process.pid) if master else None,
+        count_tasks(jobs),
+        slaves,
+        [job_row(state, job, has_master=master is not None) for job in jobs],
+        warnings,
+    )
+
+
+def has_gone_well(job: JobState) -> bool:
+    """Among Python calls, cancelling the losers of a race is part of succeeding."""
+    has_no_failure = not (job.tasks.counts[FAILED] or job.cancelled)
+    return job.succeeded or (job.spec.action == "call" and has_no_failure)
 
 
 def count_tasks(jobs: Iterable[JobState]) -> Counts:
@@ -73,7 +172,7 @@ def count_tasks(jobs: Iterable[JobState]) -> Counts:
         running = min(job.running, by_state[HELD])
         counts.total += job.tasks.total
         counts.running += running
-        counts.waiting += job.tasks.unfinished - running
+        counts.waiting += sum(by_state[:DONE]) - running
         counts.done += by_state[DONE]
         counts.failed += by_state[FAILED]
         counts.cancelled += by_state[CANCELLED]
@@ -88,7 +187,7 @@ def job_state(state: State, job: JobState) -> str:
         return "running" if job.running or job.unpublished else "waiting"
     if counts[FAILED]:
         return "failed"
-    if counts[CANCELLED] and (job.cancelled or not job.promises):
+    if counts[CANCELLED] and (job.cancelled or job.spec.action != "call"):
         return "cancelled"
     return "done" if job.complete else "incomplete"
 
@@ -118,7 +217,7 @@ def why_stuck(state: State, jobs: Iterable[JobState]) -> str:
 
 
 def slave_rows(state: State, beats: dict[str, SlaveBeat], beats_age: float = 0.0) -> list[SlaveRow]:
-    """A row for each id's newest incarnation. It reads no file; `name_tasks` does."""
+    """Make a row for each id's newest incarnation. It reads no file, but `name_tasks` does."""
     rows: dict[str, SlaveRow] = {}
     for key in dict.fromkeys([*state.slaves, *beats]):
         slave, beat = state.slaves.get(key), beats.get(key)

@@ -24,7 +24,8 @@ def _digest(path: str) -> str | None:
 class ProgramStamps:
     """Reads each file once, however many tasks name it."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: str = "") -> None:
+        self._folder = folder
         self._lines: dict[str, str] = {}
 
     def of(self, paths: Iterable[str]) -> str:
@@ -33,7 +34,7 @@ class ProgramStamps:
     def _line(self, path: str) -> str:
         line = self._lines.get(path)
         if line is None:
-            digest = _digest(path) if path.isprintable() else None
+            digest = _digest(os.path.join(self._folder, path)) if path.isprintable() else None
             line = f"{digest} {path}\n" if digest else ""
             if len(self._lines) < 100_000:
                 self._lines[path] = line

@@ -5,10 +5,12 @@ Everything that can be checked is checked here, before a farm is touched or a ta
 
 import os
 import shlex
+import shutil
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from hashlib import file_digest
 from itertools import chain
+from pathlib import Path
 from typing import Literal, NamedTuple
 from zlib import crc32
 
@@ -58,6 +60,8 @@ class JobRequest(NamedTuple):
     again: bool = False
     watch: bool = False
     options: JobOptions = JobOptions()
+    values: Sequence[tuple[str, ...]] = ()  # These rows come from Python, in place of inputs.
+    columns: tuple[str, ...] = ()  # These name the cells of each row of values.
 
     @property
     def has_inputs(self) -> bool:
@@ -76,10 +80,10 @@ class JobSource:
         self.scan: FolderScan | None = None
         self.columns: tuple[str, ...] = ()
         self.width = 1
-        self.count = 0  # Inputs batched so far.
+        self.count = 0  # This many inputs have been put into batches.
         self._env = parse_environment(request.env)
         self._file_stamps: dict[bytes, str] = {}
-        self._subfolders: set[str] = set()  # Those that hold inputs.
+        self._subfolders: set[str] = set()  # These are the ones that hold inputs.
         self._named_files = NamedFiles()
         self.kind, self._groups = self._open()
         self.action = self._choose_action()
@@ -87,27 +91,29 @@ class JobSource:
         self.template = Template(request.command, columns) if request.command else None
         command = request.command or request.filter or ""
         self._stamper = ProgramStamper(command, self.template, self.columns, self.values)
-        self._opening = next(self._groups, [])
-        if not self._opening and self.kind not in ("folder", "stdin"):
+        self._first_group = next(self._groups, [])
+        if not self._first_group and self.kind not in ("folder", "stdin"):
             raise FarmError(f"{self.path} holds no tasks. Add some, or name another file.")
 
     @property
     def picks_up_files(self) -> bool:
-        """Not by default with a command, whose own output files would become tasks in turn."""
+        """Whether new files become tasks. A command's own output files must not, by default."""
         request = self.request
         plain_scripts = self.action == "script" and request.interpreter is None
         return self.scan is not None and (plain_scripts or (request.watch and bool(request.globs)))
 
     @property
     def skipped(self) -> dict[str, list[str]]:
-        """A folder's names that are not tasks, by reason."""
+        """The names in the folder that are not tasks are listed here, by reason."""
         return self.scan.skipped if self.scan else {}
 
     def spec(self, farm: FarmFolder, *, attached: bool, waits_for_slaves: bool) -> JobSpec:
         request, path = self.request, self.path
         typed = (request.name, *request.globs, *request.table_has, request.recursive)
         if path is None:
-            typed += (*request.inputs, request.array, content_stamp(b"\n".join(self._opening)))
+            typed += (*request.inputs, request.array, content_stamp(b"\n".join(self._first_group)))
+        if request.values:
+            typed += (content_stamp(ascii((request.columns, request.values)).encode()),)
         return JobSpec(
             name=request.name or self._default_name(),
             source=self.kind,
@@ -130,10 +136,10 @@ class JobSource:
         )
 
     def batches(self) -> Iterator[Batch]:
-        return map(self._batch, filter(None, chain([self._opening], self._groups)))
+        return map(self._batch, filter(None, chain([self._first_group], self._groups)))
 
     def late_batches(self, now: float) -> list[Batch]:
-        """For files that have been dropped into the folder since."""
+        """Return the batches of the files that have been dropped into the folder since."""
         found = self.scan.later(now) if self.scan and self.picks_up_files else []
         return [self._batch(group) for group in self._note_found(found)]
 
@@ -143,8 +149,41 @@ class JobSource:
             return [os.path.join(str(self.path) if prefix is None else prefix, os.fsdecode(raw))]
         return [os.fsdecode(value) for value in raw.split(FIELD_SEPARATOR)]
 
+    def preview(self) -> Iterator[str]:
+        """Yield the command that each task would run, or the line that a filter would get."""
+        for batch in self.batches():
+            for number, raw in enumerate(batch.inputs, batch.first + 1):
+                values = self.values(raw)
+                line = " ".join(values)
+                if self.template:
+                    line = self.template.preview(values, number)
+                elif self.action == "script":
+                    with open(line, "rb") as script:
+                        command = script_command(line, script.read(4096), self.request.interpreter)
+                    line = shlex.join([*command, line])
+                yield line
+
+    def check_interpreter_is_here(self) -> None:
+        if self.request.interpreter:
+            program = script_command("", b"", self.request.interpreter)[0]
+            path = os.path.join(str(self.path), program) if os.path.dirname(program) else program
+            if not shutil.which(path):
+                raise FarmError(
+                    f"--interpreter {program} was not found. Install it, or correct the name."
+                )
+
+    def would_take(self, file: str) -> bool:
+        """Whether a file at this path would become a task, whatever it holds."""
+        if not self.scan or self.action == "script" or self.request.globs:
+            return False
+        tasks, folder = Path(str(self.path)).resolve(), Path(file).parent.resolve()
+        return folder == tasks or (self.request.recursive and folder.is_relative_to(tasks))
+
     def _open(self) -> tuple[Source, Iterator[list[bytes]]]:
         request = self.request
+        if request.values:
+            self.columns, self.width = request.columns, len(request.values[0])
+            return "sweep", _grouped(request.values)
         given = [request.array is not None, request.table is not None, bool(request.inputs)]
         several_paths = len(request.inputs) > 1 and request.inputs[0] not in sweeps.SEPARATORS
         if sum(given) != 1 or several_paths:
@@ -265,14 +304,14 @@ class JobSource:
 
     def _sample(self) -> tuple[int, ...]:
         if self.path is None:
-            return tuple(map(crc32, self._opening[:SAMPLE_SIZE]))
+            return tuple(map(crc32, self._first_group[:SAMPLE_SIZE]))
         if self.kind == "folder":
             return ()
         with open(self.path, "rb") as file:
             return (crc32(file_digest(file, "sha256").digest()),)
 
     def _refuse_a_script(self, path: str) -> None:
-        """Its lines would run one by one and out of order, each in a shell of its own."""
+        """Refuse a script given as a list, whose lines would each run in a shell of their own."""
         if self.request.has_program:
             return
         with opened(path) as stream:
@@ -296,11 +335,11 @@ class JobSource:
     def _default_name(self) -> str:
         if self.path:
             return os.path.basename(os.path.abspath(self.path))
-        return self.kind
+        return "values" if self.request.values else self.kind
 
 
 def _refuse_case_twins(folder: str, names: list[str]) -> None:
-    """They can be made on the server, but their results would be the same files over SMB."""
+    """Refuse names that differ only in case, whose results would be the same files over SMB."""
     first_spelling: dict[str, str] = {}
     twins = ((first_spelling.setdefault(name.lower(), name), name) for name in names)
     if (pair := next((pair for pair in twins if pair[0] != pair[1]), None)) and is_smb(folder):

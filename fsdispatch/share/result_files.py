@@ -20,6 +20,7 @@ from zlib import crc32
 import msgspec
 
 from fsdispatch.core.records import Completed
+from fsdispatch.errors import FarmError
 from fsdispatch.share import format1
 from fsdispatch.share.append_file import read_pieces
 from fsdispatch.share.disk import Writer
@@ -125,12 +126,38 @@ def parse_summary(content: bytes) -> Summary | None:
     return summary if is_sound and TOKEN.fullmatch(summary.token) else None
 
 
+def spill_so_far(farm: FarmFolder, path: str, offset: int) -> Iterator[bytes]:
+    """Read what a running task has written. The listing keeps NFS from remembering a miss."""
+    with suppress(FileNotFoundError):
+        if os.path.basename(path) in farm.disk.list(os.path.dirname(path)):
+            yield from read_pieces(farm, path, offset)
+
+
 def stream_paths(files: JobFiles, name: str, summary: Summary) -> dict[str, str]:
     return {
         stream: files.beside(name, other if summary.files[stream].endswith(other) else usual)
         for stream, (usual, other) in SUFFIXES.items()
         if stream in summary.files
     }
+
+
+def spill_or_published(
+    farm: FarmFolder, files: JobFiles, name: str, completion: Completed, stream: str, spill: str
+) -> str:
+    """Find a spilled output, which publishing renames. That may be under way, or have failed."""
+    attempt = attempt_name(files, completion)
+    found = read_summary(farm, files, name)
+    if found.attempt != attempt:
+        if os.path.basename(spill) in farm.disk.list(os.path.dirname(spill)):
+            return spill
+        found = read_summary(farm, files, name)
+    published = stream_paths(files, name, found).get(stream) or files.beside(name, stream)
+    if found.attempt in (attempt, "") and farm.disk.exists(published):
+        return published  # With no summary, its check will tell.
+    raise FarmError(
+        f"{published} has been removed, or replaced by a later job's output. "
+        "Type this job's command again to make it anew."
+    )
 
 
 def is_intact(farm: FarmFolder, files: JobFiles, name: str, completion: Completed) -> bool:

@@ -8,13 +8,19 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from fsdispatch.client.signals import Signals
 from fsdispatch.core.messages import SlaveBeat
 from fsdispatch.core.state import State
 from fsdispatch.errors import FarmError
+from fsdispatch.share import liveness
+from fsdispatch.share.farm import FarmFolder
+from fsdispatch.share.liveness import SlaveProbes
+from fsdispatch.share.replica import Replica
 from fsdispatch.share.slave_logs import LOGS
 from fsdispatch.swarm.demand import beyond_reach, slaves_wanted
 from fsdispatch.swarm.launcher import Launcher, Member, origin
 from fsdispatch.swarm.members import census, in_service
+from fsdispatch.system.host import Host
 
 log = logging.getLogger("fsdispatch")
 
@@ -120,6 +126,32 @@ class Scaler:
         pause = min(doubled, LONGEST_PAUSE_SECONDS)
         self._paused_until = now + pause
         log.warning("%s\nAsking for no slave for %g s.", why, pause)
+
+
+def keep_scaling(
+    farm: FarmFolder, probes: SlaveProbes, scaler: Scaler, interval: float, signals: Signals
+) -> None:
+    """Resize the swarm at each interval, until a signal comes."""
+    replica, host = Replica(farm), Host()
+    probes.settle(replica.catch_up())
+    next_step, hindrance = 0.0, ""
+    while not signals.interrupted:
+        before = hindrance
+        try:
+            probes.look(replica.catch_up())
+            if host.now() >= next_step:
+                master = liveness.live_master(farm, host)
+                has_master = master is not None and master.role != "clerk"
+                hindrance = "" if has_master else "No master is running, so no slave is asked for."
+                scaler.step(replica.state, probes.living, host.now(), has_master=has_master)
+                next_step = host.now() + interval
+        except OSError as error:
+            hindrance = f"Cannot read the farm: {error.strerror}. Still trying."
+        if hindrance and hindrance != before:
+            log.warning("%s", hindrance)
+        host.sleep(min(interval, 1.0))
+    scaler.withdraw_queued()
+    log.info("No more slaves will be added. Those that run leave once they are idle.")
 
 
 def in_brief(names: list[str]) -> str:

@@ -3,7 +3,6 @@
 import sys
 import time
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
 
 from rich.cells import cell_len, set_cell_size
@@ -13,8 +12,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from fsdispatch.client import status as overview
-from fsdispatch.client.status import Counts, SlaveRow
+from fsdispatch.client.job_run import JobRun
+from fsdispatch.client.status import ABSENT, Counts, SlaveRow, name_tasks, slave_rows, why_stuck
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import SlaveBeat
 from fsdispatch.core.records import Record, SlaveGone, SlaveJoined
@@ -25,6 +24,7 @@ from fsdispatch.views.reporter import Ending, Reporter
 from fsdispatch.views.text import duration, escape_controls, escape_controls_in_lines, plural, rate
 
 FRAME_SECONDS = 0.2
+MASTER_CHECK_SECONDS = 5.0
 RATE_WINDOW_SECONDS = 30.0
 COMPLETED_SHOWN = 5
 FAILED_SHOWN = 3
@@ -43,10 +43,8 @@ _URGENCY = ("stuck", "set aside", "busy", "leaving", "lost", "idle", "resting", 
 
 
 class LiveConsole(Reporter):
-    def __init__(
-        self, session: Session, jobs: Callable[[], list[JobState]], *, on_stdout: bool = False
-    ) -> None:
-        super().__init__(session, jobs)
+    def __init__(self, session: Session, *, on_stdout: bool = False) -> None:
+        super().__init__(session)
         self.footer = ""
         self._console = Console(file=sys.stdout if on_stdout else sys.stderr, highlight=False)
         self._live = Live(
@@ -61,58 +59,65 @@ class LiveConsole(Reporter):
         self._samples: deque[tuple[float, int]] = deque()
         self._beats: dict[str, SlaveBeat] = {}
         self._beats_read = self._next_frame = float("-inf")
+        self._frame_is_due = False
+        self._rows: list[SlaveRow] = []
+        self._notice = ""
         self._partial = {"out": b"", "err": b""}
         self._seen_present: set[str] = set()  # Slaves that went before this began get no row.
-        self._first_seen: dict[tuple[str, str], float] = {}  # By slave and task.
+        self._first_seen: dict[tuple[str, str], float] = {}  # The key is slave and task.
+
+    def attach(self, job_run: JobRun) -> None:
+        super().attach(job_run)
+        job_run.connection.warns_if_stuck = False  # The console shows that in a line of its own.
+        job_run.signals.on_forced_exit = self._live.stop
 
     def say(self, text: str) -> None:
         self._console.print(Text(escape_controls_in_lines(text)), soft_wrap=True)
 
-    def write(self, stream: str, data: bytes) -> None:
+    def write_piece(self, stream: str, data: bytes) -> None:
         if not self.streams[stream].is_terminal:
-            super().write(stream, data)
+            super().write_piece(stream, data)
             return
-        # Whole lines only: the console is drawn again below them.
+        # Only whole lines are written, since the console is drawn again below them.
         lines, newline, self._partial[stream] = (self._partial[stream] + data).rpartition(b"\n")
         if newline:
             self.say(lines.decode(errors="surrogateescape"))
 
-    def refresh(self) -> None:
-        now = time.monotonic()
-        if now < self._next_frame:
+    def look(self, jobs: list[JobState]) -> None:
+        now, state = time.monotonic(), self.session.state
+        self._frame_is_due = now >= self._next_frame or self.session.stopping.is_set()
+        if self._frame_is_due:
+            super().look(jobs)
+            self._rows = slave_rows(state, self._beats, now - self._beats_read)
+            self._notice = escape_controls(state.low_space) or why_stuck(state, jobs)
+
+    def show(self) -> None:
+        if not self._frame_is_due:
             return
-        for ending in self.digest(COMPLETED_SHOWN):
+        now, session = time.monotonic(), self.session
+        for ending in self.endings(COMPLETED_SHOWN):
             (self._failed if ending.reason else self._completed).append(ending)
-        session = self.session
-        if now - self._beats_read >= max(1.0, len(self._beats) / 100):
-            with suppress(OSError):
-                self._beats = liveness.slave_beats(session.farm, session.state)
-                self._beats_read = now
-        with session.changed:
-            jobs = self.jobs()
-            counts = overview.count_tasks(jobs)
-            rows = overview.slave_rows(session.state, self._beats, now - self._beats_read)
-            notice = escape_controls(session.state.low_space) or self.hindrance() or self.footer
-        self._seen_present.update(row.id for row in rows if row.state not in overview.ABSENT)
-        rows = [row for row in rows if row.id in self._seen_present]
+        self._seen_present.update(row.id for row in self._rows if row.state not in ABSENT)
+        rows = [row for row in self._rows if row.id in self._seen_present]
         self._time_new_tasks(rows, now)
         if not self._live.is_started:
             self._live.start()
             self._console.show_cursor()  # Nothing could bring it back after Ctrl-Z or a kill.
-        self._live.update(self._frame(jobs, counts, rows, notice, now), refresh=True)
+        frame = self._frame(self.jobs, self.counts, rows, self._notice or self.footer, now)
+        self._live.update(frame, refresh=True)
+        if now - self._beats_read >= max(1.0, len(self._beats) / 100):
+            with suppress(OSError):
+                self._beats = liveness.slave_beats(session.farm, session.state)
+                self._beats_read = now
         self._next_frame = time.monotonic() + FRAME_SECONDS
 
-    def close(self) -> None:
-        for rest in filter(None, self._partial.values()):
-            self.say(rest.decode(errors="surrogateescape"))
-        self._next_frame = float("-inf")
+    def finish(self) -> None:
         try:
-            self.refresh()
+            for rest in filter(None, self._partial.values()):
+                self.say(rest.decode(errors="surrogateescape"))
+            self.show()
         finally:
-            self.restore_terminal()
-
-    def restore_terminal(self) -> None:
-        self._live.stop()
+            self._live.stop()
 
     def note(self, record: Record) -> None:
         if isinstance(record, SlaveJoined) and self.session.has_caught_up:
@@ -120,12 +125,12 @@ class LiveConsole(Reporter):
         super().note(record)
 
     def is_newsworthy(self, record: Record) -> bool:
-        """The table shows who has come and gone."""
+        """Leave out the slaves' routine coming and going, which the table shows."""
         routine = isinstance(record, SlaveJoined | SlaveGone) and not getattr(record, "lost", "")
         return not routine and super().is_newsworthy(record)
 
     def _time_new_tasks(self, rows: list[SlaveRow], now: float) -> None:
-        """Those that have started since their slave's last heartbeat."""
+        """Time the tasks that have started since their slave's last heartbeat."""
         held = {(row.id, task.task): task for row in rows for task in row.tasks}
         self._first_seen = {key: self._first_seen.get(key, now) for key in held}
         for key, task in held.items():
@@ -150,12 +155,12 @@ class LiveConsole(Reporter):
         return Group(*above, *self._slaves(rows, max(2, room)), *below)
 
     def _printable(self, text: str) -> str:
-        """Spelled as it will be written, so that its width is known."""
+        """Spell the text as it will be written, so that its width is known."""
         encoding = self._console.encoding
         return escape_controls(text).encode(encoding, "backslashreplace").decode(encoding)
 
     def _short_name(self, name: str, cells: int = NAME_CELLS) -> str:
-        """Without its middle, since the names of a job's tasks tend to differ at the end."""
+        """Cut out a long name's middle, since a job's names tend to differ at the end."""
         name = self._printable(name)
         if cell_len(name) <= cells:
             return name
@@ -211,7 +216,7 @@ class LiveConsole(Reporter):
             shown = [row for row in rows if any(row is each for each in urgent)]
         if not shown:
             return []
-        overview.name_tasks(self.session.state, self.session.store, shown)
+        name_tasks(self.session.state, self.session.store, shown)
         table = Table(
             box=None, pad_edge=False, expand=True, header_style="bold dim", padding=(0, 1)
         )
@@ -266,3 +271,19 @@ class LiveConsole(Reporter):
             line.stylize("red" if ending.reason else "dim", len(head))
             lines.append(line)
         return [Text(), *lines] if title == "Completed" or not self._completed else lines
+
+
+class FarmConsole(LiveConsole):
+    """The console of `top`, which also says when no master is running."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session, on_stdout=True)
+        self._next_check = 0.0
+
+    def show(self) -> None:
+        super().show()
+        session = self.session
+        if time.monotonic() >= self._next_check and not session.trouble:
+            is_live = liveness.live_master(session.farm, session.host)
+            self.footer = "" if is_live else "No master is running."
+            self._next_check = time.monotonic() + MASTER_CHECK_SECONDS

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 from msgspec import to_builtins
 
-from fsdispatch.client import status as overview
-from fsdispatch.client.status import JobRow
+from fsdispatch.client.status import JobRow, job_row, label_or_blank
 from fsdispatch.core import records
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Failure
@@ -80,7 +79,7 @@ class EventDetector:
             news.append({})
         told.emitted, told.failed, told.ended = len(job.emitted), failed, ended
         for facts in news if self.is_live else ():
-            self._tell(Event(job, overview.job_row(state, job), job.last_time, **facts))
+            self._tell(Event(job, job_row(state, job), job.last_time, **facts))
         return ended
 
 
@@ -96,7 +95,7 @@ def messages(event: Event, store: Store) -> Iterator[dict[str, object]]:
     def about(task: int, record: records.FromReport | None) -> dict[str, object]:
         return {
             "task": job.label(task),
-            "input": overview.label_or_blank(store, job, task),
+            "input": label_or_blank(store, job, task),
             "slave": slave_id(record.slave) if record else None,
         }
 

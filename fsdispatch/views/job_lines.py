@@ -1,21 +1,23 @@
 """What a command says when a job begins, and when it ends."""
 
+import os
 import shlex
 from collections.abc import Iterator
 from itertools import islice
 
-from fsdispatch.client import status as overview
+from fsdispatch.client.status import count_tasks, label_or_blank
 from fsdispatch.core import health, ranges
 from fsdispatch.core.job import JobState
 from fsdispatch.core.tasks import CANCELLED, FAILED
+from fsdispatch.share.locate import FARM_VARIABLE, KEY_VARIABLE
 from fsdispatch.share.session import Session
-from fsdispatch.views.reporter import FAILURES_NAMED
 from fsdispatch.views.text import duration, escape_controls, first_few, plural
 
 SKIPPED_NAMED = 4
+FAILURES_NAMED = 50
 
 
-def opening_line(job: JobState) -> str:
+def first_line(job: JobState) -> str:
     total, name = job.tasks.total, escape_controls(job.spec.name)
     return (
         f"Job {job.number} ({name}): {plural(total, 'task')}: {job.kept:,} already done, "
@@ -28,15 +30,22 @@ def skipped_lines(skipped: dict[str, list[str]]) -> Iterator[str]:
         yield escape_controls(f"Skipped ({reason}): {first_few(names, SKIPPED_NAMED)}")
 
 
-def summary(
-    session: Session, job: JobState, seconds: float, farm_options: list[str]
-) -> Iterator[str]:
-    """How a job ended. `farm_options` are what the user must type to reach this farm."""
-    state, counts = session.state, overview.count_tasks([job])
-    farm = "".join(f" {shlex.quote(word)}" for word in farm_options)
+def farm_options(flags: str | None, key_file: str | None) -> str:
+    """Return what the user must add to a command to reach the same farm again."""
+    typed = ("--flags", flags, FARM_VARIABLE), ("--key-file", key_file, KEY_VARIABLE)
+    return "".join(
+        f" {option} {shlex.quote(value)}"
+        for option, value, variable in typed
+        if value and value != os.environ.get(variable)
+    )
+
+
+def summary(session: Session, job: JobState, seconds: float, farm: str) -> Iterator[str]:
+    """Say how a job has ended. `farm` is added to each command that is suggested."""
+    state, counts = session.state, count_tasks([job])
     yield f"Job {job.number} ({escape_controls(job.spec.name)}): {counts} in {duration(seconds)}."
     for task in islice(ranges.each(job.tasks.find(FAILED)), FAILURES_NAMED):
-        name = escape_controls(overview.label_or_blank(session.store, job, task), 80)
+        name = escape_controls(label_or_blank(session.store, job, task), 80)
         yield f"  {name} failed: {escape_controls(job.failures[task].reason)}"
         yield f"    fsdispatch show {job.label(task)}{farm}"
     if counts.failed > FAILURES_NAMED:

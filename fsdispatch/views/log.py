@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from fsdispatch.client.reader import FarmReader
 from fsdispatch.client.status import label_or_blank
 from fsdispatch.core import ranges, records
 from fsdispatch.core.messages import Put, Seek
@@ -9,8 +10,18 @@ from fsdispatch.core.ranges import Ranges
 from fsdispatch.core.slaves import slave_id
 from fsdispatch.core.state import State
 from fsdispatch.core.tasks import first_of
+from fsdispatch.share.codec import encode_text
 from fsdispatch.share.packs import Store
-from fsdispatch.views.text import duration, escape_controls, plural
+from fsdispatch.share.replica import Replica
+from fsdispatch.views.text import (
+    DataStream,
+    duration,
+    escape_controls,
+    plural,
+    print_line,
+    say,
+    timestamp,
+)
 
 TASKS_NAMED = 3
 _PAST = {
@@ -27,13 +38,29 @@ _PAST = {
 }
 
 
+def print_log(reader: FarmReader, *, as_json: bool) -> None:
+    replica, out = Replica(reader.folder), DataStream()
+    printer = LogPrinter(replica.state, reader.store)
+
+    def tell(record: records.Record) -> None:
+        if as_json:
+            out.write(encode_text(record) + b"\n")
+            return
+        for line in printer.tell(record):
+            print_line(f"{timestamp(record.time)}  {escape_controls(line, 1000)}")
+
+    replica.catch_up(tell)
+    for damage in replica.damage:
+        say(damage)
+
+
 class LogPrinter:
     def __init__(self, state: State, store: Store) -> None:
         self._state = state
         self._store = store
 
     def tell(self, record: records.Record) -> Iterator[str]:
-        """For a record that has been applied to the state. Bookkeeping yields nothing."""
+        """Describe a record that has been applied to the state. Bookkeeping yields nothing."""
         match record:
             case records.TermBegan() if record.role != "clerk":
                 yield f"master started on {record.host} (term {record.term})"

@@ -2,42 +2,48 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from fsdispatch.client import status as overview
-from fsdispatch.core import health, ranges, records
+from fsdispatch.client.job_run import JobRun, Observer
+from fsdispatch.client.status import Counts, count_tasks, label_or_blank
+from fsdispatch.core import ranges, records
 from fsdispatch.core.job import JobState
 from fsdispatch.core.slaves import slave_id
 from fsdispatch.share.session import Session
+from fsdispatch.views.job_lines import FAILURES_NAMED, first_line, skipped_lines
 from fsdispatch.views.log import LogPrinter
-from fsdispatch.views.text import DataStream, duration, escape_controls, say
+from fsdispatch.views.text import DataStream, duration, escape_controls, route_messages, say
 
 PROGRESS_SECONDS = 5.0
-STUCK_SECONDS = 2.0
-FAILURES_NAMED = 50
 
 
 class Ending(NamedTuple):
     job: JobState
     task: int
     completion: records.Completed | None
-    reason: str  # Empty for a success.
+    reason: str  # It is empty for a success.
 
 
-class Reporter:
-    """Plain lines on standard error."""
+class Reporter(Observer):
+    """Writes plain lines to standard error, and the tasks' output to both streams."""
 
-    def __init__(self, session: Session, jobs: Callable[[], list[JobState]]) -> None:
+    def __init__(self, session: Session) -> None:
         self.session = session
-        self.jobs = jobs  # Those to report on. Call it with the session's lock held.
-        self.began = time.monotonic()
         self.streams = {name: DataStream(name) for name in ("out", "err")}
+        self.jobs: list[JobState] = []
+        self.counts = Counts()
         self._news: deque[records.Record] = deque()
+        self._new_failures: list[Ending] = []
         self._failures_told: dict[int, set[int]] = {}
-        self._next_progress = self.began + PROGRESS_SECONDS
-        self._last_progress = self._last_hindrance = ""
-        self._hindered_since: float | None = None
+        self._next_progress = time.monotonic() + PROGRESS_SECONDS
+        self._last_progress = ""
+
+    def attach(self, job_run: JobRun) -> None:
+        """Observe the run, and take over all the messages that are meant for the user."""
+        job_run.observers.append(self)
+        job_run.connection.say = self.say
+        route_messages(self.say)
 
     def note(self, record: records.Record) -> None:
         if self.session.has_caught_up and isinstance(
@@ -45,58 +51,43 @@ class Reporter:
         ):
             self._news.append(record)
 
-    def say(self, text: str) -> None:
-        say(text)
+    def listed(self, job: JobState, skipped: dict[str, list[str]]) -> None:
+        for line in (first_line(job), *skipped_lines(skipped)):
+            self.say(line)
 
-    def write(self, stream: str, data: bytes) -> None:
-        self.streams[stream].write(data)
+    def look(self, jobs: list[JobState]) -> None:
+        self.jobs, self.counts = jobs, count_tasks(jobs)
+        for job in jobs:
+            self._new_failures += self._untold_failures(job)
 
-    def refresh(self) -> None:
-        for ending in self.digest():
+    def show(self) -> None:
+        for ending in self.endings():
             if ending.reason or ending.job.spec.source == "folder":
                 self.say(self._line(ending))
-        now = time.monotonic()
-        with self.session.changed:
-            progress, hindrance = str(overview.count_tasks(self.jobs())), self.hindrance()
+        now, progress = time.monotonic(), str(self.counts)
         if now >= self._next_progress and progress != self._last_progress:
             self._next_progress, self._last_progress = now + PROGRESS_SECONDS, progress
             self.say(progress)
-        self._hindered_since = (self._hindered_since or now) if hindrance else None
-        if (
-            hindrance != self._last_hindrance
-            and now - (self._hindered_since or now) > STUCK_SECONDS
-        ):
-            self._last_hindrance = hindrance
-            self.say(hindrance)
 
-    def close(self) -> None:
-        self.refresh()
+    def finish(self) -> None:
+        self.show()
 
-    def restore_terminal(self) -> None:
-        """For an exit that cannot wait for `close`."""
+    def say(self, text: str) -> None:
+        say(text)
 
-    def hindrance(self) -> str:
-        state = self.session.state
-        for job in self.jobs():
-            if job.tasks.unfinished and not job.running and not state.has_ended(job):
-                if job.paused or state.prerequisites(job) or health.jobs_ahead(state, job):
-                    why = health.why_waiting(state, job)
-                else:
-                    why = (
-                        health.lack_of_slaves(state, job) if state.has_master else health.NO_MASTER
-                    )
-                if why:
-                    return escape_controls(f"Job {job.number} waits: {why}.")
-        return ""
+    def write(self, output: Iterator[tuple[str, bytes]]) -> None:
+        for stream, data in output:
+            self.write_piece(stream, data)
+        for each in self.streams.values():
+            each.flush()
 
-    def digest(self, successes_per_record: int | None = None) -> Iterator[Ending]:
-        """The tasks that have ended since the last call. Other news is said at once."""
-        session = self.session
-        with session.changed:
-            jobs = {job.number: job for job in self.jobs()}
-            news = [self._news.popleft() for _ in range(len(self._news))]
-            failed = [ending for job in jobs.values() for ending in self._new_failures(job)]
-        for record in news:
+    def write_piece(self, stream: str, data: bytes) -> None:
+        self.streams[stream].write(data)
+
+    def endings(self, successes_per_record: int | None = None) -> Iterator[Ending]:
+        """Yield the tasks that have ended since the last call. Other news is said at once."""
+        session, jobs = self.session, {job.number: job for job in self.jobs}
+        for record in [self._news.popleft() for _ in range(len(self._news))]:
             if not isinstance(record, records.Completed):
                 if self.is_newsworthy(record):
                     for line in LogPrinter(session.state, session.store).tell(record):
@@ -105,13 +96,13 @@ class Reporter:
                 successes_per_record or job.spec.source == "folder"
             ):
                 latest = deque(ranges.each(record.done), successes_per_record)
-                yield from (Ending(job, task, record, "") for task in latest)
+                shown = (task for task in latest if not job.tasks.is_hidden(task))
+                yield from (Ending(job, task, record, "") for task in shown)
+        failed, self._new_failures = self._new_failures, []
         yield from failed
 
     def name(self, ending: Ending) -> str:
-        return escape_controls(
-            overview.label_or_blank(self.session.store, ending.job, ending.task), 200
-        )
+        return escape_controls(label_or_blank(self.session.store, ending.job, ending.task), 200)
 
     def where(self, ending: Ending) -> str:
         if ending.completion is None:
@@ -123,7 +114,7 @@ class Reporter:
             return slave
         return f"{slave}, {duration(outcome.seconds)}"
 
-    def _new_failures(self, job: JobState) -> list[Ending]:
+    def _untold_failures(self, job: JobState) -> list[Ending]:
         told = self._failures_told.setdefault(job.number, set())
         if len(told) == len(job.failures) or not job.batches[job.listing_start :]:
             return []

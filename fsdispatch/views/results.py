@@ -5,17 +5,17 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
-from fsdispatch.client.results import Row, output
+from fsdispatch.client.reader import FarmReader, find_job
+from fsdispatch.client.results import Row, facts_of, output, rows
+from fsdispatch.client.status import count_tasks
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import FIELD_SEPARATOR
-from fsdispatch.core.slaves import slave_id
 from fsdispatch.core.state import State
-from fsdispatch.core.tasks import DONE, STATE_NAMES
+from fsdispatch.core.tasks import DONE, FAILED
 from fsdispatch.share.codec import encode_text
 from fsdispatch.share.packs import Store, input_text
-from fsdispatch.views.text import escape_controls, timestamp
+from fsdispatch.views.text import DataStream, escape_controls, say, timestamp
 
 CSV_COLUMNS = (
     "task",
@@ -38,6 +38,18 @@ _FORMULA_WITHIN = re.compile(
 )
 
 
+def print_results(reader: FarmReader, name: str | None, form: str, *, failed: bool) -> None:
+    state, out = reader.state(), DataStream()
+    job = find_job(state, name)
+    chosen = rows(reader.store, job, FAILED if failed else None)
+    form = "failures" if failed and form == "text" else form
+    for data in ResultsView(state, reader.store, job).render(form, chosen):
+        out.write(data)
+    out.flush()
+    if not job.succeeded and not failed:
+        say(f"Job {job.number}: {count_tasks([job])}.")
+
+
 class ResultsView:
     def __init__(self, state: State, store: Store, job: JobState) -> None:
         self._state = state
@@ -57,39 +69,25 @@ class ResultsView:
     def _output(self, row: Row, stream: str) -> Iterator[bytes]:
         return output(self._store, self._job, row, stream)
 
-    def _facts(self, row: Row) -> dict[str, Any]:
-        job, task = self._job, row.task
-        failure, state = job.failures.get(task), job.tasks[task]
-        return {
-            "task": job.label(task),
-            "input": input_text(job.spec, row.input),
-            "state": STATE_NAMES[state],
-            "exit_code": failure.exit_code if failure else 0 if state == DONE else None,
-            "slave": slave_id(row.completion.slave) if row.completion else None,
-            "attempts": job.attempts_of(task),
-            "seconds": round(row.outcome.seconds, 6) if row.outcome else None,
-            "reason": failure.reason if failure else None,
-        }
-
     def _text(self, rows: Iterable[Row]) -> Iterator[bytes]:
         for row in rows:
             yield from self._output(row, "out")
 
     def _failures(self, rows: Iterable[Row]) -> Iterator[bytes]:
-        for facts in map(self._facts, rows):
+        for facts in (facts_of(self._job, row) for row in rows):
             cells = (escape_controls(facts[key] or "") for key in ("task", "input", "reason"))
             yield "\t".join(cells).encode() + b"\n"
 
     def _jsonl(self, rows: Iterable[Row]) -> Iterator[bytes]:
         for row in rows:
-            facts, outcome = self._facts(row), row.outcome
+            facts, outcome = facts_of(self._job, row), row.outcome
             if outcome is None or not outcome.detail.spilled:
                 facts["stdout"] = outcome.stdout.decode(errors="replace") if outcome else ""
                 facts["stderr"] = outcome.detail.stderr.decode(errors="replace") if outcome else ""
                 yield encode_text(facts) + b"\n"
                 continue
             yield encode_text(facts)[:-1]
-            for stream in ("out", "err"):  # In pieces, since it may be larger than memory.
+            for stream in ("out", "err"):  # It goes in pieces, since it may not fit in memory.
                 yield b',"std%b":"' % stream.encode()
                 pieces = codecs.iterdecode(self._output(row, stream), "utf-8", "replace")
                 yield from (encode_text(piece)[1:-1] for piece in pieces)
@@ -109,7 +107,7 @@ class ResultsView:
         columns = self._job.spec.columns
         yield line([*CSV_COLUMNS, *(f"input.{c}" if c in CSV_COLUMNS else c for c in columns)])
         for row in rows:
-            facts = self._facts(row)
+            facts = facts_of(self._job, row)
             for stream in ("out", "err"):
                 text = b"".join(self._output(row, stream)).decode(errors="replace")
                 facts[f"std{stream}"] = text.removesuffix("\n")

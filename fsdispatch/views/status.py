@@ -1,58 +1,29 @@
-"""`fsdispatch status`, for people and for scripts."""
+"""A farm's status as text for people, or as JSON for scripts."""
 
-from msgspec import Struct
-
-from fsdispatch.client import status as overview
-from fsdispatch.client.status import Counts, HeldTask, JobRow, SlaveRow
-from fsdispatch.share import feeds, liveness
-from fsdispatch.share.farm import FarmFolder
-from fsdispatch.share.packs import Store
-from fsdispatch.share.replica import Replica
-from fsdispatch.system.host import Host
-from fsdispatch.views.text import duration, escape_controls, first_few, plural, table
+from fsdispatch.client.status import HeldTask, SlaveRow, Status
+from fsdispatch.share.codec import encode_text
+from fsdispatch.views.text import (
+    DataStream,
+    duration,
+    escape_controls,
+    first_few,
+    plural,
+    print_line,
+    table,
+)
 
 ENDED_JOBS_SHOWN = 10
 TASKS_SHOWN = 3
 
 
-class MasterRow(Struct):
-    host: str
-    pid: int
+def print_status(status: Status, *, as_json: bool) -> None:
+    if as_json:
+        DataStream().write(encode_text(status) + b"\n")
+    else:
+        print_line(_describe(status))
 
 
-class Status(Struct):
-    farm: str
-    master: MasterRow | None
-    tasks: Counts
-    slaves: list[SlaveRow]
-    jobs: list[JobRow]
-    warnings: list[str]
-
-
-def read_status(farm: FarmFolder) -> Status:
-    replica = Replica(farm)
-    state = replica.catch_up()
-    master = liveness.live_master(farm, Host())
-    slaves = overview.slave_rows(state, liveness.slave_beats(farm, state))
-    overview.name_tasks(state, Store(farm), slaves)
-    warnings = [*replica.damage, *filter(None, [state.low_space])]
-    unread = set(feeds.announcements(farm).values()) - state.feeds.keys()
-    if unread and not master:
-        warnings.append(f"{plural(len(unread), 'request')} in the inbox, for the next master.")
-    return Status(
-        farm.root,
-        MasterRow(master.process.host, master.process.pid) if master else None,
-        overview.count_tasks(state.jobs.values()),
-        slaves,
-        [
-            overview.job_row(state, job, has_master=master is not None)
-            for job in state.jobs.values()
-        ],
-        warnings,
-    )
-
-
-def describe(status: Status) -> str:
+def _describe(status: Status) -> str:
     master = status.master
     lines = table(
         [

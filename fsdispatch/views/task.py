@@ -1,20 +1,25 @@
 """`fsdispatch show`: one task's attempts and output, and why it failed or still waits."""
 
 import os
+import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 
-from fsdispatch.client import status as overview
+from fsdispatch.client.enclosing_task import enclosing_task
+from fsdispatch.client.reader import FarmReader
 from fsdispatch.client.results import output, row_of
+from fsdispatch.client.status import HeldTask, SlaveRow, job_row, slave_rows
+from fsdispatch.commands.task_command import TaskCommand
 from fsdispatch.core import health, ranges, records
 from fsdispatch.core.job import JobState
 from fsdispatch.core.slaves import slave_id
 from fsdispatch.core.state import State
 from fsdispatch.core.tasks import DONE, HELD, STATE_NAMES
+from fsdispatch.errors import FarmError
 from fsdispatch.share import liveness
-from fsdispatch.share.append_file import read_pieces
 from fsdispatch.share.packs import Store
 from fsdispatch.share.replica import Replica
+from fsdispatch.share.result_files import spill_so_far
 from fsdispatch.system.host import Host
 from fsdispatch.views.excerpts import tail_of
 from fsdispatch.views.text import (
@@ -22,21 +27,51 @@ from fsdispatch.views.text import (
     duration,
     escape_controls,
     escape_controls_in_lines,
+    first_few,
+    plural,
+    print_line,
     say,
     timestamp,
 )
 
 TAIL_BYTES = 16_000
 EMISSIONS_SHOWN = 10
+PREREQUISITES_SHOWN = 10
 FOLLOW_SECONDS = 0.25
 
 
-def describe_task(state: State, store: Store, job: JobState, task: int) -> Iterator[str]:
+def show_task(reader: FarmReader, name: str, *, follow: bool) -> bool:
+    """Describe a task, or else the job of that name. False means that a followed task failed."""
+    state = reader.state()
+    try:
+        job, task = reader.find_task(name)
+    except FarmError:
+        if (whole := reader.job_named(name)) is None:
+            raise
+        row = job_row(state, whole, has_master=state.has_master)
+        line = f"Job {row.id} ({row.name}) is {row.state}: {row.tasks}. {row.note}"
+        print_line(escape_controls(line.strip()))
+        return True
+    if not follow:
+        for line in _describe(reader.replica.state, reader.store, job, task):
+            print_line(line)
+        return True
+    if job.tasks[task] < DONE and enclosing_task(reader.folder):
+        raise FarmError(
+            "A task cannot follow another of its farm, which may need its slot. "
+            "Use --after to run one job after another."
+        )
+    return _follow(reader.replica, reader.store, job.number, task)
+
+
+def _describe(state: State, store: Store, job: JobState, task: int) -> Iterator[str]:
     yield f"Task      {job.label(task)} of job {job.number} ({escape_controls(job.spec.name)})"
     yield f"Input     {escape_controls(store.label(job, task), 2000)}"
     if job.spec.command:
         yield f"Action    {escape_controls(job.spec.command, 2000)}"
-    yield f"State     {escape_controls(_standing(state, store, job, task), 1000)}"
+    if job.spec.action == "graph":
+        yield from _describe_graph_task(store, job, task)
+    yield f"State     {escape_controls(_state_text(state, store, job, task), 1000)}"
     for number, attempt in enumerate(_attempts(store, job.number, task), 1):
         yield f"Attempt {number} {escape_controls(attempt)}"
     emitted = _emitted(store, job, task, 0)
@@ -51,8 +86,30 @@ def describe_task(state: State, store: Store, job: JobState, task: int) -> Itera
             yield escape_controls_in_lines(tail.decode(errors="surrogateescape")).removesuffix("\n")
 
 
-def follow_task(replica: Replica, store: Store, number: int, task: int) -> bool:
-    """Print the task's output as it comes, until it ends. True if it succeeded."""
+def _describe_graph_task(store: Store, job: JobState, task: int) -> Iterator[str]:
+    own, options = TaskCommand.decode(store.input_of(job, task)), job.groups.of(task).options
+    command, demand = own.command, options.demand
+    line = (
+        os.fsdecode(command)
+        if isinstance(command, bytes)
+        else shlex.join(map(os.fsdecode, command))
+    )
+    if line:
+        yield f"Command   {escape_controls(line, 2000)}"
+    yield f"Folder    {escape_controls(store.farm.find(own.folder or job.spec.cwd), 2000)}"
+    needs = [plural(demand.cpus, "cpu")]
+    needs += [f"{demand.memory_mb:,} MB of memory"] if demand.memory_mb else []
+    needs += [plural(demand.gpus, "GPU")] if demand.gpus else []
+    needs += [f"the tag {tag}" for tag in options.needs]
+    yield f"Needs     {escape_controls(', '.join(needs))}"
+    if (promises := job.promises) and (link := promises.links.get(task)):
+        earlier = (node for node in map(promises.node, link.needs) if isinstance(node, int))
+        if labels := [job.label(each) for each in earlier if job.tasks.is_listed(each)]:
+            yield f"After     {first_few(labels, PREREQUISITES_SHOWN)}"
+
+
+def _follow(replica: Replica, store: Store, number: int, task: int) -> bool:
+    """Print the task's output as it comes, until it ends. Return whether it succeeded."""
     streams = {name: DataStream(name) for name in ("out", "err")}
     offsets, attempt, emitted, progress = dict.fromkeys(streams, 0), None, 0, ""
     while job := replica.catch_up().jobs.get(number):
@@ -73,13 +130,15 @@ def follow_task(replica: Replica, store: Store, number: int, task: int) -> bool:
             progress = running[1].progress
             say(f"progress: {escape_controls(progress)}")
         if job.tasks[task] >= DONE:
-            say(f"{job.label(task)} {escape_controls(_standing(replica.state, store, job, task))}")
+            say(
+                f"{job.label(task)} {escape_controls(_state_text(replica.state, store, job, task))}"
+            )
             return job.tasks[task] == DONE
         Host().sleep(FOLLOW_SECONDS)
     return False
 
 
-def _standing(state: State, store: Store, job: JobState, task: int) -> str:
+def _state_text(state: State, store: Store, job: JobState, task: int) -> str:
     if failure := job.failures.get(task):
         return f"failed: {failure.reason}"
     if job.tasks[task] >= DONE:
@@ -98,8 +157,8 @@ def _standing(state: State, store: Store, job: JobState, task: int) -> str:
 
 def _running(
     state: State, store: Store, job: JobState, task: int
-) -> tuple[overview.SlaveRow, overview.HeldTask] | None:
-    rows = overview.slave_rows(state, liveness.slave_beats(store.farm, state))
+) -> tuple[SlaveRow, HeldTask] | None:
+    rows = slave_rows(state, liveness.slave_beats(store.farm, state))
     return next(((r, held) for r in rows for held in r.tasks if held.task == job.label(task)), None)
 
 
@@ -120,9 +179,7 @@ def _output_so_far(
             offset = max(0, offset - len(data))
     elif attempt := _attempt_of(job, task):
         path = store.files(job).spill(*attempt, task, stream, os.fsdecode(raw))
-        with suppress(FileNotFoundError):
-            if os.path.basename(path) in store.farm.disk.list(os.path.dirname(path)):
-                yield from read_pieces(store.farm, path, offset)
+        yield from spill_so_far(store.farm, path, offset)
 
 
 def _emitted(store: Store, job: JobState, task: int, skip: int) -> list[str]:
@@ -135,7 +192,7 @@ def _emitted(store: Store, job: JobState, task: int, skip: int) -> list[str]:
 
 
 def _attempts(store: Store, number: int, task: int) -> list[str]:
-    """The state keeps only the last attempt, so this reads the ledger again."""
+    """Describe each attempt. The state keeps only the last, so this reads the ledger again."""
     replica = Replica(store.farm)
     starts: dict[tuple[str, int], str] = {}
     ends: dict[tuple[str, int], str] = {}
@@ -169,7 +226,7 @@ def _attempts(store: Store, number: int, task: int) -> list[str]:
 def _how_it_ended(
     store: Store, job: JobState | None, record: records.Record, key: tuple[str, int], task: int
 ) -> str:
-    """Empty for a task that was handed back before it started."""
+    """Describe an attempt's end. Say nothing of one that was handed back before it began."""
     match record:
         case records.Completed() if job and (record.slave, record.ticket) == key:
             failures = (each for each in (*record.failed, *record.retried) if each.task == task)

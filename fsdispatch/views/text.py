@@ -1,13 +1,18 @@
 """Writing to the terminal safely, and making numbers easy to read."""
 
 import codecs
+import logging
+import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import TextIO
 
 from fsdispatch.client.escaping import escape_controls as escape_controls
 from fsdispatch.client.escaping import escape_controls_in_lines as escape_controls_in_lines
 from fsdispatch.errors import FarmError
+from fsdispatch.share.locate import explained
 
 
 def say(text: str) -> None:
@@ -16,12 +21,40 @@ def say(text: str) -> None:
     sys.stderr.flush()
 
 
+def say_error(error: FarmError | OSError) -> None:
+    say(f"fsdispatch: {explained(error, 'the farm') if isinstance(error, OSError) else error}")
+
+
+def route_messages(to: Callable[[str], None], *, verbose: bool = False) -> None:
+    """Send what the client, master and slave log to the user."""
+
+    class Relay(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            with suppress(OSError):
+                to(record.getMessage())
+
+    logger = logging.getLogger("fsdispatch")
+    logger.handlers[:] = [Relay()]
+    logger.setLevel(logging.INFO if verbose else logging.WARNING)
+
+
+def is_terminal(stream: TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    """Write paths or commands to standard output, byte for byte unless that is a terminal."""
+    out = DataStream()
+    for line in lines:
+        out.write(os.fsencode(line) + b"\n")
+
+
 def print_line(text: object) -> None:
     """Write a line to standard output. The caller has escaped its control characters."""
     try:
         print(text)
     except OSError as error:
-        raise _explained(error) from None
+        raise _write_error(error) from None
 
 
 class DataStream:
@@ -41,16 +74,16 @@ class DataStream:
             while data := data[self._stream.buffer.write(data) or 0 :]:
                 time.sleep(0.001)
         except OSError as error:
-            raise _explained(error) from None
+            raise _write_error(error) from None
 
     def flush(self) -> None:
         try:
             self._stream.flush()
         except OSError as error:
-            raise _explained(error) from None
+            raise _write_error(error) from None
 
 
-def _explained(error: OSError) -> Exception:
+def _write_error(error: OSError) -> Exception:
     if isinstance(error, BrokenPipeError):
         return error
     return FarmError(
@@ -76,6 +109,10 @@ def size(count: int) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def job_numbers(numbers: Sequence[int]) -> str:
+    return f"job{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
 
 
 def first_few(names: Sequence[str], shown: int) -> str:

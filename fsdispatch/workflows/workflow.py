@@ -2,19 +2,18 @@
 
 import os
 import shlex
-from collections.abc import Callable
-from typing import Literal, Protocol
 
+from fsdispatch.client.connection import Connection
+from fsdispatch.client.job_run import Mode
 from fsdispatch.client.results import rows
 from fsdispatch.core.job import JobState
-from fsdispatch.core.messages import Batch, Control, Listed, Request, Submit
+from fsdispatch.core.messages import Batch, Control, Listed, Submit
 from fsdispatch.core.spec import JobSpec
 from fsdispatch.core.tasks import CANCELLED, DONE, FAILED
 from fsdispatch.errors import FarmError
 from fsdispatch.inputs.job_source import JobRequest, parse_environment
 from fsdispatch.share import codec
 from fsdispatch.share.farm import FarmFolder
-from fsdispatch.share.session import Session
 from fsdispatch.steps.copies import Copies
 from fsdispatch.steps.file_sets import stamp_of
 from fsdispatch.steps.layout import encode_tasks, lay_out
@@ -22,18 +21,6 @@ from fsdispatch.steps.results_folder import SUFFIX, ResultsFolder
 from fsdispatch.steps.tasks import GIVEN, Copy, Expand, Paths, Run, Source, Step, StepResult
 from fsdispatch.views.text import escape_controls, plural
 from fsdispatch.workflows.plan import read_plan
-
-Mode = Literal["run", "master", "submit"]
-
-
-class Connection(Protocol):
-    session: Session
-    folder: FarmFolder
-    say: Callable[[str], None]
-
-    def wait(self, condition: Callable[[], object]) -> object: ...
-
-    def ask(self, *requests: Request) -> None: ...
 
 
 class Workflow:

@@ -9,7 +9,7 @@ from harness import AT_GATE, mark, wait_until
 
 from fsdispatch import Executor, spawn
 from fsdispatch.client.clean import Cleaning
-from fsdispatch.client.request import deliver
+from fsdispatch.client.control import deliver
 from fsdispatch.core.messages import Put
 from fsdispatch.share import slaves
 from fsdispatch.share.disk import Disk, Writer
@@ -94,10 +94,7 @@ def test_a_waiting_slave_and_a_tuple_space_outlive_compaction(site):
     slave = site.start("slave", "-j", "1")
     site.run("master", "--array", "1-5", "--command", "echo", "--keep-slaves")
     farm = open_farm(str(site.flags))
-    with Session(farm) as session:
-        serial = session.send(Put("space", [[("int", "7")]]))
-        session.say_goodbye()
-        deliver(session, serial)
+    assert deliver(Session(farm), [Put("space", [[("int", "7")]])])
     site.run("clean", "--all")
     assert site.events("completed") == []
     assert [*Replica(farm).catch_up().spaces.named["space"].tuples.values()] == [[("int", "7")]]

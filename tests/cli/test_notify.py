@@ -6,7 +6,7 @@ import signal
 import pytest
 from harness import AT_GATE, is_alive, mark, wait_until
 
-from fsdispatch.cli.notifying import send
+from fsdispatch.views.notifier import send
 
 RECORD = ("--notify", 'cat >> "$SCRATCH/marks"')
 

@@ -13,9 +13,9 @@ import pytest
 from harness import AT_GATE, wait_until
 from ledgers import HOSTILE, History, write_hostile_farm, write_large_farm
 
-from fsdispatch.cli import reporting
 from fsdispatch.core import records
 from fsdispatch.core.messages import Control
+from fsdispatch.views.report import writing
 from fsdispatch.views.report.layout import Layout
 from fsdispatch.views.report.page import Report
 
@@ -128,7 +128,7 @@ def test_bad_places_for_a_report_are_refused_before_any_work(site):
 def test_the_file_follows_the_umask_and_a_failed_write_keeps_the_old_one(tmp_path, monkeypatch):
     path, before = tmp_path / "r.html", os.umask(0o077)
     try:
-        reporting.write_whole(str(path), "old")
+        writing.write_whole(str(path), "old")
     finally:
         os.umask(before)
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
@@ -138,14 +138,14 @@ def test_the_file_follows_the_umask_and_a_failed_write_keeps_the_old_one(tmp_pat
 
     monkeypatch.setattr(os, "fsync", fill_up)
     with pytest.raises(OSError, match="No space"):
-        reporting.write_whole(str(path), "new")
+        writing.write_whole(str(path), "new")
     assert [(each, each.read_text()) for each in tmp_path.iterdir()] == [(path, "old")]
 
 
 def test_a_page_that_cannot_be_written_is_one_warning_and_is_tried_again(
     history, tmp_path, monkeypatch, caplog
 ):
-    tries, mended, write = [], threading.Event(), reporting.write_whole
+    tries, mended, write = [], threading.Event(), writing.write_whole
 
     def write_when_mended(path, content):
         tries.append(path)
@@ -153,9 +153,9 @@ def test_a_page_that_cannot_be_written_is_one_warning_and_is_tried_again(
             raise OSError(116, "Stale file handle")
         write(path, content)
 
-    monkeypatch.setattr(reporting, "write_whole", write_when_mended)
-    monkeypatch.setattr(reporting, "PAUSE_SECONDS", 0.01)
-    keeper = reporting.ReportKeeper(history.close(), str(tmp_path / "r.html"))
+    monkeypatch.setattr(writing, "write_whole", write_when_mended)
+    monkeypatch.setattr(writing, "PAUSE_SECONDS", 0.01)
+    keeper = writing.ReportWriter(history.close(), str(tmp_path / "r.html"))
     keeper.start()
     wait_until(lambda: len(tries) >= 3)
     mended.set()
@@ -257,4 +257,5 @@ def test_a_page_of_the_users_is_not_overwritten_by_default(site):
     site.run("report")
     site.write("report.html", "<p>My thesis</p>")
     assert "Name another file with -o" in site.run("report", status=2).err
+    site.run("run", "--report", "./report.html", ":::", "true", status=2)
     assert (site.path / "report.html").read_text() == "<p>My thesis</p>"

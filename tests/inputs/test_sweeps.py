@@ -3,7 +3,7 @@
 import pytest
 from harness import wait_until
 
-from fsdispatch.cli.commands import run
+from fsdispatch.cli.run import run
 from fsdispatch.errors import FarmError
 from fsdispatch.inputs.sweeps import parse_sweep
 

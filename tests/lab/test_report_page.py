@@ -9,7 +9,8 @@ from html import unescape
 import pytest
 from ledgers import HOSTILE, write_hostile_farm, write_large_farm
 
-from fsdispatch.cli.reporting import report
+from fsdispatch import Farm
+from fsdispatch.views.report.writing import write_report
 
 pytestmark = pytest.mark.lab
 
@@ -33,7 +34,7 @@ PROBE = """<!doctype html><iframe src="report.html" width="%d" height="800"></if
 
 
 def browse(folder, *, width, dark):
-    report(str(folder / "flags"), None, str(folder / "report.html"))
+    write_report(Farm(folder / "flags").folder, str(folder / "report.html"))
     (folder / "probe.html").write_text(PROBE % width)
     quiet = ["quic", "gpu", "background-networking", "component-update", "sync"]
     argv = [
@@ -73,7 +74,7 @@ def test_a_million_tasks_on_200_slaves_open_in_a_light_window(tmp_path):
 
 def test_graphviz_draws_names_as_they_are(tmp_path):
     write_hostile_farm(tmp_path / "flags")
-    report(str(tmp_path / "flags"), None, str(tmp_path / "graph.dot"))
+    write_report(Farm(tmp_path / "flags").folder, str(tmp_path / "graph.dot"))
     drawn = subprocess.run(
         ["dot", "-Tjson", tmp_path / "graph.dot"], capture_output=True, check=True
     )

@@ -8,9 +8,9 @@ from harness import wait_until
 from python_calls import Gate, terminating
 
 import fsdispatch
-from fsdispatch.cli.tuples import tuples
 from fsdispatch.core.messages import AttemptId, Seek
 from fsdispatch.core.spaces import Spaces
+from fsdispatch.views.tuples import print_tuples
 
 
 @pytest.fixture(scope="module")
@@ -168,11 +168,12 @@ def test_bad_input_is_refused_and_loses_nothing(pool, space):
 def test_the_command_lists_tuples_as_inert_text(pool, farm, capsys):
     pool.space("shown").out("\x1b[2J\u202e", 1)
     pool.space("shown").out(Unloadable())
-    assert tuples(farm, None, None) == 0
+    reader = fsdispatch.Farm(farm).reader
+    print_tuples(reader, None)
     assert "shown: 2 tuples\n" in capsys.readouterr().out
-    tuples(farm, None, "shown")
+    print_tuples(reader, "shown")
     first, second = capsys.readouterr().out.splitlines()
     assert first == r"('\x1b[2J\u202e', 1)"
     assert second.startswith("(<test_python_spaces.Unloadable, ")
     with pytest.raises(fsdispatch.FarmError, match="no tuple space"):
-        tuples(farm, None, "missing")
+        print_tuples(reader, "missing")

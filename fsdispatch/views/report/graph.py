@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
-from fsdispatch.client import status as overview
+from fsdispatch.client.status import job_state, label_or_blank
 from fsdispatch.core import promises, ranges
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Inputs, Value
@@ -62,7 +62,7 @@ class Grapher:
 
     def _add_job(self, graph: Graph, state: State, job: JobState, room: int) -> None:
         head, results = f"j{job.number}", f"r{job.number}"
-        condition, done = overview.job_state(state, job), job.tasks.counts[DONE]
+        condition, done = job_state(state, job), job.tasks.counts[DONE]
         title = f"Job {job.number}: {job.spec.name}"
         graph.nodes[head] = Node("job", title, plural(job.tasks.total, "task"), condition)
         if job.promises and job.tasks.total:
@@ -143,7 +143,7 @@ class Grapher:
 
     def _task(self, job: JobState, task: int) -> Node:
         condition = STATE_NAMES[job.tasks[task]]
-        title = overview.label_or_blank(self._store, job, task)
+        title = label_or_blank(self._store, job, task)
         return Node("task", title, f"{job.label(task)} {condition}", condition)
 
 

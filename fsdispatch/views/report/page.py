@@ -7,8 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from hashlib import sha256
 
-from fsdispatch.client import status as overview
-from fsdispatch.client.status import Counts, JobRow
+from fsdispatch.client.status import Counts, JobRow, count_tasks, job_row
 from fsdispatch.core.state import State
 from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.packs import Store
@@ -62,11 +61,11 @@ class Report:
 
     def _page(self, *, reloads: bool) -> str:
         state = self.history.state
-        rows = [overview.job_row(state, job) for job in state.jobs.values()]
+        rows = [job_row(state, job) for job in state.jobs.values()]
         states = {row.state for row in rows}
         condition = next((each for each in _HEADLINES if each in states), "waiting")
         headline = _HEADLINES[condition] if rows else "No jobs yet"
-        counts = overview.count_tasks(state.jobs.values())
+        counts = count_tasks(state.jobs.values())
         style = styles("colours", "page", "graph")
         digest = b64encode(sha256(style.encode()).digest()).decode()
         policy = (

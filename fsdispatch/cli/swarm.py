@@ -1,4 +1,4 @@
-"""The arguments and help of `swarm`. What it does is in swarming.py."""
+"""`fsdispatch swarm`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,14 +6,11 @@ from typing import Any
 import click
 
 from fsdispatch.cli import options
+from fsdispatch.cli.options import InWrittenOrder
+from fsdispatch.swarm.options import SwarmOptions
 
 _Decorator = Callable[[Any], Any]
 _POSITIVE = click.IntRange(min=1)
-
-
-class InWrittenOrder(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)
 
 
 class _WithSiteOptions(click.Command):
@@ -100,13 +97,14 @@ def swarm() -> None:
 
 
 def _add_verb(kind: click.Group, verb: str, text: str, parameters: list[_Decorator]) -> None:
-    def callback(**given: Any) -> int:
-        from fsdispatch.cli import swarming
+    @options.all_of(*parameters, options.gathered("asked", SwarmOptions))
+    def callback(where: options.FarmArguments, asked: SwarmOptions) -> int:
+        from fsdispatch.swarm.control import VERBS
 
-        return swarming.VERBS[verb](str(kind.name), given)
+        return VERBS[verb](
+            str(kind.name), asked._replace(flags=where.flags, key_file=where.key_file)
+        )
 
-    for decorate in reversed(parameters):
-        decorate(callback)
     kind.command(verb, cls=None if verb == "list" else _WithSiteOptions, help=text)(callback)
 
 
@@ -122,7 +120,7 @@ def _add_kind(
 
 
 def _add_batch_system(name: str, title: str, program: str, own: list[_Decorator]) -> None:
-    count = click.argument("count", type=_POSITIVE, required=False)
+    count = click.argument("number", metavar="[COUNT]", type=_POSITIVE, required=False)
     shared = [count, _slots("1"), *own, *_SLAVE]
     passing = f"\n\nWhat follows -- goes to {program}."
     _add_kind(

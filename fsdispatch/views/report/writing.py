@@ -1,4 +1,4 @@
-"""`report`, and the thread behind `--report`."""
+"""Writing a report to its file, once for `report` or again and again for `--report`."""
 
 import logging
 import os
@@ -6,43 +6,36 @@ import secrets
 import time
 from contextlib import suppress
 
+from fsdispatch.client.job_run import Observer
 from fsdispatch.errors import FarmError
 from fsdispatch.share.farm import FarmFolder
-from fsdispatch.share.locate import open_farm
 from fsdispatch.system.threads import BackgroundThread
 from fsdispatch.views.report.page import FORMS, PAGE_START, Report
-from fsdispatch.views.text import say
 
 log = logging.getLogger("fsdispatch")
-DEFAULT_NAME = "report.html"
 PAUSE_SECONDS = 2.0
 CPU_SHARE = 0.05
 LAST_WRITE_SECONDS = 120.0  # NFSv4 holds up a rename for 104 s if a reader was cut off.
 
 
-def report(flags: str | None, key_file: str | None, output: str) -> int:
-    form = form_of(output)
-    if output == DEFAULT_NAME and not _is_free_or_a_report(output):
-        raise FarmError(f"{output} is not a report of fsdispatch. Name another file with -o.")
-    made = Report(open_farm(flags, key_file))
+def write_report(farm: FarmFolder, output: str) -> None:
+    form, made = form_of(output), Report(farm)
     made.history.catch_up()
     content = made.render(form)
     try:
         write_whole(output, content)
     except OSError as error:
         raise FarmError(f"Cannot write {output}: {error.strerror}. Name another file.") from None
-    say(f"Wrote {output}.")
-    return 0
 
 
 def _is_free_or_a_report(path: str) -> bool:
     with suppress(FileNotFoundError), open(path, "rb") as file:
-        return file.read(len(PAGE_START)) == PAGE_START.encode()
+        return file.read(len(PAGE_START)) in (b"", PAGE_START.encode())
     return True
 
 
 def form_of(path: str) -> str:
-    """Raises FarmError unless a report could go there."""
+    """Return the form that the path's suffix asks for, or raise FarmError if it will not do."""
     form = os.path.splitext(path)[1].lower()
     if form not in FORMS:
         raise FarmError(
@@ -52,11 +45,15 @@ def form_of(path: str) -> str:
         raise FarmError(f"{path} is a folder. Name a file for the report.")
     if not os.path.isdir(folder := os.path.dirname(path) or "."):
         raise FarmError(f"There is no folder {folder} for the report. Make it, or name another.")
+    if form == ".html" and os.path.isfile(path) and not _is_free_or_a_report(path):
+        raise FarmError(
+            f"{path} is not a report of fsdispatch. Name another file with -o or --report."
+        )
     return form
 
 
 def write_whole(path: str, content: str) -> None:
-    """A reader sees the old file or the new one. Its mode is left to the umask."""
+    """Replace a file so that a reader sees all of the old one or all of the new one."""
     draft = os.path.join(os.path.dirname(path), f".fsdispatch-report-{secrets.token_hex(6)}")
     try:
         with open(draft, "xb") as file:
@@ -69,8 +66,8 @@ def write_whole(path: str, content: str) -> None:
             os.unlink(draft)
 
 
-class ReportKeeper(BackgroundThread):
-    """It follows the ledger by itself, so it holds no lock while it draws or a write hangs."""
+class ReportWriter(BackgroundThread, Observer):
+    """Keeps a report fresh. It reads the ledger itself, so a slow write holds up nothing."""
 
     def __init__(self, farm: FarmFolder, path: str) -> None:
         super().__init__("report")
@@ -79,7 +76,15 @@ class ReportKeeper(BackgroundThread):
         self._report = Report(farm)
         self._trouble = ""
 
+    def begin(self) -> None:
+        self.start()
+
+    def show(self) -> None:
+        self.check()
+
     def finish(self) -> None:
+        if self.ident is None:  # It was never started.
+            return
         self.stopping.set()
         self.join(LAST_WRITE_SECONDS)
         if self.is_alive():

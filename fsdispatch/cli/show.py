@@ -1,0 +1,19 @@
+"""`fsdispatch show`."""
+
+import click
+
+from fsdispatch.cli import SOME_FAILED, options
+
+
+@click.command()
+@click.argument("task")
+@options.farm_options
+@click.option("-f", "--follow", is_flag=True, help="Print its output as it comes, until it ends.")
+def show(where: options.FarmArguments, task: str, follow: bool) -> int:
+    """Show a task's attempts and output, and why it failed or waits.
+
+    TASK is an id such as 1.3, or the task's file or input.
+    """
+    from fsdispatch.views.task import show_task
+
+    return 0 if show_task(where.open().reader, task, follow=follow) else SOME_FAILED

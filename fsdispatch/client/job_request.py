@@ -1,0 +1,110 @@
+"""Turning the arguments of `Farm.submit` into the request that the command line also makes."""
+
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from itertools import product
+from numbers import Number
+
+from fsdispatch.client.options import Inputs, SubmitOptions, job_options
+from fsdispatch.core.spec import JobOptions as JobOptions
+from fsdispatch.core.spec import Resources as Resources
+from fsdispatch.errors import FarmError
+from fsdispatch.inputs.job_source import JobRequest as JobRequest
+from fsdispatch.inputs.job_source import JobSource as JobSource
+from fsdispatch.inputs.sweeps import check_count
+
+_Table = tuple[tuple[str, ...], list[tuple[str, ...]]]  # These are column names, and rows.
+
+
+def source_from(inputs: Inputs | None, options: SubmitOptions) -> JobSource:
+    """Check everything that can be checked before the farm is touched."""
+    stored, env = job_options(options, SubmitOptions.__optional_keys__)
+    table, array, sweep = options.get("table"), options.get("array"), options.get("sweep")
+    if sum(each is not None for each in (inputs, table, array, sweep)) != 1:
+        raise TypeError("Give exactly one of inputs, table=, array= and sweep=.")
+    for key in ("array", "command", "filter", "interpreter", "name"):
+        if not isinstance(value := options.get(key), str | None):
+            hint = " To run a Python function, use Executor." if callable(value) else ""
+            raise TypeError(f"{key} must be a string, but got {value!r}.{hint}")
+    paths: list[str] = []
+    columns, values = tuple[str, ...](), list[tuple[str, ...]]()
+    if isinstance(inputs, str | bytes | os.PathLike):
+        paths = [os.fsdecode(inputs)]
+        if paths[0].lower().endswith(".toml"):
+            raise FarmError(f"{paths[0]} is a workflow. Start it with `fsdispatch run`.")
+    elif inputs is not None or sweep is not None:
+        columns, values = _listed(inputs) if inputs is not None else _combined(sweep or [])
+        if not values or not values[0]:
+            raise ValueError("There are no values, so the job would have no tasks.")
+    return JobSource(
+        JobRequest(
+            inputs=paths,
+            values=values,
+            columns=columns,
+            array=array,
+            table=None if table is None else os.fspath(table),
+            table_has=_words(options.get("table_has", ())),
+            globs=_words(options.get("glob", ())),
+            recursive=options.get("recursive", False),
+            null=options.get("null", False),
+            command=options.get("command"),
+            filter=options.get("filter"),
+            interpreter=options.get("interpreter"),
+            name=options.get("name"),
+            env=[f"{name}={value}" for name, value in env.items()],
+            preload=_words(options.get("preload", ())),
+            again=options.get("again", False),
+            options=stored,
+        )
+    )
+
+
+def _listed(inputs: Iterable[object]) -> _Table:
+    if isinstance(inputs, Mapping):
+        raise TypeError("For each combination of a dict's values, give it as sweep=.")
+    if isinstance(inputs, Sized):
+        check_count(len(inputs), "inputs")
+    columns: tuple[str, ...] = ()
+    rows: list[tuple[str, ...]] = []
+    for item in inputs:
+        if isinstance(item, Mapping) and not rows:
+            columns = tuple(item)
+        if isinstance(item, Mapping):
+            row = tuple(_text(item[key]) for key in columns) if item.keys() == {*columns} else None
+        else:
+            cells = item if isinstance(item, tuple | list) else [item]
+            row = None if columns else tuple(map(_text, cells))
+        if row is None or (rows and len(row) != len(rows[0])):
+            raise ValueError(
+                f"Input {len(rows) + 1} is {item!r:.200}. Give each input as many values as the "
+                "first, under the same keys."
+            )
+        rows.append(row)
+    return tuple(map(_text, columns)), rows
+
+
+def _combined(sweep: Sequence[Iterable[object]] | Mapping[str, Iterable[object]]) -> _Table:
+    given = list(sweep.values() if isinstance(sweep, Mapping) else sweep)
+    if any(isinstance(group, str | bytes) or not isinstance(group, Iterable) for group in given):
+        raise TypeError("sweep takes lists of values, as in sweep={'size': [1, 2], 'mode': ['a']}.")
+    groups = [list(map(_text, group)) for group in given]
+    check_count(math.prod(map(len, groups)), "The sweep")
+    return tuple(map(_text, sweep)) if isinstance(sweep, Mapping) else (), list(product(*groups))
+
+
+def _text(value: object) -> str:
+    if isinstance(value, Number):
+        return str(value)
+    if not isinstance(value, str | bytes | os.PathLike):
+        raise TypeError(
+            f"A command takes strings, paths and numbers, but got {value!r:.200}. "
+            "To pass other values to a Python function, use Executor."
+        )
+    if "\0" in (text := os.fsdecode(value)):
+        raise ValueError(f"The value {text!r:.200} holds a NUL, which no command can take.")
+    return text
+
+
+def _words(given: str | Sequence[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(map(_text, given))
