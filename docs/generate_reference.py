@@ -35,14 +35,17 @@ def prose(text: str) -> str:
 
 
 def paragraphs(text: str | None) -> Iterator[str]:
-    """A paragraph keeps its layout if it is indented, or begins with click's mark for that."""
+    """Indented `name: meaning` lines become a list. Other indented text keeps its layout.
+
+    So does a paragraph that begins with a backspace, which is click's mark for that.
+    """
     for paragraph in filter(None, inspect.cleandoc(text or "").split("\n\n")):
-        if paragraph.startswith(("\b", " ")):
+        if entries := re.match(r"(?:\w+:\n)?(    \w+: .*)", paragraph, re.DOTALL):
+            _, *parts = re.split(r"^    (\w+): ", entries[1], flags=re.MULTILINE)
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            yield "\n".join(f"- `{name}`: {prose(meaning)}" for name, meaning in pairs)
+        elif paragraph.startswith(("\b", " ")):
             yield fenced("text", textwrap.dedent(paragraph.removeprefix("\b\n")))
-        elif re.match(r"\w+:\n", paragraph):  # A section such as `Args:`, with a name on each line.
-            _, *parts = re.split(r"\n    (\S+): ", paragraph)
-            entries = zip(parts[::2], parts[1::2], strict=True)
-            yield "\n".join(f"- `{name}`: {prose(meaning)}" for name, meaning in entries)
         else:
             yield prose(paragraph)
 

@@ -68,7 +68,7 @@ def test_the_commands_work_in_order(site, name, printed):
     assert printed in shell.finish().out
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/python.md"])
+@pytest.mark.parametrize("name", ["README.md", "docs/python.md", "docs/farm.md"])
 def test_whole_python_examples_print_what_their_comments_say(site, name):
     program = "".join(it for it in blocks(PROJECT / name, "python") if "import fsdispatch" in it)
     promised = re.findall(r"print\(.*\)  # (.*)", program)
