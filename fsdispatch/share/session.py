@@ -26,7 +26,7 @@ FARM_CHECK_SECONDS = 1.0
 
 
 class Session(BackgroundThread):
-    """Hold `changed` to read `state`. It is notified after each group of records."""
+    """Follows the ledger. Hold `changed` to read `state`; it is notified after each update."""
 
     def __init__(self, farm: FarmFolder, *, read_only: bool = False) -> None:
         super().__init__("session")
@@ -34,10 +34,11 @@ class Session(BackgroundThread):
         self.host = Host()
         self.store = Store(farm)
         self.changed = threading.Condition()
-        self.on_record: Callable[[Record], None] | None = None  # Called with `changed` held.
-        self.on_changes: Callable[[Changes], None] | None = None  # Likewise.
-        self.answers: dict[str, Fields | None] = {}  # To its own requests for tuples, by name.
-        self.on_step: Callable[[], None] = lambda: None  # Called without it.
+        # The next two are called with `changed` held, and `on_step` without.
+        self.on_record: Callable[[Record], None] | None = None
+        self.on_changes: Callable[[Changes], None] | None = None
+        self.answers: dict[str, Fields | None] = {}  # These answer its own requests for tuples.
+        self.on_step: Callable[[], None] = lambda: None
         self.has_caught_up = False
         self.updates = 0  # This counts the groups of records that have been applied.
         self.trouble: OSError | None = None
@@ -68,11 +69,11 @@ class Session(BackgroundThread):
 
     @property
     def job(self) -> JobState | None:
-        """The one that this session has submitted or attached to."""
+        """This is the job that the session has submitted or attached to."""
         return self.state.job_of(self._feed.name) if self._feed else None
 
     def send(self, *requests: Request) -> int:
-        """Write requests now, or as soon as the share allows. Returns the last one's serial."""
+        """Write requests now, or as soon as the share allows. Return the last one's serial."""
         with self._feed_lock:
             self._add_queued()
             for request in requests:
@@ -80,12 +81,12 @@ class Session(BackgroundThread):
             self._flush()
             self._last_activity = self.host.now()
             serial = self.feed.serial
-        if OWN_MASTER not in self.farm.signalled:  # To start looking for the answer.
+        if OWN_MASTER not in self.farm.signalled:  # The answer must then be polled for.
             self.wake()
         return serial
 
     def send_later(self, request: Request) -> None:
-        """Never blocks, so a signal handler may call it."""
+        """Queue a request. It never blocks, so a signal handler may call it."""
         self._queued.put(request)
         self._wake.set()
 
@@ -108,11 +109,11 @@ class Session(BackgroundThread):
         self.wait_until(lambda: self.updates != seen, timeout)
 
     def is_answered(self, serial: int | None = None) -> bool:
-        """By default, the last request."""
+        """Whether the ledger has answered a request, which by default is the last one."""
         return self.feed.is_answered(self.state, self.feed.serial if serial is None else serial)
 
     def await_answer(self, serial: int, timeout: float | None = None) -> bool:
-        """Raises FarmError if the master has refused a request."""
+        """Wait for a request's answer. Raise FarmError if the master has refused one."""
         answered = self.wait_until(lambda: self.is_answered(serial), timeout)
         self.check_refusal()
         return answered

@@ -58,7 +58,7 @@ class GridEngine:
         return [Call(["qdel", *jobs])] if jobs else []
 
     def idle_cpus(self) -> int:
-        """In the queue that was named, else in all."""
+        """Count the idle CPUs in the queue that was named, or else in all queues."""
         queues = _qstat(
             "-g", "c", *(["-q", self.slave_spec.queue] if self.slave_spec.queue else [])
         )
@@ -72,7 +72,7 @@ class GridEngine:
 
     @staticmethod
     def seconds_left(allocation: Allocation) -> float | None:
-        """The job's or the queue's limit, less the time since this process began as the job."""
+        """Return the job's or the queue's limit, less the time since this process began."""
         job = Call(["qstat", "-j", allocation.name.partition(".")[0]]).run(20)
         # A queue's limits can differ from host to host.
         instance = f"{os.environ['QUEUE']}@{os.environ['HOSTNAME']}"

@@ -24,7 +24,7 @@ class Call(NamedTuple):
     script: str = ""
 
     def __str__(self) -> str:
-        """As it could be typed."""
+        """Spell the call as it could be typed."""
         return shlex.join(self.argv) + (f" <<'END'\n{self.script}END" if self.script else "")
 
     def run(self, seconds: float = PATIENCE_SECONDS) -> str:
@@ -53,10 +53,10 @@ class Call(NamedTuple):
 class Member(NamedTuple):
     """One slave of a swarm, which may not have begun yet."""
 
-    name: str  # Its batch job, or its SSH host.
+    name: str  # This is its batch job, or its SSH host.
     state: Literal["queued", "starting", "serving", "leaving", "error"]
     note: str = ""
-    key: str = ""  # Its incarnation, once its heart beats.
+    key: str = ""  # This is its incarnation, once it has a heartbeat.
     beat: SlaveBeat | None = None
 
 
@@ -74,13 +74,13 @@ class Launcher(Protocol):
     slave_spec: SlaveSpec
 
     def submit(self, count: int) -> list[str]:
-        """Returns the new members' names."""
+        """Ask for more slaves, and return the new members' names."""
 
     def members(self) -> list[Member]:
-        """Those that it knows of, without regard to heartbeats."""
+        """List the members that the scheduler knows of, without regard to heartbeats."""
 
     def cancellations(self, members: Sequence[Member]) -> list[Call]:
-        """The calls that end these at once."""
+        """Return the calls that end these members at once."""
 
 
 class BatchSystem(Launcher, Protocol):
@@ -92,14 +92,14 @@ class BatchSystem(Launcher, Protocol):
 
     @staticmethod
     def allocation() -> Allocation:
-        """Inside a job. Raises KeyError elsewhere."""
+        """Describe the job that this process runs in. Outside one, raise KeyError."""
 
     @staticmethod
     def seconds_left(allocation: Allocation) -> float | None: ...
 
 
 def submitted_job(call: Call, pattern: str) -> str:
-    """Submit. The pattern's first group finds the job's number in the answer."""
+    """Submit a job and return its number. The pattern's first group finds that in the answer."""
     said = call.run()
     if not (job := re.search(pattern, said, re.MULTILINE)):
         raise FarmError(f"{call.argv[0]} named no job. Check the options after `--`. {said[:400]}")
@@ -107,11 +107,11 @@ def submitted_job(call: Call, pattern: str) -> str:
 
 
 def origin(kind: str, name: str) -> str:
-    """How a slave's heartbeat names the member that it is."""
+    """Return the text by which a slave's heartbeat says which member it is."""
     return f"{kind} {name}"
 
 
 def clock_seconds(text: str) -> int:
-    """Of `[[[DAYS-]HOURS:]MINUTES:]SECONDS`."""
+    """Convert `[[[DAYS-]HOURS:]MINUTES:]SECONDS` to seconds."""
     fields = reversed(text.replace("-", ":").split(":"))
     return sum(int(n or 0) * unit for n, unit in zip(fields, (1, 60, 3600, 86400), strict=False))

@@ -1,4 +1,4 @@
-"""Who is in a swarm: what the scheduler lists, and whoever's heart beats regardless."""
+"""Who is in a swarm: what the scheduler lists, and every slave with a live heartbeat."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,7 +7,7 @@ from fsdispatch.swarm.launcher import Member, origin
 
 
 def census(kind: str, listed: Sequence[Member], beats: Mapping[str, SlaveBeat]) -> list[Member]:
-    """`beats` holds those of the living slaves, by key."""
+    """Join the scheduler's list with the heartbeats of the living slaves, given by key."""
     prefix = origin(kind, "")
     ending = {member.name for member in listed if member.state == "leaving"}
     living = [
@@ -26,5 +26,5 @@ def census(kind: str, listed: Sequence[Member], beats: Mapping[str, SlaveBeat]) 
 
 
 def in_service(members: Sequence[Member]) -> list[Member]:
-    """Those that take work, or will."""
+    """Return the members that take work, or will."""
     return [member for member in members if member.state not in ("leaving", "error")]

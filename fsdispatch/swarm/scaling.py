@@ -31,14 +31,14 @@ ABSENCES_BELIEVED = 2  # One empty answer may be the scheduler's own hiccup.
 class Limits(NamedTuple):
     most: int
     interval_seconds: float
-    spare_cpus: Callable[[], int] | None = None  # What is idle beyond --leave-free.
+    spare_cpus: Callable[[], int] | None = None  # It counts idle CPUs beyond --leave-free.
 
 
 class Scaler:
     def __init__(self, launcher: Launcher, limits: Limits) -> None:
         self._launcher = launcher
         self._limits = limits
-        self._awaited: dict[str, int] = {}  # Submitted and not yet heard from: their absences.
+        self._awaited: dict[str, int] = {}  # This counts the absences of slaves yet to join.
         self._out_of_reach: set[int] = set()
         self._failures = 0
         self._paused_until = 0.0
@@ -97,7 +97,7 @@ class Scaler:
         if wanted < coming and may_withdraw:
             self._withdraw(self._own_queued(members)[wanted - coming :])
         count = min(wanted - coming, self._limits.most - len(members) - unlisted)
-        if self._failures:  # One at a time, until one works.
+        if self._failures:  # Ask for one at a time, until one works.
             count = min(count, 0 if self._awaited or now < self._paused_until else 1)
         if count > 0 and self._limits.spare_cpus:
             queued = unlisted + sum(member.state == "queued" for member in members)

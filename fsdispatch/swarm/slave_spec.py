@@ -9,13 +9,13 @@ SHELL = "bash"  # Sites' `module` commands, and `source`, need it.
 
 
 class SlaveSpec(NamedTuple):
-    """Paths are as the slaves' machines see them."""
+    """Describes the slaves to start. Its paths are as the slaves' machines see them."""
 
     farm_id: str = ""
     root: str = ""
     key_file: str | None = None
     python: str = sys.executable
-    setup: tuple[str, ...] = ()  # Shell commands, which run before the slave.
+    setup: tuple[str, ...] = ()  # These shell commands run before the slave.
     slots: int | None = None
     memory_mb: int | None = None
     gpus: int | None = None
@@ -30,7 +30,7 @@ class SlaveSpec(NamedTuple):
 
     @property
     def job_name(self) -> str:
-        """Batch jobs are found again by this, so nothing about them needs storing."""
+        """Batch jobs are found again by this name, so nothing about them needs storing."""
         return f"fsdispatch-{crc32(self.farm_id.encode()):08x}"
 
     def script(self, *arguments: str) -> str:
@@ -50,7 +50,7 @@ class SlaveSpec(NamedTuple):
         # The script may be on the shell's own input, where a command must not swallow it.
         # Its status is not passed on: Grid Engine would rerun the job on 99, and keep it on 100.
         setup = [f"eval {shlex.quote(command)} </dev/null || exit 1" for command in self.setup]
-        # `exec`, so that signals for the job reach the slave.
+        # With `exec`, signals for the job reach the slave.
         return "\n".join([f"#!/bin/{SHELL}", *setup, f"exec {shlex.join(words)}", ""])
 
 

@@ -10,7 +10,7 @@ from fsdispatch.share.slave_logs import LOGS
 from fsdispatch.swarm.launcher import Allocation, Call, Member, clock_seconds, submitted_job
 from fsdispatch.swarm.slave_spec import SlaveSpec
 
-LARGEST_ARRAY = 1000  # What the default MaxArraySize allows.
+LARGEST_ARRAY = 1000  # The default MaxArraySize allows this many.
 _JOB = re.compile(r"\d+(_\d+)?")
 
 
@@ -60,7 +60,7 @@ class Slurm:
         return [Call(["scancel", "--quiet", *jobs])] if jobs else []
 
     def idle_cpus(self) -> int:
-        """In the partition that was named, else in the default one."""
+        """Count the idle CPUs in the partition that was named, or else in the default one."""
         queue = self.slave_spec.queue or os.environ.get("SBATCH_PARTITION")
         query = ["sinfo", "--noheader", "--Node", "--format=%N %P %C"]
         said = Call([*query, f"--partition={queue}"] if queue else query).run()
@@ -83,7 +83,7 @@ class Slurm:
     def seconds_left(allocation: Allocation) -> float | None:
         query = ["squeue", "--noheader", "--format=%L", f"--jobs={allocation.name}"]
         left = Call(query).run(20).strip()
-        return clock_seconds(left) if re.fullmatch(r"[\d:-]+", left) else None  # Or UNLIMITED.
+        return clock_seconds(left) if re.fullmatch(r"[\d:-]+", left) else None
 
 
 def _array_sizes(count: int) -> list[int]:

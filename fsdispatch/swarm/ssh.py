@@ -8,7 +8,7 @@ from fsdispatch.errors import FarmError
 from fsdispatch.swarm.launcher import Call, Member, origin
 from fsdispatch.swarm.slave_spec import SHELL, SlaveSpec
 
-CONNECTIONS = 8  # Below sshd's default MaxStartups, in case all go through one jump host.
+CONNECTIONS = 8  # This is below sshd's default MaxStartups, in case all use one jump host.
 _GREETING = "fsdispatch: the script has arrived"
 _HOST = re.compile(r"[\w\[][\w.@:%/\[\]-]*", re.ASCII)
 
@@ -22,7 +22,7 @@ _HOST_LINE = re.compile(
 
 
 def read_hosts(text: str, file: str) -> dict[str, int | None]:
-    """The hosts of a plain list or an MPI host file, each with its slots if the file gives them."""
+    """Read a plain list or an MPI host file, with each host's slots if the file gives them."""
     counts: dict[str, list[str | None]] = {}
     for number, line in enumerate(text.splitlines(), start=1):
         if entry := line.partition("#")[0].strip():
@@ -60,7 +60,7 @@ class Ssh:
         hosts: Mapping[str, int | None] | None = None,
         taken: Callable[[], set[str]] = set,
     ) -> None:
-        """`hosts` gives the slots of each, where they are known. The recipe's take precedence."""
+        """`hosts` gives each host's slots, which count unless `slave_spec` has its own."""
         self.slave_spec = slave_spec
         self._slots = hosts or {}
         self._hosts = list(self._slots)
@@ -88,7 +88,7 @@ class Ssh:
             yield from pool.map(start, hosts)
 
     def submit(self, count: int) -> list[str]:
-        """On hosts that have no slave. Each goes to the back, so a dead one blocks no other."""
+        """Start slaves on free hosts. They take turns, so that a dead one blocks no other."""
         taken = self._taken()
         chosen = [host for host in self._hosts if host not in taken][:count]
         self._hosts.sort(key=chosen.__contains__)
@@ -98,7 +98,7 @@ class Ssh:
         return [host for host in chosen if not errors[host]]
 
     def members(self) -> list[Member]:
-        return []  # Only heartbeats tell.
+        return []  # Only heartbeats tell which slaves run.
 
     def cancellations(self, members: Sequence[Member]) -> list[Call]:
         return [

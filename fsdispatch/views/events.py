@@ -18,7 +18,7 @@ from fsdispatch.views.text import escape_controls
 
 
 class Event(NamedTuple):
-    """Noted without reading any file. With neither `failure` nor `emitted`, it is an end."""
+    """An event is noted without I/O. With neither `failure` nor `emitted`, it is a job's end."""
 
     job: JobState
     row: JobRow
@@ -65,7 +65,7 @@ class EventDetector:
                 self._review(state, job)
 
     def _review(self, state: State, job: JobState) -> bool:
-        """True if the job has ended."""
+        """Tell what is new about a job, and return whether it has ended."""
         ended = state.has_ended(job) or (job.cancelled and not job.running and not job.unpublished)
         told = self._told.get(job.token)
         if told is None:
@@ -84,7 +84,7 @@ class EventDetector:
 
 
 def messages(event: Event, store: Store) -> Iterator[dict[str, object]]:
-    """The event as the command sees it. This reads the share."""
+    """Yield the event as the user's command gets it. This reads the share."""
     job, row = event.job, event.row
 
     def message(name: str, words: str, **facts: object) -> dict[str, object]:

@@ -12,7 +12,7 @@ TAIL_BYTES = 3000
 
 
 def tail_of(pieces: Iterable[bytes], limit: int) -> tuple[bytes, int]:
-    """The last `limit` bytes, and how many there were in all."""
+    """Return the last `limit` bytes, and how many there were in all."""
     tail, size = b"", 0
     for data in pieces:
         tail, size = (tail + data)[-limit:], size + len(data)
@@ -20,7 +20,7 @@ def tail_of(pieces: Iterable[bytes], limit: int) -> tuple[bytes, int]:
 
 
 def stderr_tail(store: Store, job: JobState, task: int, completion: Completed | None) -> str:
-    """Of the attempt that `completion` accepted. Trouble in reading it is told in its place."""
+    """Return the end of an attempt's standard error, or else say why it cannot be read."""
     if completion is None:
         return ""
     try:

@@ -11,9 +11,9 @@ from fsdispatch.views.report.markup import percent, tag, text
 from fsdispatch.views.text import duration
 
 GAP_SECONDS = 5.0  # A shorter pause is part of the work, and folding it would flatter the rates.
-GAP_SHARE = 0.04  # Of the busy time: the most room that one gap gets.
+GAP_SHARE = 0.04  # One gap gets at most this share of the busy time.
 ALL_GAPS_SHARE = 0.25
-RUNNING_ROOM = 0.03  # Kept on the right for tasks that have only just begun.
+RUNNING_ROOM = 0.03  # This room on the right is for tasks that have only just begun.
 MARKS_SHOWN = 60
 TICKS = 4
 
@@ -31,7 +31,7 @@ class Axis:
         self.busy = max(self.end - self.start - sum(end - start for start, end in gaps), 0.001)
         cap = self.busy * min(GAP_SHARE, ALL_GAPS_SHARE / max(len(gaps), 1))
         self._folds = [(start, end) for start, end in gaps if end - start > cap]
-        # Corners of the line that maps moments to places.
+        # These are the corners of the line that maps moments to places.
         self._moments, self._places = [self.start], [0.0]
         for start, end in self._folds:
             place = self._places[-1] + start - self._moments[-1]
@@ -41,18 +41,18 @@ class Axis:
         self._moments.append(self._moments[-1] + last)
         self._places.append(self._places[-1] + last)
         room = RUNNING_ROOM if any(span.fate == "running" for span in spans) else 0
-        self.seconds = self._places[-1] / (1 - room)  # What the whole width stands for.
+        self.seconds = self._places[-1] / (1 - room)  # The whole width stands for this long.
         self._places = [place / self.seconds for place in self._places]
 
     def place(self, moment: float) -> float:
-        """From 0 at the left edge to 1 at the right."""
+        """Return a moment's place, from 0 at the left edge to 1 at the right."""
         return _between(self._moments, self._places, moment)
 
     def extent(self, span: Span) -> tuple[float, float]:
         return self.place(span.start), 1.0 if span.fate == "running" else self.place(span.end)
 
     def spread(self, amounts: Iterable[tuple[Span, float]], columns: int) -> list[float]:
-        """Each amount, shared out over the columns that its span covers."""
+        """Share out each amount over the columns that its span covers."""
         direct, steps = [0.0] * columns, [0.0] * columns
         for span, amount in amounts:
             low, high = self.place(span.start) * columns, self.place(span.end) * columns
@@ -68,7 +68,7 @@ class Axis:
         return [part + level for part, level in zip(direct, accumulate(steps), strict=True)]
 
     def backdrop(self) -> Iterator[str]:
-        """Grid lines, folded gaps and changes of master, for a chart of any height."""
+        """Draw grid lines, folded gaps and changes of master, for a chart of any height."""
         for tick in range(TICKS + 1):
             x = percent(tick / TICKS)
             yield tag("line", "grid", x1=x, x2=x, y2="100%")

@@ -50,7 +50,7 @@ def throughput(spans: list[Span], axis: Axis) -> str:
 
 
 def machines(stays: list[SlaveSession]) -> str:
-    """With only one machine to show, its slaves are compared instead."""
+    """Compare the machines' shares of the work, or the slaves' if there is one machine."""
     alone = len({stay.slave.profile.process.host for stay in stays}) == 1
     groups: dict[str, list[SlaveSession]] = defaultdict(list)
     for stay in stays:

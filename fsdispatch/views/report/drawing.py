@@ -9,7 +9,7 @@ from fsdispatch.views.report.markup import styles, tag, text
 from fsdispatch.views.text import escape_controls
 
 TITLE_LENGTH = 26
-LETTER_WIDTH = 7.3  # Of a fixed-width font at 12 px.
+LETTER_WIDTH = 7.3  # This holds for a fixed-width font at 12 px.
 MARGIN = 18
 _DOT_SHAPES = {"job": "folder", "task": "box", "promise": "hexagon", "result": "ellipse"}
 _DOT_COLOURS = {"done": "#d9f2e3", "failed": "#fbdcda", "running": "#dbe9fd"}
@@ -50,7 +50,7 @@ def as_dot(graph: Graph) -> str:
 
 
 def _quoted(raw: str) -> str:
-    """Graphviz expands backslash escapes and HTML entities in any label."""
+    """Quote a label, in which Graphviz would expand backslash escapes and HTML entities."""
     return text(raw, 80).replace("\\", "\\\\").replace("&#x27;", "'")
 
 

@@ -44,7 +44,7 @@ class Grapher:
         self._functions_in: dict[Location, list[str]] = {}
 
     def graph(self, state: State, room: int) -> Graph:
-        """Of about `room` nodes at most. The newest jobs get theirs first."""
+        """Build a graph of about `room` nodes at most. The newest jobs get theirs first."""
         graph, shown = Graph(), []
         for job in reversed(state.jobs.values()):
             left = room - len(graph.nodes)
@@ -81,7 +81,7 @@ class Grapher:
     def _add_calls(
         self, graph: Graph, job: JobState, dependencies: promises.Promises, room: int
     ) -> int:
-        """Returns how many values came out that no other call took in."""
+        """Add a job's tasks, and return how many values came out that no other task took in."""
         number, count = job.number, len(job.tasks)
         if count + len(dependencies.free) <= room:
             keys = [f"t{number}_{task}" for task in range(count)]
@@ -105,7 +105,7 @@ class Grapher:
         return _connect(graph, job, dependencies, key_of)
 
     def _merge_calls(self, graph: Graph, job: JobState) -> list[str]:
-        """A node per function. Returns each task's node."""
+        """Add one node for each function, and return each task's node."""
         names = [""] * len(job.tasks)
         for inputs in job.batches:
             listed = zip(ranges.each(inputs.tasks), self._functions(job, inputs), strict=False)
@@ -136,7 +136,7 @@ class Grapher:
                 raws = self._store.batch(inputs.at).inputs
             except OSError:
                 return []
-            # A workflow's calls are named by their step, a space, and what they work on.
+            # A workflow's tasks are named by their step, a space, and what they work on.
             names = (input_text(job.spec, raw).partition(" ")[0] for raw in raws)
             self._functions_in[inputs.at] = list(map(sys.intern, names))
         return self._functions_in[inputs.at]

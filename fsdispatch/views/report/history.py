@@ -17,20 +17,20 @@ Fate = Literal["done", "failed", "lost", "returned", "cancelled", "running"]
 
 
 class Span(Struct, gc=False):
-    """Attempts that one slave ended together, or still runs."""
+    """A span holds attempts that one slave ended together, or still runs."""
 
     start: float
     end: float
-    width: int  # How many ran side by side.
+    width: int  # This many ran side by side.
     job: int
-    task: int  # The first of them, or the first that failed.
+    task: int  # This is the first of them, or the first that failed.
     count: int
     fate: Fate
     completion: records.Completed | None = None
 
 
 class SlaveSession:
-    """One incarnation of a slave."""
+    """Records when one incarnation of a slave was there."""
 
     def __init__(self, slave: Slave, joined: float) -> None:
         self.slave = slave
@@ -44,17 +44,17 @@ class SlaveSession:
 
 
 class Clock:
-    """Seconds that masters have served. Two masters' clocks are never compared."""
+    """Counts the seconds that masters have served. Two masters' clocks are never compared."""
 
     def __init__(self) -> None:
         self.now = 0.0
         self.changes_of_master: list[float] = []
-        self._anchors: list[tuple[float, float]] = []  # A moment, and the wall clock then.
+        self._anchors: list[tuple[float, float]] = []  # Each pairs a moment with its wall time.
         self._wall = float("inf")
 
     def advance(self, record: records.Record) -> None:
         if isinstance(record, records.TermBegan) or record.time < self._wall:
-            self.now += 0.001  # So that the last moment of a term keeps its own wall time.
+            self.now += 0.001  # The last moment of a term then keeps its own wall time.
             self._anchors.append((self.now, record.time))
         else:
             self.now += record.time - self._wall
@@ -79,7 +79,7 @@ class History:
         return self.replica.state
 
     def catch_up(self) -> bool:
-        """True if there was news."""
+        """Read the new records, and return whether there were any."""
         try:
             news = self.replica.read()
         except Rewritten:
@@ -91,7 +91,7 @@ class History:
         return bool(news)
 
     def stays(self) -> list[SlaveSession]:
-        """With what runs now, and without the jobs that were cleaned away."""
+        """Return the spans, with what runs now and without the jobs that were cleaned away."""
         found, jobs = [], self.state.jobs
         for stay in self._stays.values():
             shown = SlaveSession(stay.slave, stay.joined)
@@ -120,7 +120,7 @@ class History:
             self._stays[record.slave].left = state.now
 
     def _disturbed(self, record: records.Record) -> list[Slave]:
-        """The slaves whose running tasks this record may cut short."""
+        """Return the slaves whose running tasks this record may cut short."""
         live = self.state.live
         match record:
             case records.SlaveGone() | records.HandedBack(started=True) if record.slave in live:
@@ -153,7 +153,7 @@ class History:
 
 
 def _fate(record: records.Record) -> Fate:
-    """Of the attempts that the record cuts short."""
+    """Return what became of the attempts that the record cuts short."""
     if isinstance(record, records.Controlled):
         return "cancelled"
     return "lost" if isinstance(record, records.SlaveGone) and record.lost else "returned"

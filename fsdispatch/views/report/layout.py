@@ -15,24 +15,24 @@ Edge = tuple[str, str]
 
 
 class Box:
-    """A node, or a waypoint that keeps a long edge clear of the nodes that it passes."""
+    """A box is a node, or a waypoint that keeps a long edge clear of the nodes that it passes."""
 
     def __init__(self, column: int, width: float = 0, height: float = WAYPOINT_HEIGHT) -> None:
         self.column = column
         self.width = width
         self.height = height
-        self.x = 0.0  # Its left side.
-        self.y = 0.0  # Its middle.
+        self.x = 0.0  # This is its left side.
+        self.y = 0.0  # This is its middle.
         self.before: list[Box] = []
         self.after: list[Box] = []
 
 
 class Layout:
-    """Parts that no edge joins are set one below the other."""
+    """Places a graph's nodes. Parts that no edge joins are set one below the other."""
 
     def __init__(self, widths: dict[str, float], edges: Iterable[Edge]) -> None:
         self.boxes: dict[str, Box] = {}
-        self.routes: dict[Edge, list[Box]] = {}  # Left to right, whichever way the edge points.
+        self.routes: dict[Edge, list[Box]] = {}  # Each route runs from left to right.
         self.width = self.height = 0.0
         targets: dict[str, list[str]] = {key: [] for key in widths}
         for source, target in edges:
@@ -102,7 +102,7 @@ def _settle(column: list[Box], pulls: list[list[Box]]) -> None:
 
 
 def _in_order(targets: dict[str, list[str]]) -> list[str]:
-    """Sources before their targets, but for one edge of each cycle."""
+    """Order the nodes with sources before their targets, but for one edge of each cycle."""
     finished: list[str] = []
     seen: set[str] = set()
     for root in targets:

@@ -19,7 +19,7 @@ def block(raw: str) -> str:
 
 
 def tag(name: str, classes: str = "", *content: str, **attributes: object) -> str:
-    """`content` is markup already. Underscores in attributes' names become hyphens."""
+    """Wrap markup in an element. Underscores in the attributes' names become hyphens."""
     written = "".join(
         f' {key.replace("_", "-")}="{_value(value)}"'
         for key, value in {"class": classes, **attributes}.items()
@@ -37,7 +37,7 @@ def job_colour(number: int) -> str:
 
 
 def meter(*parts: tuple[str, float]) -> str:
-    """A bar of coloured shares. However small, a share that is not zero can be seen."""
+    """Draw a bar of coloured shares. However small, a share that is not zero can be seen."""
     left, bars = 0.0, []
     for kind, share in parts:
         if share:
@@ -49,7 +49,7 @@ def meter(*parts: tuple[str, float]) -> str:
 
 
 def table(heads: dict[str, str], rows: list[list[str]]) -> str:
-    """`heads` gives each column's title and class."""
+    """Make a table, for which `heads` gives each column's title and class."""
     head = tag("tr", "", *(tag("th", kind, title) for title, kind in heads.items()))
     body = (
         tag("tr", "", *(tag("td", *cell) for cell in zip(heads.values(), row, strict=True)))
@@ -59,7 +59,7 @@ def table(heads: dict[str, str], rows: list[list[str]]) -> str:
 
 
 def legend(entries: dict[str, str]) -> str:
-    """Swatches by class, each with its markup."""
+    """Make a legend, with a swatch of each class beside its markup."""
     keys = (tag("span", "", tag("i", kind), words) for kind, words in entries.items())
     return tag("p", "legend", *keys)
 

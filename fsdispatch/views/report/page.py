@@ -178,7 +178,7 @@ def _figures(stays: list[SlaveSession], spans: list[Span], axis: Axis) -> str:
 
 
 def _jobs(rows: list[JobRow]) -> str:
-    """Unfinished jobs are shown first, then the newest."""
+    """Make the table of jobs, with the unfinished ones first and then the newest."""
     if not rows:
         return ""
     rows = sorted(rows, key=lambda row: (row.tasks.ended == row.tasks.total, -row.id))

@@ -34,7 +34,7 @@ class SlowAndFailed:
         return f"{job.label(task)} {label_or_blank(self._store, job, task)[:120]}"
 
     def slowest(self, state: State, spans: list[Span]) -> str:
-        """No task took longer than its whole batch, so most batches need not be read."""
+        """List the slowest tasks. None took longer than its batch, so few batches are read."""
         best: list[tuple[float, int, int, str]] = []
         batches = ((span.completion, span) for span in spans if span.completion)
         longest = heapq.nlargest(FRAMES_READ, batches, key=lambda batch: batch[0].seconds)
@@ -59,7 +59,7 @@ class SlowAndFailed:
         return table(heads, rows) + caveat if rows else ""
 
     def failures(self, state: State) -> str:
-        """One of each kind before a second of any, and causes before their consequences."""
+        """List one failure of each kind before a second, and causes before consequences."""
         kinds: dict[tuple[bool, int, str], list[tuple[JobState, int]]] = defaultdict(list)
         for job in reversed(state.jobs.values()):
             for task, failure in job.failures.items():

@@ -13,8 +13,8 @@ from fsdispatch.views.text import duration, first_few, plural
 MOST_LANES = 240
 ROOMY_LANES = 32
 MOST_BARS = 1200
-MOST_ROWS = 8  # Slots that a lane can show one above the other.
-CELLS = 24_000  # Of shading, over all lanes. This bounds the size of the page.
+MOST_ROWS = 8  # A lane can show this many slots, one above the other.
+CELLS = 24_000  # All lanes share this many cells of shading, which bounds the page's size.
 MARKS = 2400
 SHADES = 4
 LABEL_HEIGHT = 14
@@ -86,7 +86,7 @@ def _lanes(stays: list[SlaveSession]) -> list[Lane]:
 
 
 def _names(lanes: list[Lane], height: int) -> Iterator[str]:
-    """Where lanes are too thin for a label each, those of lost slaves come first."""
+    """Label the lanes. Where they are too thin for a label each, lost slaves come first."""
     taken: list[int] = []
     for index, lane in sorted(enumerate(lanes), key=lambda each: not each[1].lost):
         if any(abs(index - other) * height < LABEL_HEIGHT for other in taken):
@@ -177,7 +177,7 @@ def _shading(lane: Lane, axis: Axis, columns: int) -> str:
 
 
 def _marks(lane: Lane, axis: Axis, columns: int) -> Iterator[str]:
-    """Failures and losses, drawn so that even the briefest shows."""
+    """Draw failures and losses so that even the briefest shows."""
     failed = (axis.place(span.end) for span in lane.spans if span.fate == "failed")
     places = {int(place * columns): place for place in failed}
     if places:
