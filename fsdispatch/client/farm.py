@@ -23,9 +23,8 @@ from fsdispatch.client.options import (
 from fsdispatch.client.reader import FarmReader, find_job
 from fsdispatch.client.status import CleanResult, Finding, QuitResult, Status, read_status
 from fsdispatch.errors import FarmError
-from fsdispatch.share import format1, liveness, locate, masters
+from fsdispatch.share import liveness, locate, masters
 from fsdispatch.share.farm import FarmFolder
-from fsdispatch.share.session import Session
 from fsdispatch.system import machine
 from fsdispatch.system.host import Host
 
@@ -33,6 +32,7 @@ if TYPE_CHECKING:
     from fsdispatch.client.connection import Connection
     from fsdispatch.client.graph import Graph
     from fsdispatch.client.job import Job, Task
+    from fsdispatch.share.session import Session
 
 TEMPORARY_PREFIX = "fsdispatch-farm-"
 
@@ -315,7 +315,7 @@ class Farm:
     def connect(
         self,
         slots: int = 0,
-        session_type: Callable[[FarmFolder], Session] = Session,
+        session_type: Callable[[FarmFolder], Session] | None = None,
         *,
         runs_code: bool = True,
     ) -> Connection:
@@ -324,17 +324,21 @@ class Farm:
         `runs_code` is false for a client that runs no task and unpickles nothing.
         """
         from fsdispatch.client.connection import Connection
+        from fsdispatch.share.session import Session
 
         check_slots(slots)
         try:
             if runs_code:
                 self.check_before_running_code()
-            return Connection(session_type(self.folder), slots, is_private=self.is_temporary)
+            session = (session_type or Session)(self.folder)
+            return Connection(session, slots, is_private=self.is_temporary)
         except OSError as error:
             raise locate.explained(error, self.path) from None
 
     def check_before_running_code(self) -> None:
         """Internal: raise FarmError if strangers can write to the farm, or its master is old."""
+        from fsdispatch.share import format1
+
         locate.check_trust(self.folder, pointed_at=self._is_named)
         format1.refuse_old_master(self.folder)
 
