@@ -159,7 +159,12 @@ def test_a_temporary_farm_refuses_what_it_can_never_run_and_is_removed(monkeypat
 
 def test_keyboard_interrupt_stops_a_run_and_the_same_call_resumes_it(farm, site):
     tasks = [mark("quick"), f"{mark('slow')}; {AT_GATE}"]
-    code = f"import fsdispatch; fsdispatch.Farm().run({tasks!r}, slots=1)"
+    code = f"""
+import signal, fsdispatch
+# A test suite that runs in the background of a shell inherits an ignored SIGINT.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+fsdispatch.Farm().run({tasks!r}, slots=1)
+"""
     program = site.start_program(sys.executable, "-c", code)
     site.await_marks(2)
     site.await_events("completed")
