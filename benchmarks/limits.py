@@ -88,7 +88,7 @@ def idle() -> None:
         resident = " + ".join(f"{each.rss / 2**20:.0f}" for each in memory)
         proportional = sum(each.pss for each in memory) / 2**20
         row(
-            "idle slave and its keeper",
+            "idle slave and its supervisor",
             f"{resident} MB resident, {proportional:.0f} MB proportional",
         )
         row("their share of a core", f"{share:.2%}")

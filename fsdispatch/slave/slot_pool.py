@@ -15,7 +15,7 @@ from fsdispatch.system.user_locale import restore_locale
 
 # The supervisor's command line does not name the project: `pkill -9 -f fsdispatch` must leave it
 # alive for the moment that it takes to kill the tasks.
-_ENTRY_VARIABLE = "_TASK_KEEPER"
+_ENTRY_VARIABLE = "_TASK_SUPERVISOR"
 _ENTRY = (
     f"import os, importlib; importlib.import_module(os.environ.pop('{_ENTRY_VARIABLE}')).main()"
 )

@@ -155,12 +155,12 @@ def test_a_page_that_cannot_be_written_is_one_warning_and_is_tried_again(
 
     monkeypatch.setattr(writing, "write_whole", write_when_mended)
     monkeypatch.setattr(writing, "PAUSE_SECONDS", 0.01)
-    keeper = writing.ReportWriter(history.close(), str(tmp_path / "r.html"))
-    keeper.start()
+    writer = writing.ReportWriter(history.close(), str(tmp_path / "r.html"))
+    writer.start()
     wait_until(lambda: len(tries) >= 3)
     mended.set()
     wait_until((tmp_path / "r.html").exists)
-    keeper.finish()
+    writer.finish()
     assert caplog.text.count("Stale file handle") == 1
 
 

@@ -138,7 +138,7 @@ def test_scripts_and_lines(site, slave):
     site.write("tasks/b&c (1).bat", "@echo off\r\ncd\r\necho half>>%FSDISPATCH_POSTS%\r\n")
     site.write("tasks/c.py", "#!/usr/bin/env python3\nimport sys\nsys.exit('no luck ☃')")
     site.write("tasks/d.bat", "@exit /b 7\r\n")
-    # Windows passes the keeper's class down to its tasks, but Wine does not.
+    # Windows passes the supervisor's class down to its tasks, but Wine does not.
     site.write("tasks/e.py", "import psutil as p; print([e.nice() for e in p.Process().parents()])")
     _, batch, failed, seven, priority = submit(site, "tasks", "--glob", "*.*", status=1)
     assert (site.path / "tasks/a.py.out").read_bytes() == content
@@ -241,10 +241,10 @@ def test_no_orphans(site, desktop, slave):
     assert set(desktop.drive_c.rglob("fsdispatch-slots-*")) == scratch_before
 
 
-def test_a_dead_keeper_takes_its_task_along(site, desktop, slave):
+def test_a_dead_supervisor_takes_its_task_along(site, desktop, slave):
     start_family(site, desktop, "kept")
     family = desktop.running("family.py")
-    for each in desktop.running("_TASK_KEEPER"):
+    for each in desktop.running("_TASK_SUPERVISOR"):
         with suppress(psutil.NoSuchProcess):
             each.kill()
     wait_until(lambda: not any(is_alive(each.pid) for each in family), "the family to end")

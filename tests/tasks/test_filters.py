@@ -55,7 +55,7 @@ asyncio.run(main())
 """
 IMPATIENT = """
 import os
-if "_TASK_KEEPER" in os.environ:
+if "_TASK_SUPERVISOR" in os.environ:
     from fsdispatch.slot import filter_answers, filter_program
     filter_program.LISTENING_SECONDS = 0.05
     filter_answers.IDLE_ANSWER_SECONDS = filter_answers.EXIT_SECONDS = 0.7

@@ -74,7 +74,7 @@ def test_many_slots_fit_a_low_limit_on_open_files(site):
     assert site.start_program("sh", "-c", line).finish().out == "1\n"
 
 
-def test_the_keeper_does_not_hold_the_slaves_log(site):
+def test_the_supervisor_does_not_hold_the_slaves_log(site):
     site.write("lines.txt", f"{mark('$PPID')}; sleep 999")
     site.start("run", "lines.txt", "-j1")
     slot = psutil.Process(int(site.await_marks(1)[0]))
