@@ -6,7 +6,7 @@ import random
 import msgspec
 
 from fsdispatch.core import records
-from fsdispatch.core.messages import Batch, Detail, Failure, Link, Profile, Results
+from fsdispatch.core.messages import Batch, Detail, Failure, Link, Profile, Results, Role
 from fsdispatch.core.spec import JobSpec, PortablePath, Resources
 from fsdispatch.share.append_file import AppendFile
 from fsdispatch.share.ledger import LedgerWriter, segment_name
@@ -38,7 +38,7 @@ class History:
             size = self.farm.disk.size(self.farm.path(segment_name(self._ledger.term)))
             follows, term = (self._ledger.term, size), self._ledger.term + 1
         self._ledger = LedgerWriter(self.farm, term)
-        self.add(records.TermBegan(term=term, host="head", role="master", follows=follows))
+        self.add(records.TermBegan(term=term, host="head", role=Role.DEDICATED, follows=follows))
 
     def add(self, record):
         record.time = self.time

@@ -60,7 +60,7 @@ class Connection:
         """Start the slave, the session, and a master that serves whenever no other does."""
         if self.slots:
             self.start_slave(SlaveOptions(self.slots, self._task.slave.tags if self._task else ()))
-        self.start_master("guest")
+        self.start_master(Role.EMBEDDED)
         self.session.start()
         if not self.is_private:
             self.session.watch_ledger()
@@ -68,11 +68,7 @@ class Connection:
     def start_master(
         self, role: Role, lease: float = DEFAULT_LEASE_SECONDS, *, standby: bool = True
     ) -> MasterThread:
-        """Start a master, which with `standby` waits for its turn if another one is up.
-
-        A "guest" leaves alone the jobs of commands that were killed. A "clerk" only enters
-        requests in the ledger, and hands out no work.
-        """
+        """Start a master, which with `standby` waits for its turn if another one is up."""
         self.master = MasterThread(self.folder, MasterSettings(role, lease, standby))
         self.master.start()
         return self.master
@@ -153,14 +149,14 @@ class Connection:
         self.ask(Control("attach", job))
 
     def deliver(self) -> bool:
-        """Have the requests entered in the ledger, by a clerk here if no master is up.
+        """Have the requests entered in the ledger, by a master here if no other is up.
 
         False means that no master has answered, and that they are stored for the next one.
         """
         session, feed = self.session, self.session.feed
         if not session.wait_until(lambda: feed.is_flushed, 0.5) and session.trouble:
             raise explained(session.trouble, self.folder.root)
-        clerk = self.start_master("clerk")
+        master = self.start_master(Role.LEDGER_ONLY)
         try:
             answered = None
             while answered != (answered := session.state.last_answered(feed.name)):
@@ -170,8 +166,8 @@ class Connection:
                     return True
             return False
         finally:
-            clerk.stop()
-            clerk.join()
+            master.stop()
+            master.join()
             self.master = None
 
     def check(self) -> None:

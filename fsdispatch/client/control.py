@@ -11,7 +11,7 @@ from fsdispatch.client.slave_flags import tell_to_quit
 from fsdispatch.client.status import QuitResult
 from fsdispatch.core import ranges
 from fsdispatch.core.job import JobState
-from fsdispatch.core.messages import Control, Request, StopMaster
+from fsdispatch.core.messages import Control, Request, Role, StopMaster
 from fsdispatch.core.ranges import Ranges
 from fsdispatch.core.tasks import CANCELLED, FAILED, UNFINISHED
 from fsdispatch.errors import FarmError
@@ -60,7 +60,9 @@ def has_master_for(reader: FarmReader, plan: RetryPlan) -> bool:
     """A master inside another command stays only for the jobs whose own clients are there."""
     master, state = liveness.live_master(reader.folder, Host()), reader.state()
     feeds = (state.feeds[state.jobs[each.job or 0].feed] for each in plan.controls)
-    return master is not None and (master.role == "master" or not any(f.closed for f in feeds))
+    return master is not None and (
+        master.role == Role.DEDICATED or not any(f.closed for f in feeds)
+    )
 
 
 def retry(reader: FarmReader, names: Sequence[str]) -> int:
@@ -100,7 +102,7 @@ def quit_slaves(reader: FarmReader, ids: Sequence[str]) -> QuitResult:
     ]
     silent = tell_to_quit(folder, host, targets)
     master = None if ids else liveness.live_master(folder, host)
-    if stops_master := master is not None and master.role == "master":
+    if stops_master := master is not None and master.role == Role.DEDICATED:
         with Session(folder) as session:
             session.await_answer(session.send(StopMaster(masters.look_for_master(folder)[0])), 5)
     told = [who.id for who in targets if who not in silent]

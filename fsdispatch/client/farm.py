@@ -22,6 +22,7 @@ from fsdispatch.client.options import (
 )
 from fsdispatch.client.reader import FarmReader, find_job
 from fsdispatch.client.status import CleanResult, Finding, QuitResult, Status, read_status
+from fsdispatch.core.messages import Role
 from fsdispatch.errors import FarmError
 from fsdispatch.share import liveness, locate, masters
 from fsdispatch.share.farm import FarmFolder
@@ -372,5 +373,5 @@ def _remove_dead_temporary_farms(parent: str) -> None:
             folder = locate.open_farm(root)
             locate.check_trust(folder, pointed_at=False)
             beat = masters.look_for_master(folder)[2]
-            if beat and beat.role == "guest" and Host().is_proven_dead(beat.process):
+            if beat and beat.role == Role.EMBEDDED and Host().is_proven_dead(beat.process):
                 shutil.rmtree(root)

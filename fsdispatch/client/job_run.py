@@ -15,7 +15,7 @@ from fsdispatch.client.results import Cursor, run_output
 from fsdispatch.client.status import has_gone_well
 from fsdispatch.client.submission import Submission
 from fsdispatch.core.job import JobState
-from fsdispatch.core.messages import Control, Listed
+from fsdispatch.core.messages import Control, Listed, Role
 from fsdispatch.core.records import Record
 from fsdispatch.errors import FarmError
 from fsdispatch.inputs.job_source import JobSource
@@ -89,7 +89,7 @@ class JobRun:
         keep_slaves: bool = True,
     ) -> bool:
         """Submit a job and work on it until it ends. False means a signal before it began."""
-        self._start_as_guest(slave, lease)
+        self._start_threads(slave, lease)
         try:
             self._submit(job, "run")
         except BaseException as error:
@@ -109,7 +109,7 @@ class JobRun:
         for each in controls:
             # Attaching reopens a Python job for more calls, and this client has none.
             self.session.send(Control("attach", each.job), Listed())
-        self._start_as_guest(slave, DEFAULT_LEASE_SECONDS)
+        self._start_threads(slave, DEFAULT_LEASE_SECONDS)
         with suppress(Interrupted):
             self.connection.ask()
         self.connection.followed.update((each.job or 0, None) for each in controls)
@@ -128,7 +128,7 @@ class JobRun:
                 self._send_inputs(job, stay=stay)
                 answered = connection.deliver()
             else:
-                connection.start_master("clerk")
+                connection.start_master(Role.LEDGER_ONLY)
                 answered = bool(job.begin(connection, "submit"))
         except BaseException:
             connection.close()
@@ -190,7 +190,7 @@ class JobRun:
         for observer in self.observers:
             observer.begin()
 
-    def _start_as_guest(self, slave: SlaveOptions, lease: float) -> None:
+    def _start_threads(self, slave: SlaveOptions, lease: float) -> None:
         try:
             self._start()
             if slave.slots != 0:
@@ -198,7 +198,7 @@ class JobRun:
         except BaseException:
             self.connection.close()
             raise
-        self.connection.start_master("guest", lease)
+        self.connection.start_master(Role.EMBEDDED, lease)
 
     def _submit(self, job: JobSource | PreparedJob, mode: Mode) -> None:
         connection = self.connection

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from fsdispatch.client.connection import Connection, Interrupted
 from fsdispatch.client.job_run import JobRun, PreparedJob
-from fsdispatch.core.messages import Control
+from fsdispatch.core.messages import Control, Role
 from fsdispatch.core.records import JobOpened, Record, TermBegan, TermEnded
 from fsdispatch.inputs.job_source import JobSource
 from fsdispatch.master.thread import MasterThread
@@ -27,7 +27,7 @@ class MasterRun(JobRun):
         connection = self.connection
         try:
             self._start()
-            master = connection.start_master("master", lease, standby=self._standby)
+            master = connection.start_master(Role.DEDICATED, lease, standby=self._standby)
             if self._standby:
                 connection.say(f"Standing by on {connection.folder.root}.")
             while not (master.loop or self._is_stopped(master) or self._other_master_finished):

@@ -104,16 +104,16 @@ def output(store: Store, job: JobState, row: Row, stream: str) -> Iterator[bytes
     completion, outcome = row.completion, row.outcome
     if completion is None or outcome is None:
         return
-    if stream not in outcome.detail.spilled:
+    if stream not in outcome.detail.output_files:
         yield outcome.stdout if stream == "out" else outcome.detail.stderr
         return
     farm, files, name = store.farm, store.files(job), os.fsdecode(row.input)
-    path = files.spill(completion.slave, completion.ticket, row.task, stream, name)
-    if in_farm := files.spill_in_farm(path):
+    path = files.output_file(completion.slave, completion.ticket, row.task, stream, name)
+    if in_farm := files.output_file_in_farm(path):
         path = in_farm
     elif job.spec.results == "beside":
-        path = result_files.spill_or_published(farm, files, name, completion, stream, path)
-    expected = outcome.detail.spilled[stream]
+        path = result_files.find_output_file(farm, files, name, completion, stream, path)
+    expected = outcome.detail.output_files[stream]
     # With a key, nothing is passed on before all of it is known to be genuine.
     for passing_on in (False, True) if farm.manifest.key_check else (True,):
         check = farm.checksum.running_check()
@@ -173,7 +173,7 @@ def run_output(store: Store, job: JobState, runs: list[Run]) -> Iterator[tuple[s
         stdout, details, positions = frame.results.stdout, frame.results.details, frame.positions
         plain: list[bytes] = []
         for task in range(start, stop):
-            if task not in details or not (details[task].stderr or details[task].spilled):
+            if task not in details or not (details[task].stderr or details[task].output_files):
                 plain.append(stdout[positions[task]])
                 continue
             yield "out", b"".join(plain)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from fsdispatch.core import records
-from fsdispatch.core.messages import AttemptId, Put, Seek
+from fsdispatch.core.messages import AttemptId, Put, Role, Seek
 from fsdispatch.core.records import Record
 from fsdispatch.core.state import State
 
@@ -72,7 +72,7 @@ def _carry(history: list[Record], state: State, wanted: _Wanted) -> Iterator[Rec
         match record:
             case records.TermBegan() | records.TermEnded():
                 term = record if isinstance(record, records.TermBegan) else term
-                if is_recent and term and term.role != "clerk":
+                if is_recent and term and term.role != Role.LEDGER_ONLY:
                     yield record
             case records.Noted():
                 if record.text == state.low_space or (is_recent and record.kind != "compacted"):

@@ -1,5 +1,6 @@
 """What clients, slaves and the master write for each other, apart from the ledger."""
 
+from enum import StrEnum
 from typing import Literal
 
 from msgspec import Struct, field
@@ -198,7 +199,12 @@ class Ticket(Message, kw_only=True):
     recall: list[int] = []  # The unstarted tasks of these jobs are wanted back.
 
 
-Role = Literal["master", "guest", "clerk"]
+class Role(StrEnum):
+    """What a master does in its term. The values are stored in farms, so they never change."""
+
+    DEDICATED = "master"  # It serves every job, as `fsdispatch master` does.
+    EMBEDDED = "guest"  # It lives in a command such as `run`, and revives no interrupted command.
+    LEDGER_ONLY = "clerk"  # It enters requests in the ledger, and hands out no work.
 
 
 class MasterBeat(Message):
@@ -311,7 +317,8 @@ class Detail(Message, gc=False):
     reason: str = ""  # It is empty unless the task failed.
     stderr: bytes = b""
     seen: str = ""  # It stamps the files that the task read.
-    spilled: dict[str, str] = {}  # It has the checksum of "out" or "err", if in a file of its own.
+    # It has the checksum of "out" or "err", if that stream went to a file of its own.
+    output_files: dict[str, str] = field(default_factory=dict, name="spilled")
     delivered: dict[str, bytes] = {}
 
 

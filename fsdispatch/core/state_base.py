@@ -5,7 +5,7 @@ from typing import NamedTuple
 from fsdispatch.core import ranges, records
 from fsdispatch.core.job import JobState
 from fsdispatch.core.losses import Losses
-from fsdispatch.core.messages import AttemptId, Load
+from fsdispatch.core.messages import AttemptId, Load, Role
 from fsdispatch.core.slaves import Slave
 from fsdispatch.core.spaces import Spaces
 from fsdispatch.core.tasks import HELD, WAITING
@@ -93,7 +93,9 @@ class StateBase:
     @property
     def has_master(self) -> bool:
         """Whether the ledger shows a master at work. One that was killed still seems to be."""
-        return self.term is not None and self.term.role != "clerk" and self.term_ended is None
+        return (
+            self.term is not None and self.term.role != Role.LEDGER_ONLY and self.term_ended is None
+        )
 
     @property
     def slots(self) -> int:

@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from fsdispatch.core.compaction import compact
+from fsdispatch.core.messages import Role
 from fsdispatch.core.records import Noted, Record, TermBegan
 from fsdispatch.master.election import MasterLease, take_free_lease
 from fsdispatch.share import feeds, masters, slaves
@@ -38,7 +39,7 @@ def _rewrite(farm: FarmFolder, host: Host, master_lease: MasterLease) -> None:
         time=now,
         term=ledger.term,
         host=host.process.host,
-        role="clerk",
+        role=Role.LEDGER_ONLY,
         follows=None,
         last_job=state.last_job,
         format=FORMAT,

@@ -22,7 +22,7 @@ DEFAULT_LEASE_SECONDS = 30.0
 
 
 class MasterSettings(NamedTuple):
-    role: Role = "master"
+    role: Role = Role.DEDICATED
     lease_seconds: float = DEFAULT_LEASE_SECONDS
     standby: bool = False  # Wait for a live master to go, rather than be turned away.
 
@@ -52,7 +52,7 @@ def elect(
         vacant = probe.has_ended
         if beat and probe.is_alive and not probe.seconds:
             _turn_away(beat, settings)
-            if locks_work is None and settings.role != "clerk":
+            if locks_work is None and settings.role != Role.LEDGER_ONLY:
                 locks_work = not _can_lock(farm)
         # Where locks work, a free lock shows that a silent master has died and is not just slow.
         patience = lease if probe.advanced and not locks_work else min(lease, PROBE_SECONDS)
@@ -67,16 +67,22 @@ def elect(
                 ):
                     return master_lease
             except OSError as error:
-                if error.errno not in FULL or not settings.standby or settings.role != "master":
+                if (
+                    error.errno not in FULL
+                    or not settings.standby
+                    or settings.role != Role.DEDICATED
+                ):
                     raise
                 yield PROBE_SECONDS  # A standby is left unattended, so it waits for room.
-        yield host.jitter(0.5 if probe.advanced and beat and beat.role != "clerk" else 0.05)
+        yield host.jitter(
+            0.5 if probe.advanced and beat and beat.role != Role.LEDGER_ONLY else 0.05
+        )
 
 
 def take_free_lease(farm: FarmFolder, host: Host) -> MasterLease | None:
-    """Begin a term as a clerk, which runs no tasks. Returns None if a master is up."""
+    """Begin a term that hands out no work. It returns None if a master is up."""
     deadline = host.now() + 2 * PROBE_SECONDS
-    election = elect(farm, host, MasterSettings("clerk"))
+    election = elect(farm, host, MasterSettings(Role.LEDGER_ONLY))
     try:
         while host.now() < deadline:
             host.sleep(next(election))
@@ -89,7 +95,7 @@ def take_free_lease(farm: FarmFolder, host: Host) -> MasterLease | None:
 
 
 def _turn_away(beat: MasterBeat, settings: MasterSettings) -> None:
-    if not settings.standby and beat.role != "clerk":
+    if not settings.standby and beat.role != Role.LEDGER_ONLY:
         raise FarmError(
             f"This farm already has a master, on {beat.process.host} (process "
             f"{beat.process.pid}). Give it work with `fsdispatch submit`, or add --standby."

@@ -6,7 +6,7 @@ from contextlib import suppress
 from fsdispatch.core import health
 from fsdispatch.core.heartbeat_timer import HeartbeatTimer
 from fsdispatch.core.job import JobState
-from fsdispatch.core.messages import MasterBeat
+from fsdispatch.core.messages import MasterBeat, Role
 from fsdispatch.core.records import Noted, TermEnded
 from fsdispatch.core.scheduler import Scheduler
 from fsdispatch.master.election import MasterLease, MasterSettings
@@ -55,7 +55,7 @@ class MasterLoop:
         self.publisher = Publisher(self._context, master_lease.ledger)
         horizon = LOCAL_HORIZON_SECONDS if farm.disk.local else SHARE_HORIZON_SECONDS
         self._scheduler = Scheduler(self.state, horizon, self._serves)
-        self._is_serving = settings.role != "clerk"
+        self._is_serving = settings.role != Role.LEDGER_ONLY
         self._beats = 0
         self._next_beat = self._next_plan = self._next_check = 0.0
         self._set_aside: set[tuple[int, str]] = set()
@@ -142,9 +142,10 @@ class MasterLoop:
         return self._is_serving and is_next and not self._is_abandoned(job)
 
     def _is_abandoned(self, job: JobState) -> bool:
-        """Say whether the job is another command's, and interrupted. A guest leaves it alone."""
-        is_guest = self._settings.role == "guest"
-        return is_guest and job.spec.attached and self.request_reader.present.isdisjoint(job.feeds)
+        """Say whether this is an embedded master, and the job an interrupted command's."""
+        if self._settings.role != Role.EMBEDDED:
+            return False
+        return job.spec.attached and self.request_reader.present.isdisjoint(job.feeds)
 
     def _beat(self, now: float) -> None:
         settings, host = self._settings, self._context.host

@@ -18,8 +18,7 @@ learns of it at its next commit. That is why each step commits its decisions bef
                                                          else stopped
 
 A master that is killed writes nothing more. Its term ends where the next one says that it does.
-A term has one of three roles. A *master* runs every job. A *guest* lives inside a command such as
-`run`, and does not revive other commands that were interrupted. A *clerk* runs no task at all.
+Each term has a `Role`, which says whose jobs the master serves in it.
 """
 
 import threading
@@ -27,7 +26,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
 
-from fsdispatch.core.messages import Control, Goodbye
+from fsdispatch.core.messages import Control, Goodbye, Role
 from fsdispatch.core.ranges import Ranges
 from fsdispatch.master.election import MasterLease, MasterSettings, elect, take_free_lease
 from fsdispatch.master.io_pool import IoPool
@@ -126,15 +125,15 @@ class MasterThread(BackgroundThread):
                 feed.add(Goodbye())
                 retry(farm, feed.flush, sleep)
                 feed.close()
-                retry(farm, self._publish_as_clerk, sleep)
+                retry(farm, self._publish_in_own_term, sleep)
 
-    def _publish_as_clerk(self) -> None:
+    def _publish_in_own_term(self) -> None:
         def work(loop: MasterLoop) -> None:
             self._step_until(loop, lambda: loop.has_published_all)
             loop.resign(finished=False)
 
         if master_lease := take_free_lease(self._farm, self._host):
-            self._serve_term(master_lease, MasterSettings("clerk"), work)
+            self._serve_term(master_lease, MasterSettings(Role.LEDGER_ONLY), work)
         self.unconfirmed_tasks = {}
 
     def _serve_until_stopped(self, loop: MasterLoop) -> None:
@@ -170,7 +169,7 @@ class MasterThread(BackgroundThread):
 
     def _gains_from_watching(self, loop: MasterLoop) -> bool:
         live = loop.state.live.values()
-        if len(live) > MAX_WATCHED_SLAVES or self._settings.role == "clerk":
+        if len(live) > MAX_WATCHED_SLAVES or self._settings.role == Role.LEDGER_ONLY:
             return False
         return any(slave.profile.process != self._host.process for slave in live)
 

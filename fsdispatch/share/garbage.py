@@ -19,7 +19,7 @@ from fsdispatch.share.replica import Replica
 from fsdispatch.share.slaves import Incarnation
 
 _ATTEMPT = rf"(?P<token>{TOKEN.pattern})-(?P<slave>{SLAVE_ID.pattern}\.\d+)-(?P<ticket>\d+)"
-_SPILL = re.compile(rf"(?:\.fsdispatch-)?{_ATTEMPT}-(?P<task>\d+)\.(?:out|err)")
+_OUTPUT_FILE = re.compile(rf"(?:\.fsdispatch-)?{_ATTEMPT}-(?P<task>\d+)\.(?:out|err)")
 _PACK = re.compile(rf"{_ATTEMPT}\.pack")
 _STORED = re.compile(rf"(?P<token>{TOKEN.pattern})-[0-9a-f]+(?:-\d+)?\.data")
 _DRAFT = re.compile(rf"\.fsdispatch-(?P<token>{TOKEN.pattern})-(?P<term>\d+)-\d+\.json")
@@ -69,7 +69,7 @@ class GarbageScan:
             if name.re is _DRAFT:
                 if int(name["term"]) < newest_term + (not has_master):
                     yield path
-            elif name.re is _SPILL:
+            elif name.re is _OUTPUT_FILE:
                 if self._is_void(job, name["slave"], int(name["ticket"]), int(name["task"]) - 1):
                     yield path
             elif (
@@ -163,7 +163,7 @@ class GarbageScan:
 
     def _matching(self, folder: str, token: str) -> Iterator[tuple[str, re.Match[str]]]:
         for name in sorted(self._list(folder)):
-            matches = (kind.fullmatch(name) for kind in (_PACK, _SPILL, _DRAFT, _STORED))
+            matches = (kind.fullmatch(name) for kind in (_PACK, _OUTPUT_FILE, _DRAFT, _STORED))
             match = next(filter(None, matches), None)
             if match and match["token"] == token:
                 yield os.path.join(folder, name), match

@@ -2,7 +2,7 @@
 
 Each incarnation of a slave appends a job's results to one pack, which is never renamed: the
 ledger names the frames that count. Output that is large, or of a task that runs for long, goes
-to a spill file of its own, named after the attempt. A slave that may not write beside the inputs
+to an output file of its own, named after the attempt. A slave that may not write beside the inputs
 keeps both in the farm.
 """
 
@@ -62,8 +62,10 @@ class JobFiles:
                     raise
         return AppendFile(farm, f"jobs/{self.token}/{base}", self._create_in_farm(base))
 
-    def create_spill(self, slave: str, ticket: int, task: int, stream: str, name: str) -> Writer:
-        path = self.spill(slave, ticket, task, stream, name)
+    def create_output_file(
+        self, slave: str, ticket: int, task: int, stream: str, name: str
+    ) -> Writer:
+        path = self.output_file(slave, ticket, task, stream, name)
         self.refuse_links(name)
         try:
             if self.spec.results == "packed":  # It is missing if the pack had to go to the farm.
@@ -79,18 +81,18 @@ class JobFiles:
         path = os.path.join(self._farm_folder if folder else self.folder, confined(base))
         return read_frame(self._farm, at, path)
 
-    def spill(self, slave: str, ticket: int, task: int, stream: str, name: str = "") -> str:
+    def output_file(self, slave: str, ticket: int, task: int, stream: str, name: str = "") -> str:
         """Return the path of an attempt's large output. `name` is the task's file, if any."""
         base = confined(f"{self.token}-{slave}-{ticket}-{task + 1}.{stream}")
         if self.spec.results != "beside":
             return os.path.join(self.folder, base)
         return os.path.join(os.path.dirname(self.task_file(name)), f".fsdispatch-{base}")
 
-    def spill_in_farm(self, spill: str) -> str | None:
-        """Where a stored spill is, if its slave had to keep it in the farm instead."""
-        path = os.path.join(self._farm_folder, os.path.basename(spill))
+    def output_file_in_farm(self, usual: str) -> str | None:
+        """Return where an output file is, if its slave had to keep it in the farm instead."""
+        path = os.path.join(self._farm_folder, os.path.basename(usual))
         with suppress(FileNotFoundError):
-            if path != spill and self._farm.disk.size(path):
+            if path != usual and self._farm.disk.size(path):
                 return path
         return None
 

@@ -126,7 +126,7 @@ def parse_summary(content: bytes) -> Summary | None:
     return summary if is_sound and TOKEN.fullmatch(summary.token) else None
 
 
-def spill_so_far(farm: FarmFolder, path: str, offset: int) -> Iterator[bytes]:
+def output_so_far(farm: FarmFolder, path: str, offset: int) -> Iterator[bytes]:
     """Read what a running task has written. The listing keeps NFS from remembering a miss."""
     with suppress(FileNotFoundError):
         if os.path.basename(path) in farm.disk.list(os.path.dirname(path)):
@@ -141,15 +141,15 @@ def stream_paths(files: JobFiles, name: str, summary: Summary) -> dict[str, str]
     }
 
 
-def spill_or_published(
-    farm: FarmFolder, files: JobFiles, name: str, completion: Completed, stream: str, spill: str
+def find_output_file(
+    farm: FarmFolder, files: JobFiles, name: str, completion: Completed, stream: str, stored: str
 ) -> str:
-    """Find a spilled output, which publishing renames. That may be under way, or have failed."""
+    """Find an output file. Publishing renames it, and may be under way or have failed."""
     attempt = attempt_name(files, completion)
     found = read_summary(farm, files, name)
     if found.attempt != attempt:
-        if os.path.basename(spill) in farm.disk.list(os.path.dirname(spill)):
-            return spill
+        if os.path.basename(stored) in farm.disk.list(os.path.dirname(stored)):
+            return stored
         found = read_summary(farm, files, name)
     published = stream_paths(files, name, found).get(stream) or files.beside(name, stream)
     if found.attempt in (attempt, "") and farm.disk.exists(published):
@@ -245,11 +245,13 @@ def _write_stream(
             if not _is_ours(farm, target, stream, item, before):
                 continue
             farm.disk.recall(target)
-        if outcome and completion and stream in outcome.detail.spilled:
+        if outcome and completion and stream in outcome.detail.output_files:
             if file:
                 file.close()
-            spill = files.spill(completion.slave, completion.ticket, item.task, stream, item.name)
-            _move_spill(farm, files, spill, target, outcome.detail.spilled[stream])
+            stored = files.output_file(
+                completion.slave, completion.ticket, item.task, stream, item.name
+            )
+            _move_output_file(farm, files, stored, target, outcome.detail.output_files[stream])
             return target
         content = _inline_output(outcome, stream)
         file = file or farm.disk.open(target, "replace", files.file_mode)
@@ -261,13 +263,15 @@ def _write_stream(
     raise _in_the_way(target)
 
 
-def _move_spill(farm: FarmFolder, files: JobFiles, spill: str, target: str, check: str) -> None:
+def _move_output_file(
+    farm: FarmFolder, files: JobFiles, stored: str, target: str, check: str
+) -> None:
     try:
-        farm.disk.rename(spill, target)
+        farm.disk.rename(stored, target)
     except FileNotFoundError:
-        if in_farm := files.spill_in_farm(spill):  # The farm may be on another file system.
-            _copy(farm, in_farm, f"{spill}.part", files.file_mode)
-            farm.disk.rename(f"{spill}.part", target)
+        if in_farm := files.output_file_in_farm(stored):  # The farm may be on another file system.
+            _copy(farm, in_farm, f"{stored}.part", files.file_mode)
+            farm.disk.rename(f"{stored}.part", target)
             farm.disk.remove(in_farm)
             return
         farm.disk.list(os.path.dirname(target))  # It was renamed before a crash or a lost reply.
@@ -299,8 +303,8 @@ def _is_ours(farm: FarmFolder, path: str, stream: str, item: Publication, before
     if not item.is_repeat:
         return any(whole() == _check_of(farm, outcome, stream) for outcome in item.superseded())
     for outcome in chain([item.outcome], item.superseded()):
-        if outcome and stream in outcome.detail.spilled:
-            if whole() in ("", outcome.detail.spilled[stream]):
+        if outcome and stream in outcome.detail.output_files:
+            if whole() in ("", outcome.detail.output_files[stream]):
                 return True
             continue
         content = _inline_output(outcome, stream)
@@ -324,8 +328,8 @@ def _inline_output(outcome: Outcome | None, stream: str) -> bytes:
 
 
 def _check_of(farm: FarmFolder, outcome: Outcome | None, stream: str) -> str:
-    spilled = outcome.detail.spilled if outcome else {}
-    return spilled.get(stream) or _check(farm, [_inline_output(outcome, stream)])
+    output_files = outcome.detail.output_files if outcome else {}
+    return output_files.get(stream) or _check(farm, [_inline_output(outcome, stream)])
 
 
 def _check(farm: FarmFolder, pieces: Iterable[bytes]) -> str:

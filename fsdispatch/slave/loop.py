@@ -296,7 +296,7 @@ class SlaveLoop:
     def _report_results(self, now: float) -> None:
         result_writer = self._result_writer
         self._stop_tasks_whose_output_is_lost(now)
-        result_writer.write_spills(now, everything=False)
+        result_writer.write_output_files(now, everything=False)
         since = result_writer.waiting_since
         pressing = result_writer.is_heavy or self._task_queue.has_idle_core or bool(self.ending)
         due = since is not None and (pressing or now - since >= self._report_seconds)
@@ -347,7 +347,7 @@ class SlaveLoop:
         self._heartbeat.write(beat)
 
     def _tidy(self, now: float) -> None:
-        self._result_writer.write_spills(now, everything=True)  # `show --follow` reads them.
+        self._result_writer.write_output_files(now, everything=True)  # `show --follow` reads them.
         if not self._holds_work and now - self._last_work > slaves.BEAT_SECONDS:
             self._result_writer.close_packs(set())
             self._store.batch.cache_clear()

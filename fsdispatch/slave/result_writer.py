@@ -25,7 +25,7 @@ from fsdispatch.slot.protocol import Update
 
 FLUSH_BYTES = 1 << 20
 BACKLOG_BYTES = 1 << 26
-SPILL_WRITE_BYTES = 1 << 22
+OUTPUT_WRITE_BYTES = 1 << 22
 PACKS_KEPT_OPEN = 32
 
 
@@ -46,7 +46,7 @@ class ResultWriter:
         self._slave = slave
         self._packs: dict[str, AppendFile] = {}
         self._pending: dict[Assignment, _PendingResults] = {}
-        self._spills: dict[tuple[int, int, str], OutputFile] = {}
+        self._output_files: dict[tuple[int, int, str], OutputFile] = {}
         self._bytes = 0
         self._finished: list[Finished] = []
         self._posted: list[Posted] = []
@@ -58,8 +58,8 @@ class ResultWriter:
     @property
     def is_full(self) -> bool:
         """Say whether the share has fallen so far behind that the slots must wait."""
-        spilling = sum(len(spill.unsynced) for spill in self._spills.values())
-        return self._bytes + spilling > BACKLOG_BYTES
+        unsynced = sum(len(file.unsynced) for file in self._output_files.values())
+        return self._bytes + unsynced > BACKLOG_BYTES
 
     def open_pack(self, assignment: Assignment, in_use: set[str]) -> None:
         token = assignment.work.token
@@ -76,14 +76,14 @@ class ResultWriter:
     def add(self, assignment: Assignment, update: Update, now: float) -> None:
         ticket, results = assignment.number, update.results
         for task, stream, data in update.output:
-            if (ticket, task, stream) not in self._spills:
+            if (ticket, task, stream) not in self._output_files:
                 attempt = self._slave, ticket, task, stream, assignment.names.get(task, "")
-                create = partial(assignment.files.create_spill, *attempt)
-                self._spills[ticket, task, stream] = OutputFile(self._farm, create)
-            self._spills[ticket, task, stream].unsynced += data
+                create = partial(assignment.files.create_output_file, *attempt)
+                self._output_files[ticket, task, stream] = OutputFile(self._farm, create)
+            self._output_files[ticket, task, stream].unsynced += data
         for task, detail in results.details.items():
-            for stream in detail.spilled:
-                self._spills[ticket, task, stream].ended = True
+            for stream in detail.output_files:
+                self._output_files[ticket, task, stream].ended = True
             self._bytes += len(detail.stderr)
         if not (results.tasks or update.emitted):
             return
@@ -101,13 +101,13 @@ class ResultWriter:
         self._bytes += sum(map(len, results.stdout)) + sum(map(len, results.values))
         self.waiting_since = now if self.waiting_since is None else self.waiting_since
 
-    def write_spills(self, now: float, *, everything: bool) -> None:
+    def write_output_files(self, now: float, *, everything: bool) -> None:
         """Write large outputs. An OSError waits until the end, as a later file may free room."""
         troubles = []
-        for spill in self._spills.values():
+        for file in self._output_files.values():
             try:
-                if everything or spill.ended or len(spill.unsynced) >= SPILL_WRITE_BYTES:
-                    spill.write(now)
+                if everything or file.ended or len(file.unsynced) >= OUTPUT_WRITE_BYTES:
+                    file.write(now)
             except OSError as error:
                 troubles.append(error)
         if troubles:
@@ -115,8 +115,10 @@ class ResultWriter:
 
     def lost_outputs(self) -> list[tuple[int, int, str]]:
         """The ticket, task and reason for each running task whose output cannot be stored."""
-        lost = ((key, each) for key, each in self._spills.items() if each.error and not each.ended)
-        return [(ticket, task, spill.error) for (ticket, task, _), spill in lost]
+        lost = (
+            (key, each) for key, each in self._output_files.items() if each.error and not each.ended
+        )
+        return [(ticket, task, file.error) for (ticket, task, _), file in lost]
 
     def fail(self, assignment: Assignment, task: int, reason: str, now: float) -> None:
         """Store a failure in a frame of its own, ahead of any result that the slot may send."""
@@ -127,16 +129,16 @@ class ResultWriter:
 
     def discard(self, ticket: int) -> None:
         """Remove the output of a finished ticket's attempts that were killed."""
-        for key, spill in list(self._spills.items()):
-            if key[0] == ticket and not spill.ended:
-                del self._spills[key]
-                spill.remove()
+        for key, file in list(self._output_files.items()):
+            if key[0] == ticket and not file.ended:
+                del self._output_files[key]
+                file.remove()
 
     def store(self, now: float) -> tuple[list[Posted], list[Finished]]:
         """Make all that has been added durable. After an OSError, call it again."""
         if self.waiting_since is None:
             return [], []
-        self.write_spills(now, everything=False)
+        self.write_output_files(now, everything=False)
         if self._bytes > LARGE_BYTES:
             self._fail_values_that_cannot_fit()
         while self._pending:
@@ -182,7 +184,7 @@ class ResultWriter:
         if not results.tasks:
             return
         for task, detail in results.details.items():
-            self._close_spills(ticket, task, detail)
+            self._close_output_files(ticket, task, detail)
         failures = [
             Failure(task, detail.exit_code, detail.reason)
             for task, detail in results.details.items()
@@ -202,11 +204,11 @@ class ResultWriter:
             )
         )
 
-    def _close_spills(self, ticket: int, task: int, detail: Detail) -> None:
-        for stream in list(detail.spilled):
-            spill = self._spills.pop((ticket, task, stream))
-            spill.close()
-            detail.spilled[stream] = spill.check.hexdigest()
-            if spill.error:
-                detail.reason = spill.error
-                del detail.spilled[stream]
+    def _close_output_files(self, ticket: int, task: int, detail: Detail) -> None:
+        for stream in list(detail.output_files):
+            file = self._output_files.pop((ticket, task, stream))
+            file.close()
+            detail.output_files[stream] = file.check.hexdigest()
+            if file.error:
+                detail.reason = file.error
+                del detail.output_files[stream]

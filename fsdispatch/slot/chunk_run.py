@@ -19,8 +19,8 @@ from fsdispatch.system.progress_file import ProgressFile
 
 TICK_SECONDS = 0.1
 FIRST_TICK_SECONDS = 0.03  # A slave means a chunk to take a little less than this.
-SPILL_AFTER_SECONDS = 1.0
-SPILL_BYTES = 1 << 17
+INLINE_SECONDS = 1.0
+INLINE_BYTES = 1 << 17
 MAX_UNSENT_BYTES = 1 << 22
 REASON_CHARACTERS = 300
 TIMED_OUT = 124  # This is the exit code that timeout(1) gives.
@@ -41,7 +41,7 @@ class Stderr(NamedTuple):
     """The standard error of a task whose result is held."""
 
     unsent: bytes
-    is_spilled: bool
+    is_in_file: bool
 
 
 class ChunkRun:
@@ -63,7 +63,7 @@ class ChunkRun:
         self._next_tick = self.started + (FIRST_TICK_SECONDS if self.limit > 1 else TICK_SECONDS)
         self._output = {"out": bytearray(), "err": bytearray()}
         self._stderr_tail = b""
-        self._spilled: dict[str, str] = {}
+        self._output_files: dict[str, str] = {}
         self._announced = -1
         self._bytes_held = 0
 
@@ -109,8 +109,8 @@ class ChunkRun:
         buffer += data
         if stream == "err":
             self._stderr_tail = (self._stderr_tail + data)[-4 * REASON_CHARACTERS :]
-        if len(buffer) >= SPILL_BYTES:
-            self._spill(stream)
+        if len(buffer) >= INLINE_BYTES:
+            self._send_output(stream)
             self.send()
 
     def add_note(self, line: str) -> None:
@@ -131,14 +131,14 @@ class ChunkRun:
         now, task, results = time.monotonic(), self.task, self.update.results
         self._collect_progress()
         self._progress_file.empty()
-        for stream in self._spilled:
-            self._spill(stream)
+        for stream in self._output_files:
+            self._send_output(stream)
         stdout, stderr = bytes(self._output["out"]), bytes(self._output["err"])
         if exit_code and not reason:
             reason = describe_exit(exit_code, self.last_error_line)
-        if reason or stderr or seen or self._spilled:
+        if reason or stderr or seen or self._output_files:
             reason = reason[:REASON_CHARACTERS].encode(errors="backslashreplace").decode()
-            results.details[task] = Detail(exit_code, reason, stderr, seen, self._spilled)
+            results.details[task] = Detail(exit_code, reason, stderr, seen, self._output_files)
         results.tasks.append(task)
         results.seconds.append(now - self.started if seconds is None else seconds)
         results.stdout.append(stdout)
@@ -163,14 +163,14 @@ class ChunkRun:
         self._collect_progress()
         self._progress_file.empty()
         self.update.held[self.task] = seconds
-        stderr = Stderr(bytes(self._output["err"]), "err" in self._spilled)
+        stderr = Stderr(bytes(self._output["err"]), "err" in self._output_files)
         self._advance(time.monotonic())
         return stderr
 
     def resume(self, stderr: Stderr) -> None:
         self._output["err"] += stderr.unsent
-        if stderr.is_spilled:
-            self._spilled["err"] = ""
+        if stderr.is_in_file:
+            self._output_files["err"] = ""
 
     @contextmanager
     def muted(self) -> Iterator[None]:
@@ -229,7 +229,7 @@ class ChunkRun:
         self.timeout_seconds = self.setup.spec.options.timeout_seconds
         self._output["out"].clear()
         self._output["err"].clear()
-        self._stderr_tail, self._spilled = b"", {}
+        self._stderr_tail, self._output_files = b"", {}
 
     def _tick(self, now: float) -> None:
         self._next_tick = now + TICK_SECONDS
@@ -237,15 +237,15 @@ class ChunkRun:
         if not self.has_more:
             return
         self._collect_progress()
-        if now - self.started >= SPILL_AFTER_SECONDS:
+        if now - self.started >= INLINE_SECONDS:
             for stream in (name for name, buffer in self._output.items() if buffer):
-                self._spill(stream)
+                self._send_output(stream)
         update = self.update
         if self._announced != self.position or update.output or update.emitted or update.progress:
             self.send()
 
-    def _spill(self, stream: str) -> None:
-        self._spilled[stream] = ""
+    def _send_output(self, stream: str) -> None:
+        self._output_files[stream] = ""
         self.update.output.append((self.task, stream, bytes(self._output[stream])))
         self._output[stream].clear()
 

@@ -8,7 +8,7 @@ from enum import IntEnum
 from math import inf
 from typing import IO
 
-from fsdispatch.slot.chunk_run import REASON_CHARACTERS, SPILL_BYTES, ChunkRun, last_line
+from fsdispatch.slot.chunk_run import INLINE_BYTES, REASON_CHARACTERS, ChunkRun, last_line
 from fsdispatch.slot.runner import Runner
 from fsdispatch.system import processes
 from fsdispatch.system.line_streams import HAS_TERMINALS, LineInput, make_terminal, make_waiter
@@ -64,7 +64,7 @@ class Printed:
         if self._overflow:
             with self._overflow as file:
                 file.seek(0)
-                yield from iter(lambda: file.read(SPILL_BYTES), b"")
+                yield from iter(lambda: file.read(INLINE_BYTES), b"")
         if not self.newlines:
             yield b"\n"
 

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from fsdispatch.core.groups import Group
 from fsdispatch.core.job import JobState
-from fsdispatch.core.messages import Profile, SlaveBeat
+from fsdispatch.core.messages import Profile, Role, SlaveBeat
 from fsdispatch.core.slaves import Slave
 from fsdispatch.core.spec import Resources
 from fsdispatch.core.state import State
@@ -75,8 +75,8 @@ def _due(state: State, job: JobState) -> list[tuple[Group, int]]:
     """
     if state.low_space or state.obstacle(job) or state.prerequisites(job):
         return []
-    under_guest = state.term is not None and state.term.role == "guest"
-    if under_guest and job.spec.attached and all(state.feeds[feed].closed for feed in job.feeds):
+    is_embedded = state.term is not None and state.term.role == Role.EMBEDDED
+    if is_embedded and job.spec.attached and all(state.feeds[feed].closed for feed in job.feeds):
         return []  # Another command's `run` does not revive it.
     counts = ((group, group.waiting + group.held - group.running) for group in job.groups.all)
     due = [(group, count) for group, count in counts if count > 0]

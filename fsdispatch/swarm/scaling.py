@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from fsdispatch.client.signals import Signals
-from fsdispatch.core.messages import SlaveBeat
+from fsdispatch.core.messages import Role, SlaveBeat
 from fsdispatch.core.state import State
 from fsdispatch.errors import FarmError
 from fsdispatch.share import liveness
@@ -141,7 +141,7 @@ def keep_scaling(
             probes.look(replica.catch_up())
             if host.now() >= next_step:
                 master = liveness.live_master(farm, host)
-                has_master = master is not None and master.role != "clerk"
+                has_master = master is not None and master.role != Role.LEDGER_ONLY
                 hindrance = "" if has_master else "No master is running, so no slave is asked for."
                 scaler.step(replica.state, probes.living, host.now(), has_master=has_master)
                 next_step = host.now() + interval

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fsdispatch.client.reader import FarmReader
 from fsdispatch.client.status import label_or_blank
 from fsdispatch.core import ranges, records
-from fsdispatch.core.messages import Put, Seek
+from fsdispatch.core.messages import Put, Role, Seek
 from fsdispatch.core.ranges import Ranges
 from fsdispatch.core.slaves import slave_id
 from fsdispatch.core.state import State
@@ -62,9 +62,11 @@ class LogPrinter:
     def tell(self, record: records.Record) -> Iterator[str]:
         """Describe a record that has been applied to the state. Bookkeeping yields nothing."""
         match record:
-            case records.TermBegan() if record.role != "clerk":
+            case records.TermBegan() if record.role != Role.LEDGER_ONLY:
                 yield f"master started on {record.host} (term {record.term})"
-            case records.TermEnded() if self._state.term and self._state.term.role != "clerk":
+            case records.TermEnded() if (
+                self._state.term and self._state.term.role != Role.LEDGER_ONLY
+            ):
                 yield "master finished" if record.finished else "master stopped"
             case records.Noted():
                 yield record.text

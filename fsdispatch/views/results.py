@@ -81,7 +81,7 @@ class ResultsView:
     def _jsonl(self, rows: Iterable[Row]) -> Iterator[bytes]:
         for row in rows:
             facts, outcome = facts_of(self._job, row), row.outcome
-            if outcome is None or not outcome.detail.spilled:
+            if outcome is None or not outcome.detail.output_files:
                 facts["stdout"] = outcome.stdout.decode(errors="replace") if outcome else ""
                 facts["stderr"] = outcome.detail.stderr.decode(errors="replace") if outcome else ""
                 yield encode_text(facts) + b"\n"

@@ -19,7 +19,7 @@ from fsdispatch.errors import FarmError
 from fsdispatch.share import liveness
 from fsdispatch.share.packs import Store
 from fsdispatch.share.replica import Replica
-from fsdispatch.share.result_files import spill_so_far
+from fsdispatch.share.result_files import output_so_far
 from fsdispatch.system.host import Host
 from fsdispatch.views.excerpts import tail_of
 from fsdispatch.views.text import (
@@ -178,8 +178,8 @@ def _output_so_far(
             yield data[offset:]
             offset = max(0, offset - len(data))
     elif attempt := _attempt_of(job, task):
-        path = store.files(job).spill(*attempt, task, stream, os.fsdecode(raw))
-        yield from spill_so_far(store.farm, path, offset)
+        path = store.files(job).output_file(*attempt, task, stream, os.fsdecode(raw))
+        yield from output_so_far(store.farm, path, offset)
 
 
 def _emitted(store: Store, job: JobState, task: int, skip: int) -> list[str]:

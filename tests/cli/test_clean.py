@@ -24,7 +24,7 @@ def files_in(folder):
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
 
 
-def spills(site):
+def output_files(site):
     return [name for name in os.listdir(site.path / "tasks") if name.startswith(".fsdispatch-")]
 
 
@@ -39,15 +39,15 @@ def test_leftovers_go_while_the_farm_runs_and_every_result_stays(site):
     site.write("tasks/a.sh", f"{BIG}; {mark('ran')}; {AT_GATE}")
     master = site.start("master", "tasks", "--lease", "3")
     lost = site.start("slave", "--id", "02", "-j", "1", machine=2)
-    (stale,) = wait_until(lambda: spills(site), "output to be spilled")
+    (stale,) = wait_until(lambda: output_files(site), "output to be stored")
     lost.kill()
     slave = site.start("slave", "--id", "02", "-j", "1", machine=2)
-    (live,) = wait_until(lambda: set(spills(site)) - {stale}, "the second attempt's output")
+    (live,) = wait_until(lambda: set(output_files(site)) - {stale}, "the second attempt's output")
 
     assert "has not ended" in site.run("clean", "tasks", status=2).err
-    assert stale in site.run("clean", "--dry-run").out and stale in spills(site)
+    assert stale in site.run("clean", "--dry-run").out and stale in output_files(site)
     assert "Freed" in site.run("clean").err
-    assert spills(site) == [live]
+    assert output_files(site) == [live]
     assert os.listdir(site.flags / "slaves") == ["02.2"]
     site.open_gate()
     master.finish()
@@ -156,8 +156,8 @@ def test_the_next_clean_finishes_one_that_stopped_at_any_deletion(finished, monk
         budget = iter(range(allowed))
 
         def remove_or_die(disk, path, budget=budget):
-            by_the_clerk = "/masters/" in path or "/inbox/" in path
-            if not by_the_clerk and next(budget, None) is None:
+            by_its_master = "/masters/" in path or "/inbox/" in path
+            if not by_its_master and next(budget, None) is None:
                 raise Killed
             remove(disk, path)
 

@@ -24,6 +24,7 @@ from pathlib import Path
 
 import fsdispatch
 from fsdispatch.core import ranges, records
+from fsdispatch.core.messages import Role
 from fsdispatch.core.state import State
 from fsdispatch.share.ledger import LedgerReader
 from fsdispatch.share.locate import open_farm
@@ -406,7 +407,7 @@ def strike_and_audit(farm, options, graph_outputs):
         "graph tasks accepted": len(accepted_in(farm.history, GRAPH_JOB)),
         "faults": len(planned),
         **{f"  {kind}": n for kind, n in Counter(fault[0] for fault in planned).most_common()},
-        "masters' terms": sum(r.role == "master" for r in farm.all(records.TermBegan)),
+        "masters' terms": sum(r.role == Role.DEDICATED for r in farm.all(records.TermBegan)),
         "starts refused": farm.refused_starts,
         "slaves lost": sum(bool(record.lost) for record in farm.all(records.SlaveGone)),
         "most seconds for a new ticket beside a sick slave": round(max(faults.witness_waits), 1),

@@ -48,8 +48,8 @@ def test_a_name_that_leads_outside_is_refused_wherever_it_is_used(site, farm, ou
     who = slaves.Incarnation("01", 1)
     for use in (
         lambda: result_files.read_summary(farm, files, name),
-        lambda: files.spill("01.1", 1, 0, "out", name),
-        lambda: files.spill(f"x/../{name}", 1, 0, "out", "a.sh"),
+        lambda: files.output_file("01.1", 1, 0, "out", name),
+        lambda: files.output_file(f"x/../{name}", 1, 0, "out", "a.sh"),
         lambda: folder_job(site, farm, token=name),
         lambda: slaves.discard_ticket(farm, name),
     ):
@@ -59,8 +59,8 @@ def test_a_name_that_leads_outside_is_refused_wherever_it_is_used(site, farm, ou
     assert is_untouched(outside)
 
 
-def test_results_and_spills_are_not_written_through_links(site, outside):
-    for name, output in {"small": "echo 1", "big": "seq 100000", "spill": "seq 100000"}.items():
+def test_results_and_output_files_are_not_written_through_links(site, outside):
+    for name, output in {"small": "echo 1", "big": "seq 100000", "stored": "seq 100000"}.items():
         site.write(f"tasks/{name}.sh", f"{mark(name)}; {AT_GATE}; {output}")
     run = site.start("run", "tasks", "-j", "3")
     site.await_marks(3)

@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from fsdispatch.core import health
+from fsdispatch.core.messages import Role
 from fsdispatch.core.spec import Resources
 from fsdispatch.errors import FarmError
 from fsdispatch.master.election import MasterSettings
@@ -186,12 +187,14 @@ class Scenario:
             require(is_refused, "no repair by hand", process.name, "died of", repr(error))
 
     def _start_master(self):
-        settings = MasterSettings("master", LEASE_SECONDS, standby=self.rng.random() < 0.5)
+        settings = MasterSettings(Role.DEDICATED, LEASE_SECONDS, standby=self.rng.random() < 0.5)
         self._start("master", partial(self._serve, MasterThread, settings))
 
     def _stand_in(self):
         """The master that a command starts for as long as it runs, in case there is no other."""
-        settings = MasterSettings(self.rng.choice(["clerk", "guest"]), LEASE_SECONDS, standby=True)
+        settings = MasterSettings(
+            self.rng.choice([Role.LEDGER_ONLY, Role.EMBEDDED]), LEASE_SECONDS, standby=True
+        )
         process = self._start("stand-in", partial(self._serve, MasterThread, settings))
 
         def stop_later():

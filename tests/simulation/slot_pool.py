@@ -86,12 +86,12 @@ class ChunkRun:
     def _perform(self, attempt):
         world, task = self._world, attempt.task
         words, began = attempt.words, world.now
-        spilled = {"out": ""} if "spills" in words else {}
+        output_files = {"out": ""} if "large" in words else {}
         pause = world.rng.uniform(0.1, 1.5) if "long" in words else 0
         for step in range(EMISSIONS):
             text = f"{attempt.name} {task} {step}\n".encode()
             attempt.output["out"] += text
-            if spilled:
+            if output_files:
                 self._update.output.append((task, "out", text))
             if "emits" in words:
                 self._update.emitted.append((task, Emission(str(step))))
@@ -107,7 +107,7 @@ class ChunkRun:
         attempt.succeeded = not failed
         if failed:
             attempt.output["err"] = f"{attempt.name} went wrong\n".encode()
-        self._finish(attempt, spilled, world.now - began + 0.001)
+        self._finish(attempt, output_files, world.now - began + 0.001)
 
     def _announce(self, task):
         """As a real slot does after a tick: give back the rest, and say what runs."""
@@ -116,16 +116,18 @@ class ChunkRun:
         update.running = task
         self._slot_pool.tell(self._slot, update)
 
-    def _finish(self, attempt, spilled, seconds):
+    def _finish(self, attempt, output_files, seconds):
         update, task, effect = self._update, attempt.task, attempt.effect
         results = update.results
         results.tasks.append(task)
         results.seconds.append(seconds)
-        results.stdout.append(b"" if spilled else attempt.output["out"])
+        results.stdout.append(b"" if output_files else attempt.output["out"])
         if not attempt.succeeded:
-            results.details[task] = Detail(1, "exit 1", attempt.output["err"], spilled=spilled)
-        elif spilled:
-            results.details[task] = Detail(spilled=spilled)
+            results.details[task] = Detail(
+                1, "exit 1", attempt.output["err"], output_files=output_files
+            )
+        elif output_files:
+            results.details[task] = Detail(output_files=output_files)
         if effect is None:
             return
         results.values.append(attempt.name.encode())

@@ -23,7 +23,7 @@ SPACE = "tokens"
 RAW = [("str", "=raw"), ("str", None)]
 TASK_FOLDER = "tasks"
 TAG = "special"
-_TRAITS = {"long": 0.3, "spills": 0.25, "emits": 0.15, "flaky": 0.15, "fails": 0.05}
+_TRAITS = {"long": 0.3, "large": 0.25, "emits": 0.15, "flaky": 0.15, "fails": 0.05}
 OPTIONS = (
     JobOptions(),
     JobOptions(),

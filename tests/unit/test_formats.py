@@ -12,6 +12,7 @@ from simulation.truth import Truth
 from simulation.world import Machine, World
 
 from fsdispatch.core import messages, ranges, records
+from fsdispatch.core.messages import Role
 from fsdispatch.core.spec import JobSpec, Location, PortablePath
 from fsdispatch.share import feeds, slaves
 from fsdispatch.share.append_file import AppendFile
@@ -206,7 +207,10 @@ def write_term(farm, term, written):
     writer = LedgerWriter(farm, term)
     list(reader.read(before_term=term))
     follows = (reader.term, reader.offset) if reader.term else None
-    written = [records.TermBegan(term=term, host="m", role="master", follows=follows), *written]
+    written = [
+        records.TermBegan(term=term, host="m", role=Role.DEDICATED, follows=follows),
+        *written,
+    ]
     for record in written:
         writer.add(record)
     writer.commit()
@@ -245,7 +249,7 @@ def test_a_reader_waits_for_a_new_master_to_say_whether_the_last_records_count()
         deposed.commit()
     replica = LedgerReader(farm)
     assert list(replica.read()) == written
-    began = records.TermBegan(term=2, host="m", role="master", follows=(1, its_reader.offset))
+    began = records.TermBegan(term=2, host="m", role=Role.DEDICATED, follows=(1, its_reader.offset))
     successor.add(began)
     successor.commit()
     assert list(replica.read()) == [began]

@@ -6,7 +6,7 @@ import pytest
 from test_scheduling import Model
 
 from fsdispatch.core import health, records
-from fsdispatch.core.messages import Finished, Report, Returned, Running
+from fsdispatch.core.messages import Finished, Report, Returned, Role, Running
 from fsdispatch.core.reports import judge
 from fsdispatch.core.scheduler import ReadySlave
 from fsdispatch.core.spec import Location
@@ -107,7 +107,7 @@ def test_a_lone_task_survives_a_run_of_bad_luck_because_idle_slaves_are_lost_too
 
 def test_a_ledger_of_format_1_still_says_that_the_third_loss_failed_the_task():
     farm = DyingSlave(1)
-    farm.apply(records.TermBegan(term=1, host="", role="master", follows=None))
+    farm.apply(records.TermBegan(term=1, host="", role=Role.DEDICATED, follows=None))
     job = farm.submit(1)
     farm.run(seconds=2, killers={(1, 0): 1})
     assert "took down 3 slaves" in job.failures[0].reason

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from fsdispatch.core import ranges, records
 from fsdispatch.core.job import OpenTicket
+from fsdispatch.core.messages import Role
 from fsdispatch.core.slaves import Slave
 from fsdispatch.core.state import State
 from fsdispatch.share.farm import FarmFolder
@@ -58,7 +59,7 @@ class Clock:
             self._anchors.append((self.now, record.time))
         else:
             self.now += record.time - self._wall
-        if isinstance(record, records.TermBegan) and record.role != "clerk":
+        if isinstance(record, records.TermBegan) and record.role != Role.LEDGER_ONLY:
             self.changes_of_master.append(self.now)
         self._wall = record.time
 
