@@ -152,37 +152,26 @@ def _split_sweep(
 ) -> tuple[list[str], list[str]]:
     """Separate our options from a sweep's values, and refuse a word that could be either.
 
-    An option may follow the values where it cannot be one of them: after commands or file names,
-    which never begin with a dash, or as two words, such as `--cpus 4`, after values that have none.
+    Options may follow the values only where they cannot be values: after commands or file names,
+    which never begin with a dash, and from the job's only `--command` or `--filter` onwards.
     """
-    has_program = any(_option_name(word) in _PROGRAM_OPTIONS for word in before + words)
-    lacks_program = not any(_option_name(word) in _PROGRAM_OPTIONS for word in before)
+    program = next((w for w in before + words if _option_name(w) in _PROGRAM_OPTIONS), None)
     options, values = list(before), list[str]()
-    first_option, group_start = "", 0
+    separator = first_option = ""
     remaining = iter(words)
     for word in remaining:
         name = _option_name(word)
+        is_ours = word == "--" or (name in takes_value and not _NEGATIVE_NUMBER.fullmatch(word))
         if _SWEEP_SEPARATOR.fullmatch(word):
-            first_option, group_start = "", len(values)
+            separator, first_option = word, ""
             values.append(word)
-        elif word == "--":
-            raise _option_or_value(word)
-        elif name in takes_value and not _NEGATIVE_NUMBER.fullmatch(word):
-            argument = list(islice(remaining, int(word == name and takes_value[name])))
-            separator, *group = values[group_start:]
-            is_option = (
-                first_option
-                or not has_program
-                or separator.startswith("::::")
-                or (lacks_program and name in _PROGRAM_OPTIONS)
-                or (argument and group and not any(map(_looks_like_option, group + argument)))
-            )
-            if not is_option:
+        elif is_ours or (re.match("--?[a-zA-Z]", word) and (first_option or not program)):
+            is_the_program = word == program and word not in options
+            may_be_a_value = program and not (first_option or is_the_program or "::::" in separator)
+            if may_be_a_value or word == "--":
                 raise _option_or_value(word)
             first_option = first_option or word
-            options += [word, *argument]
-        elif _looks_like_option(word) and (first_option or not has_program):
-            options.append(word)  # It is mistyped, and click will say so.
+            options += [word, *islice(remaining, int(takes_value.get(word, False)))]
         elif first_option:
             raise _option_or_value(first_option)
         else:
@@ -190,14 +179,11 @@ def _split_sweep(
     return options, values
 
 
-def _looks_like_option(word: str) -> bool:
-    return word.startswith("-") and word != "-" and not _NEGATIVE_NUMBER.fullmatch(word)
-
-
 def _option_or_value(word: str) -> FarmError:
     return FarmError(
-        f"{word} after ::: could be a value or an option of fsdispatch. Put options before the "
-        "first :::. If it is a value, also put -- there, as in --command 'make {}' -- ::: -j1 -j2."
+        f"{word} after ::: could be a value or an option of fsdispatch. If it is an option, move "
+        "it before the first :::. If it is a value, put -- there, as in "
+        f"--command 'make {{}}' -- ::: {word}"
     )
 
 

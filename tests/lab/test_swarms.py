@@ -95,7 +95,7 @@ def test_start_add_list_and_stop(site, clusters, kind):
     [first] = cluster.serving(site, 1, *farm)
     assert first["slots"] == 2
     assert 300 < first["seconds_left"] < 600
-    command = ["--command", "echo $GREETING {}", ":::", "1", "--needs", "a b;'c"]
+    command = ["--command", "echo $GREETING {}", "--needs", "a b;'c", ":::", "1"]
     assert site.run("run", "-j0", "--keep-slaves", *command, *farm).out == "hi there 1\n"
     [log] = (site.path / farm[1] / "logs").iterdir()
     assert log.stem == first["slave"]
@@ -171,10 +171,10 @@ def test_a_suspended_job_is_listed_as_such(site, clusters, kind, suspend):
 
 @pytest.mark.parametrize("kind", BATCH)
 def test_auto_gives_a_chain_one_slave_and_an_impossible_task_none(site, clusters, kind):
-    site.run("submit", "--command", "echo {}", ":::", "huge", "--cpus", "64")
+    site.run("submit", "--command", "echo {}", "--cpus", "64", ":::", "huge")
     for link in range(10):
         after = ["--after", str(link + 1)] if link else []
-        site.run("submit", "--command", "sleep 0.2; echo {}", ":::", link, *after)
+        site.run("submit", "--command", "sleep 0.2; echo {}", *after, ":::", link)
     site.start("master", "--watch")
     auto = clusters[kind].start_swarm(site, *AUTO, "--max", "8", "--idle-timeout", "4")
     wait_until(lambda: site.events("slave_gone"), "the slave to idle out")
