@@ -104,7 +104,9 @@ class MasterLoop:
             if now >= self._next_check:
                 self._check_farm(now)
             self.slave_links.look(now)
-            self.request_reader.look(now)
+            # A command that is typed again must not be told that dead tasks are still running.
+            if not self.slave_links.has_dead_slaves(now):
+                self.request_reader.look(now)
             if context.replan or not state_writer.is_committed or now >= self._next_plan:
                 context.replan, self._next_plan = False, now + REPLAN_SECONDS
                 for record in self._scheduler.plan(self.slave_links.ready_slaves()):

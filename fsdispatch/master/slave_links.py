@@ -7,6 +7,7 @@ from fsdispatch.share import slaves
 from fsdispatch.share.slaves import Incarnation
 
 LISTING_SECONDS = 0.4
+DEAD_SLAVES_SECONDS = 2.0
 LOOKS_PER_SECOND = 1000  # This limits looks at all busy slaves, apart from their heartbeats.
 
 
@@ -21,6 +22,13 @@ class SlaveLinks:
         self._has_listed = False
         self._next_listing = 0.0
         self._dismissing = False
+        live, is_dead = context.state.live, context.host.is_proven_dead
+        self._dead = {key for key, slave in live.items() if is_dead(slave.profile.process)}
+        self._dead_deadline = context.host.now() + DEAD_SLAVES_SECONDS
+
+    def has_dead_slaves(self, now: float) -> bool:
+        """Say whether a slave that died here before this term still seems to run its tasks."""
+        return now < self._dead_deadline and not self._dead.isdisjoint(self._context.state.live)
 
     @property
     def next_look(self) -> float:

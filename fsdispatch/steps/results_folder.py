@@ -28,6 +28,7 @@ SUFFIX = ".results"
 STEPS = "steps"
 MANIFEST = ".fsdispatch.json"
 _UNDER_WAY = f"{STEPS}/.attempts"
+_ABANDONED = ".abandoned"
 _BLOCK_BYTES = 1 << 20
 
 
@@ -123,10 +124,15 @@ class ResultsFolder:
 
     def remove_attempt(self, job: str, inside: str) -> None:
         """Remove an attempt unless it has committed. Afterwards it cannot commit."""
+        pending = self._pending(job, inside)
         with suppress(OSError):
-            self.disk.remove(self._pending(job, inside))
+            # The manifest goes last, so that it still names the folder if this process is killed.
+            with suppress(FileNotFoundError):
+                self.disk.rename(pending, pending + _ABANDONED)
             if MANIFEST not in self.listing(inside):
-                shutil.rmtree(self.path(inside))
+                with suppress(FileNotFoundError):
+                    shutil.rmtree(self.path(inside))
+            self.disk.remove(pending + _ABANDONED)
 
     def remove_unfinished(self, job: str) -> None:
         """Remove what the job's killed attempts and copies have left."""
@@ -139,7 +145,7 @@ class ResultsFolder:
                 with open(path, "rb") as file:
                     inside = str(json.load(file)["folder"])
                 is_a_step = inside.startswith(f"{STEPS}/") and ".." not in inside.split("/")
-                if is_a_step and self._pending(job, inside) == path:
+                if is_a_step and self._pending(job, inside) == path.removesuffix(_ABANDONED):
                     self.remove_attempt(job, inside)
 
     def _pending(self, job: str, attempt: str) -> str:
