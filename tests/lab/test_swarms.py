@@ -96,7 +96,7 @@ def test_start_add_list_and_stop(site, clusters, kind):
     assert first["slots"] == 2
     assert 300 < first["seconds_left"] < 600
     command = ["--command", "echo $GREETING {}", "--needs", "a b;'c", ":::", "1"]
-    assert site.run("run", "-j0", "--keep-slaves", *command, *farm).out == "hi there 1\n"
+    assert site.run("run", "-j0", "--keep-slaves", *farm, *command).out == "hi there 1\n"
     [log] = (site.path / farm[1] / "logs").iterdir()
     assert log.stem == first["slave"]
     assert "is ready with 2 slots" in log.read_text()
