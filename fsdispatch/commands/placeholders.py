@@ -9,7 +9,8 @@ from fsdispatch.commands.scanner import MarkContext
 from fsdispatch.errors import FarmError
 
 NUMBER, SLOT = -1, -2  # These are the positions of `{#}` and `{%}`.
-BRACES = re.compile(r"(?<!\$)\{(-?\d*=.*?=|[^{}]*)\}", re.DOTALL)
+# After a `$`, braces hold a variable's name, unless they have none, as in awk's `${}`.
+BRACES = re.compile(r"(?:(?<!\$)|(?=\{[./]*\}))\{(-?\d*=.*?=|[^{}]*)\}", re.DOTALL)
 _POSITION = re.compile(r"-?[1-9][0-9]{0,5} *")
 LIKE_A_NAME = re.compile(r" *[^\W\d](?:[\w -]|\.\w)*(?:/\.|//|/|\.)?")
 

@@ -87,10 +87,9 @@ def noted_failures(invocation: Invocation, scratch: str) -> list[tuple[int, str]
 
 @lru_cache(16)
 def strict_script(script: str) -> str:
-    scanner = Scanner(script)
-    scanner.scan()
+    whole = Scanner(script).blocks[-1]
     insertions: list[tuple[int, str]] = []
-    _Rewriter(script, insertions, is_tested=False, has_pipefail=False).rewrite(scanner.blocks[-1])
+    _Rewriter(script, insertions, is_tested=False, has_pipefail=False).rewrite(whole)
     parts, copied = [_PREAMBLE], 0
     for position, text in sorted(insertions, key=lambda each: each[0]):
         parts += script[copied:position], text

@@ -108,7 +108,7 @@ class Template:
             for at, modify in self._getters
         ]
         for index, braces, rule in self._checks:
-            if not rule.allows(text := texts[index]):
+            if not re.fullmatch(rule.pattern, text := texts[index]):
                 raise self._refusal(
                     f"has {braces} in {rule.where}, which the value {text[:60]!r} could change. "
                     f"Only {rule.allowed} is filled in there. " + rule.remedy.replace("{}", braces)

@@ -53,6 +53,11 @@ HOSTILE = ["a'b", 'a"b', "a;b", "$(b)", "`b`", "a\nb", "a\\", "a&b", "a)b"]
         ("echo x | sed -e s/y/z/ -e 's|x|{}|g'", "d/a b", "d/a b", ["a|b"]),
         ("seq 3 | sed -n {}p", "2", "2", ["1,2", "d"]),
         ("echo x | sed '1i {}'", "a b", "a b\nx", []),
+        ("echo a b | awk '{ print ${} }'", "2", "b", ["1-1"]),
+        ('echo a b | awk "{ print \\${} }"', "2", "b", ["1-1"]),
+        ("""p() { python3 "$@"; }; p -c 'print({} * 2)'""", "2", "4", ["1-1"]),
+        ("""p() { python3 "$@"; }; p -c 'x = "{}"; print(x)'""", "d/a b", "d/a b", []),
+        ("""s() { sed "$@"; }; echo x | s 's/x/{}/'""", "a b", "a b", ["a/b"]),
         ('printf "{}\\n"', "a b", "a b", None),
     ],
 )
@@ -79,7 +84,14 @@ def test_with_real_programs(text, value, printed, refused):
         ("jq -r --arg a b '.[{}]' f.json", "--arg v {}"),
         ("sqlite3 -csv a.db 'select 5-{}'", "binds it"),
         ("psql -d db -c \"select '{}'\"", "binds it"),
-        ("echo '{} * 2' | bc -l", "a number"),
+        ("echo '{} * 2' | bc -l", "V={} bc"),
+        ("su - ann -c 'gzip {}'", "as an argument"),
+        ("mysql -u ann db -e 'select {}'", "binds it"),
+        ("python3 - a <<< 'print(1 + {})'", "V={} python3"),
+        ("""root -q 'fit.C("{}")'""", "set a variable"),
+        ("""curl -d '{"name": "{}"}' URL""", "set a variable"),
+        ("""python train.py --options '{"rate": {}}'""", "set a variable"),
+        ("""bcftools view -i 'ID="{}"' a.vcf""", "set a variable"),
     ],
 )
 def test_other_programs_that_take_code(text, remedy):
@@ -102,7 +114,14 @@ def test_other_programs_that_take_code(text, remedy):
         "echo x{} | xargs python",
         "echo x{} || python",
         "perl -pi -e s/a/b/ in/{}",
-        "awk -v v={} '{ print v }' in/{}",
+        "awk -v v=1 '{ print v }' 'my data/{}'",
+        "jq .a -r in/{}",
+        "sbatch -J 'job {}' -e logs/{} job.sh x{}",
+        "git commit -m \"Add '{}' (at last)\"",
+        "prog --title 'Result ({})' --name=\"{}\" '{} (copy).txt' s/{}/out/a",
+        "cp {a,{}.b} out",
+        "echo 'f({})'",
+        'v={}; prog "f($v)"',
         "awk -f prog.awk in/{}",
         "sed -i s/a/b/ in/{}",
         "sed -f edit.sed in/{}",
@@ -127,6 +146,15 @@ def test_an_argument_or_a_whole_program_may_be_any_text(text):
     for value in HOSTILE:
         filled = Template(text).fill([value], 1)
         assert any(value in each for each in [*filled.argv, *filled.env.values()])
+
+
+@pytest.mark.parametrize(
+    "text", ["awk -v v={} 'BEGIN { print v }'", "echo | awk '{ print v }' v={}"]
+)
+def test_awk_is_given_no_escapes_in_a_variable(text):
+    assert run(Template(text), "it's a/b") == "it's a/b\n"
+    with pytest.raises(FarmError, match="ENVIRON"):
+        Template(text).fill(["C:\\new"], 1)
 
 
 def test_the_rule_holds_on_windows(monkeypatch):
