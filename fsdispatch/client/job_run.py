@@ -330,7 +330,7 @@ class JobRun:
                 runs = self._cursor.advance(job, skip_unfinished=skip_unfinished)
             if not runs:
                 return
-            self.on_output(run_output(session.store, job, runs))
+            self.on_output(run_output(session.store, job, runs, session.feed.name))
 
 
 class FarmWatch(JobRun):

@@ -164,8 +164,13 @@ class Cursor:
         return runs
 
 
-def run_output(store: Store, job: JobState, runs: list[Run]) -> Iterator[tuple[str, bytes]]:
-    """Yield both streams of these tasks. Short outputs of neighbours are joined, for speed."""
+def run_output(
+    store: Store, job: JobState, runs: list[Run], feed: str
+) -> Iterator[tuple[str, bytes]]:
+    """Yield both streams of these tasks. Short outputs of neighbours are joined, for speed.
+
+    The standard error of a result that `feed` only kept is left out, since it is no news.
+    """
     for start, stop, completion in runs:
         if completion is None:
             continue
@@ -179,6 +184,6 @@ def run_output(store: Store, job: JobState, runs: list[Run]) -> Iterator[tuple[s
             yield "out", b"".join(plain)
             plain = []
             row = Row(task, store.input_of(job, task), completion, frame.outcome(task))
-            for stream in ("out", "err"):
+            for stream in ("out",) if job.is_kept(task, feed) else ("out", "err"):
                 yield from ((stream, data) for data in output(store, job, row, stream))
         yield "out", b"".join(plain)

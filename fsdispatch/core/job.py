@@ -88,6 +88,7 @@ class JobState:
         self.tasks = TaskTable(self.groups)
         self.batches: list[Inputs] = []
         self.listing_start = 0  # Batches before this one are of earlier submissions.
+        self.outdated: Ranges = []  # The latest submission found these results out of date.
         self.kept = self.adopted = 0  # The latest submission found these done and running.
         self.failures: dict[int, Failure] = {}
         self.earlier = bytearray()  # It counts each task's attempts before its latest.
@@ -111,6 +112,7 @@ class JobState:
         self._batch_of = array("i")
         self._completions: list[Completed] = []
         self._completion_of = array("i")
+        self._completions_before: dict[str, int] = {}  # A feed found this many as it resumed.
 
     @property
     def succeeded(self) -> bool:
@@ -162,6 +164,8 @@ class JobState:
         self.complete = self.cancelled = False
         self.paused = ""
         self.kept = self.adopted = 0
+        self.outdated = opened.outdated
+        self._completions_before[opened.feed] = len(self._completions)
         self.listing_start = len(self.batches)
         self.tasks.unlist_all()
         self.groups.plain.options = opened.spec.options  # A job that resumes has no other group.
@@ -204,6 +208,10 @@ class JobState:
         """The record that accepted the task's result."""
         index = self._completion_of[task]
         return None if index < 0 else self._completions[index]
+
+    def is_kept(self, task: int, feed: str) -> bool:
+        """Whether the task had its result before this feed submitted the job."""
+        return 0 <= self._completion_of[task] < self._completions_before.get(feed, 0)
 
     def result_runs(self, start: int, stop: int) -> Iterator[tuple[int, int, Completed | None]]:
         """Neighbouring tasks whose results were stored together, or that have none."""

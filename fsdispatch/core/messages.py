@@ -59,6 +59,7 @@ class Alive(Request, tag="alive"):
 
 class Submit(Request, tag="submit"):
     spec: JobSpec
+    outdated: dict[int, Ranges] = {}  # By job, these tasks run again if that job is resumed.
 
 
 class Batch(Request, tag="batch"):

@@ -59,6 +59,7 @@ class JobOpened(FromFeed, kw_only=True, tag="job_opened"):
     token: str  # It names the job's files. Unlike its number, it is never used twice.
     spec: JobSpec
     after: list[int] = []
+    outdated: Ranges = []  # These tasks run again once they are listed.
 
 
 class TasksListed(FromFeed, kw_only=True, tag="tasks_listed"):

@@ -5,8 +5,8 @@ from msgspec import structs
 from fsdispatch.core import messages, ranges, records
 from fsdispatch.core.job import JobState
 from fsdispatch.core.lookup import job_named, job_to_resume
-from fsdispatch.core.messages import AnyRequest, Batch, Control
-from fsdispatch.core.spec import JobSpec, Location
+from fsdispatch.core.messages import AnyRequest, Batch, Control, Submit
+from fsdispatch.core.spec import Location
 from fsdispatch.core.state import State
 
 
@@ -22,8 +22,8 @@ def answer(
     # Once the same command has been typed again, the newer listing is the one that counts.
     lists = job is not None and (job.feed == feed or job.promises is not None)
     match request:
-        case messages.Submit(spec):
-            return _open(state, feed, spec, present)
+        case Submit():
+            return _open(state, feed, request, present)
         case Batch() if job and lists and request.inputs:
             is_known = job.listing_start or (job.complete and job.spec.source == "folder")
             if is_known or state.earlier_jobs_beside_files(job):
@@ -41,7 +41,8 @@ def answer(
     return records.Answered()
 
 
-def _open(state: State, feed: str, spec: JobSpec, present: set[str]) -> records.FromFeed:
+def _open(state: State, feed: str, request: Submit, present: set[str]) -> records.FromFeed:
+    spec = request.spec
     job = job_to_resume(state, spec, present)
     if job and spec.results == "farm" != job.spec.results:
         job = None  # The folder that holds its results has become read-only.
@@ -58,7 +59,10 @@ def _open(state: State, feed: str, spec: JobSpec, present: set[str]) -> records.
     if job is None:
         return records.JobOpened(job=state.last_job + 1, token=feed, spec=spec, after=after)
     spec = structs.replace(spec, results=job.spec.results)
-    return records.JobOpened(job=job.number, token=job.token, spec=spec, after=after)
+    outdated = sorted(request.outdated.get(job.number, []))
+    return records.JobOpened(
+        job=job.number, token=job.token, spec=spec, after=after, outdated=outdated
+    )
 
 
 def _control(state: State, feed: str, control: Control, present: set[str]) -> records.FromFeed:

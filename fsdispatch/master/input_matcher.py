@@ -35,6 +35,7 @@ class InputMatcher:
         if self._job.spec.again:
             return tasks, known
         stale = {
+            *self._named_by_client(known),
             *self._changed_programs(batch, tasks),
             *self._lost_or_outdated(batch, tasks, known),
         }
@@ -73,6 +74,10 @@ class InputMatcher:
         for candidates in index.values():
             candidates.sort(reverse=True)
         return index
+
+    def _named_by_client(self, known: Ranges) -> list[int]:
+        outdated = [] if self._job.complete else self._job.outdated  # A late batch is newer.
+        return [task for span in known for task in ranges.each(ranges.overlap(outdated, *span))]
 
     def _changed_programs(self, batch: Batch, tasks: Ranges) -> list[int]:
         job, changed = self._job, []

@@ -1,6 +1,7 @@
 """Typing a command again, or twice at once, passes off no old answer and destroys nothing."""
 
 import json
+import re
 import signal
 import sys
 
@@ -53,6 +54,15 @@ def test_a_program_that_an_input_names_or_that_is_on_the_path_is_tracked(site):
         site.write("bin/sim", f"#!/bin/sh\necho {version}").chmod(0o755)
         assert site.run("run", "names.txt", "--command", "sim", env=env).out == f"{version}\n" * 2
     assert "1 already done" in run.err
+
+
+def test_kept_tasks_print_their_output_again_but_not_their_stderr(site):
+    command = ["run", "list.txt", "--command", "echo out{}; echo err{} >&2"]
+    site.write("list.txt", "1\n2\n")
+    assert "err1\nerr2\n" in site.run(*command).err
+    site.write("list.txt", "1\n2\n3\n")
+    again = site.run(*command)
+    assert (again.out, re.findall(r"err\d", again.err)) == ("out1\nout2\nout3\n", ["err3"])
 
 
 def test_a_script_is_not_taken_for_a_list(site):
