@@ -13,13 +13,13 @@ if TYPE_CHECKING:
     from fsdispatch.calls.racing import OpenPromise, Sender
     from fsdispatch.calls.space import Space, space
     from fsdispatch.calls.task import current_task, emit, load, progress, promise, spawn
-    from fsdispatch.client.farm import Farm
     from fsdispatch.client.graph import Graph
     from fsdispatch.client.job import Job, Task
     from fsdispatch.client.results import Result
     from fsdispatch.client.status import Status
     from fsdispatch.errors import FarmError
     from fsdispatch.executor.executor import Executor
+    from fsdispatch.farm import Farm
 
 __all__ = [
     "BrokenPromise",
@@ -48,7 +48,7 @@ __all__ = [
 
 _MODULES = {
     "errors": ["FarmError"],
-    "client.farm": ["Farm"],
+    "farm": ["Farm"],
     "client.graph": ["Graph"],
     "client.job": ["Job", "Task"],
     "client.results": ["Result"],

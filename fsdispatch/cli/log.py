@@ -16,6 +16,12 @@ from fsdispatch.cli import options
 )
 def log(where: options.FarmArguments, form: str) -> None:
     """Print the ledger in words."""
-    from fsdispatch.views.log import print_log
+    from fsdispatch.views.text import DataStream, print_line, route_messages, say
 
-    print_log(where.open().reader, as_json=form == "jsonl")
+    route_messages(say)
+    out = DataStream()
+    for line in where.open().log(as_json=form == "jsonl"):
+        if form == "jsonl":
+            out.write(f"{line}\n".encode())
+        else:
+            print_line(line)

@@ -25,22 +25,30 @@ def master(
 ) -> int:
     """Hand out work to slaves until all jobs have ended."""
     from fsdispatch.cli import jobs
-    from fsdispatch.client.master_run import MasterRun
+    from fsdispatch.cli.terminal import Terminal
+    from fsdispatch.farm import prepare
+    from fsdispatch.views.hooks import check_hooks
     from fsdispatch.views.text import say
 
-    jobs.check_hooks(notify, report)
+    check_hooks(notify, report)
     request = jobs.request_from(job)._replace(watch=watch)
-    work = jobs.prepare(job, request, report) if request.has_inputs or job.dry_run else None
-    if work and job.dry_run:
-        return jobs.preview(work)
-    connection = where.open_or_create(job.group).connect(runs_code=False)
-    master_run = MasterRun(connection, watch=watch, standby=standby)
-    jobs.observe(master_run, notify, report, all_jobs=True)
+    if job.dry_run:
+        return jobs.preview(prepare(request, None))
+    work = prepare(request, report) if request.has_inputs else None
+    terminal = Terminal(where)
+    farm = where.open(terminal, create=True, group=job.group)
 
-    def serve() -> int:
-        if master_run.serve(work, lease, keep_slaves=keep_slaves):
-            return jobs.conclude(master_run, where)
-        say("The master has stopped. Slaves finish what they hold; start it again to go on.")
-        return 0
+    def serve() -> None:
+        if not farm.serve(
+            work,
+            watch=watch,
+            standby=standby,
+            lease=lease,
+            keep_slaves=keep_slaves,
+            notify=notify,
+            report=report,
+        ):
+            say("The master has stopped. Slaves finish what they hold; start it again to go on.")
 
-    return master_run.signals.run(serve)
+    terminal.stay(serve)
+    return terminal.exit_status

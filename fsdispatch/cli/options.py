@@ -11,7 +11,8 @@ import click
 from fsdispatch.errors import FarmError
 
 if TYPE_CHECKING:
-    from fsdispatch.client.farm import Farm
+    from fsdispatch.client.frontend import Frontend
+    from fsdispatch.farm import Farm
 
 F = TypeVar("F", bound=Callable[..., Any])
 _NEGATIVE_NUMBER = re.compile(r"-\.?\d.*")
@@ -34,16 +35,14 @@ class FarmArguments(NamedTuple):
     flags: str | None
     key_file: str | None
 
-    def open(self) -> "Farm":
-        return self._farm(create=False, group=False)
+    def open(
+        self, frontend: "Frontend | None" = None, *, create: bool = False, group: bool = False
+    ) -> "Farm":
+        from fsdispatch.farm import Farm
 
-    def open_or_create(self, group: bool) -> "Farm":
-        return self._farm(create=True, group=group)
-
-    def _farm(self, *, create: bool, group: bool) -> "Farm":
-        from fsdispatch.client.farm import Farm
-
-        return Farm(self.flags, key_file=self.key_file, create=create, group=group)
+        farm = Farm(self.flags, key_file=self.key_file, create=create, group=group)
+        farm.frontend = frontend or farm.frontend
+        return farm
 
 
 class JobArguments(NamedTuple):

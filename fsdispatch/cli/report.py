@@ -17,9 +17,9 @@ from fsdispatch.cli import options
 )
 def report(where: options.FarmArguments, output: str) -> None:
     """Write a page about the farm's jobs, or the graph of their tasks."""
-    from fsdispatch.views.report.writing import form_of, write_report
+    from fsdispatch.views.report.writing import form_of
     from fsdispatch.views.text import say
 
-    form_of(output)
-    write_report(where.open().folder, output)
+    form_of(output)  # A bad name is refused before the farm is looked for.
+    where.open().report(output)
     say(f"Wrote {output}.")

@@ -14,6 +14,12 @@ def show(where: options.FarmArguments, task: str, follow: bool) -> int:
 
     TASK is an id such as 1.3, or the task's file or input.
     """
-    from fsdispatch.views.task import show_task
+    from fsdispatch.views.text import print_line
 
-    return 0 if show_task(where.open().reader, task, follow=follow) else SOME_FAILED
+    farm = where.open()
+    if follow:
+        from fsdispatch.views.task import follow_task
+
+        return 0 if follow_task(farm.reader, task) else SOME_FAILED
+    print_line(farm.show(task))
+    return 0

@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from fsdispatch.cli import BAD_USAGE, options
+from fsdispatch.cli import BAD_USAGE, INTERRUPTED, options
 
 QUIET_CORES = 0.5
 
@@ -64,12 +64,13 @@ def slave(
     origin: str,
 ) -> int:
     """Run the farm's tasks on this machine."""
-    from fsdispatch.client import local_slave
+    from fsdispatch.client.frontend import Frontend
+    from fsdispatch.client.local_slave import SlaveOptions, await_farm
     from fsdispatch.client.signals import Signals
-    from fsdispatch.views.text import plural, route_messages, say
+    from fsdispatch.views.text import route_messages, say
 
     route_messages(say, verbose=True)
-    offer = local_slave.SlaveOptions(
+    offer = SlaveOptions(
         slots=slots,
         tags=tags,
         nice=nice,
@@ -85,21 +86,19 @@ def slave(
         from fsdispatch.swarm.kinds import within_allocation
 
         offer = within_allocation(allocation, offer)
-    settings, signals = offer.settings(), Signals()
+    settings = offer.settings()  # The wall time runs while the farm is waited for.
     if background:
         return _detach(where, has_seen_farm=bool(offer.origin))
+    frontend = Frontend()
+    signals = frontend.signals = Signals()
 
-    def work() -> int:
-        local_slave.await_farm(where.flags, signals, idle_timeout)
-        if signals.interrupted:
-            return 0
-        farm = where.open()
-        farm.check_before_running_code()
-        if left := local_slave.work(farm.folder, settings, signals):
-            say(f"Slave {left.id} has left after {plural(left.tasks, 'task')}: {left.why}.")
-        return 0
+    def work() -> None:
+        await_farm(where.flags, signals, idle_timeout)
+        if not signals.interrupted:
+            where.open(frontend).work_as(settings)
 
-    return signals.run(work)
+    signals.run(work)
+    return INTERRUPTED if signals.interrupted else 0
 
 
 def _detach(where: options.FarmArguments, *, has_seen_farm: bool) -> int:

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from fsdispatch.cli import options
+from fsdispatch.cli import INTERRUPTED, options
 
 
 @click.command()
@@ -23,9 +23,5 @@ def top(where: options.FarmArguments) -> int:
 
     farm_watch = FarmWatch(farm.folder)
     FarmConsole(farm_watch.session).attach(farm_watch)
-
-    def watch() -> int:
-        farm_watch.watch()
-        return 0
-
-    return farm_watch.signals.run(watch)
+    farm_watch.signals.run(farm_watch.watch)
+    return INTERRUPTED

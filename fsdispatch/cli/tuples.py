@@ -10,6 +10,10 @@ from fsdispatch.cli import options
 @options.farm_options
 def tuples(where: options.FarmArguments, space: str | None) -> None:
     """List the tuple spaces, or the tuples in one."""
-    from fsdispatch.views.tuples import print_tuples
+    from fsdispatch.views.text import print_line, say
 
-    print_tuples(where.open().reader, space)
+    lines = where.open().tuples(space)
+    for line in lines:
+        print_line(line)
+    if not lines and space is None:
+        say("This farm has no tuple spaces.")

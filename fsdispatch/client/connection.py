@@ -7,6 +7,8 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import closing
+from typing import TypeVar
 
 from fsdispatch.client.enclosing_task import enclosing_task
 from fsdispatch.client.local_slave import SlaveOptions
@@ -15,13 +17,16 @@ from fsdispatch.client.status import why_stuck
 from fsdispatch.core import health
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Control, Request, Role
+from fsdispatch.core.state import State
 from fsdispatch.errors import FarmError
 from fsdispatch.master.election import DEFAULT_LEASE_SECONDS, MasterSettings
 from fsdispatch.master.thread import MasterThread
+from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.locate import explained
 from fsdispatch.share.session import Session
 from fsdispatch.slave.thread import SlaveThread
 
+T = TypeVar("T")
 log = logging.getLogger("fsdispatch")
 TICK_SECONDS = 0.1
 STUCK_SECONDS = 2.0
@@ -203,3 +208,26 @@ class Connection:
             if why != self._last_warning:
                 self._last_warning = why
                 log.warning("%s", why)
+
+
+def watch_farm(
+    folder: FarmFolder,
+    look: Callable[[State], T | None],
+    seconds: float,
+    signals: Signals | None = None,
+) -> T:
+    """Call `look` on the farm's state at intervals, and return its first answer that is not None.
+
+    It writes nothing to the farm. As every wait does, it raises Interrupted after a signal.
+    """
+    session = Session(folder, read_only=True)
+    with closing(Connection(session)) as connection:
+        connection.waits_for_jobs = False
+        connection.signals = signals or connection.signals
+        session.start()
+        connection.wait(lambda: session.has_caught_up)
+        while True:
+            with session.changed:
+                if session.has_caught_up and (answer := look(session.state)) is not None:
+                    return answer
+            connection.wait(lambda: False, seconds)

@@ -30,13 +30,16 @@ class _Farm(Protocol):
 class Job:
     """A job in a farm. It is stored there, so it outlives this object and this program.
 
-    Its properties read the farm each time, so they are always up to date.
+    Its properties read the farm each time, so they are always up to date. `outputs` has the
+    paths of a workflow's outputs, in the job that `Farm.run` returns.
     """
 
     id: int
+    outputs: list[str]
 
     def __init__(self, farm: _Farm, number: int, slots: int = 0) -> None:
         self.id = number
+        self.outputs = []
         self._farm = farm
         self._slots = slots
         self._run: JobRun | None = None

@@ -9,7 +9,6 @@ from numbers import Number
 from fsdispatch.client.options import Inputs, SubmitOptions, job_options
 from fsdispatch.core.spec import JobOptions as JobOptions
 from fsdispatch.core.spec import Resources as Resources
-from fsdispatch.errors import FarmError
 from fsdispatch.inputs.job_source import JobRequest as JobRequest
 from fsdispatch.inputs.job_source import JobSource as JobSource
 from fsdispatch.inputs.sweeps import check_count
@@ -17,8 +16,8 @@ from fsdispatch.inputs.sweeps import check_count
 _Table = tuple[tuple[str, ...], list[tuple[str, ...]]]  # These are column names, and rows.
 
 
-def source_from(inputs: Inputs | None, options: SubmitOptions) -> JobSource:
-    """Check everything that can be checked before the farm is touched."""
+def request_from(inputs: Inputs | None, options: SubmitOptions) -> JobRequest:
+    """Check the arguments. No input is read yet, unless it is a Python value."""
     stored, env = job_options(options, SubmitOptions.__optional_keys__)
     table, array, sweep = options.get("table"), options.get("array"), options.get("sweep")
     if sum(each is not None for each in (inputs, table, array, sweep)) != 1:
@@ -31,32 +30,28 @@ def source_from(inputs: Inputs | None, options: SubmitOptions) -> JobSource:
     columns, values = tuple[str, ...](), list[tuple[str, ...]]()
     if isinstance(inputs, str | bytes | os.PathLike):
         paths = [os.fsdecode(inputs)]
-        if paths[0].lower().endswith(".toml"):
-            raise FarmError(f"{paths[0]} is a workflow. Start it with `fsdispatch run`.")
     elif inputs is not None or sweep is not None:
         columns, values = _listed(inputs) if inputs is not None else _combined(sweep or [])
         if not values or not values[0]:
             raise ValueError("There are no values, so the job would have no tasks.")
-    return JobSource(
-        JobRequest(
-            inputs=paths,
-            values=values,
-            columns=columns,
-            array=array,
-            table=None if table is None else os.fspath(table),
-            table_has=_words(options.get("table_has", ())),
-            globs=_words(options.get("glob", ())),
-            recursive=options.get("recursive", False),
-            null=options.get("null", False),
-            command=options.get("command"),
-            filter=options.get("filter"),
-            interpreter=options.get("interpreter"),
-            name=options.get("name"),
-            env=[f"{name}={value}" for name, value in env.items()],
-            preload=_words(options.get("preload", ())),
-            again=options.get("again", False),
-            options=stored,
-        )
+    return JobRequest(
+        inputs=paths,
+        values=values,
+        columns=columns,
+        array=array,
+        table=None if table is None else os.fspath(table),
+        table_has=_words(options.get("table_has", ())),
+        globs=_words(options.get("glob", ())),
+        recursive=options.get("recursive", False),
+        null=options.get("null", False),
+        command=options.get("command"),
+        filter=options.get("filter"),
+        interpreter=options.get("interpreter"),
+        name=options.get("name"),
+        env=[f"{name}={value}" for name, value in env.items()],
+        preload=_words(options.get("preload", ())),
+        again=options.get("again", False),
+        options=stored,
     )
 
 

@@ -138,16 +138,19 @@ class JobRun:
         connection.waits_for_jobs = self._has_told_listing = True
         return self.session.job if answered else None
 
-    def start_in_background(self, source: JobSource) -> JobState:
+    def start_in_background(self, job: JobSource | PreparedJob) -> JobState:
         """Submit a job, which the connection's own master and slave go on working on."""
         try:
             self.connection.start()
-            self._send_inputs(source, stay=True)
+            if isinstance(job, JobSource):
+                self._send_inputs(job, stay=True)
+            else:
+                self._submit(job, "submit")
             self.connection.ask()
         except BaseException:
             self.close()
             raise
-        return self.jobs()[0]
+        return self.jobs()[-1]
 
     def follow(self, number: int) -> None:
         """Stay with a job that was submitted earlier, as its master if it has no other."""

@@ -5,8 +5,9 @@ import os
 import subprocess
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+from fsdispatch.client.options import check_slots
 from fsdispatch.client.signals import Signals
 from fsdispatch.core.spec import Resources
 from fsdispatch.errors import FarmError
@@ -44,6 +45,14 @@ class SlaveOptions(NamedTuple):
     idle_load: float | None = None  # It rests while other programs use more cores than this.
     origin: str = ""
 
+    def checked(self) -> Self:
+        """Check options that come from Python, as click checks those that were typed."""
+        amounts = self.memory_mb, self.gpus, self.nice, self.idle_timeout, self.wall_time
+        if min(amount or 0 for amount in (*amounts, self.idle_load)) < 0:
+            raise ValueError("No option of a slave may be negative.")
+        check_slots(self.slots or 0)
+        return self._replace(tags=[self.tags]) if isinstance(self.tags, str) else self
+
     def settings(self) -> SlaveSettings:
         """Check the options against this machine. The wall time counts from now."""
         gpus = machine.gpu_names(self.gpus)
@@ -70,16 +79,8 @@ class SlaveOptions(NamedTuple):
         return settings
 
 
-class Departure(NamedTuple):
-    """How a slave's work ended."""
-
-    id: str
-    tasks: int
-    why: str
-
-
-def work(folder: FarmFolder, settings: SlaveSettings, signals: Signals) -> Departure | None:
-    """Be a slave until it is time to leave. None means that it was stopped before it joined."""
+def work(folder: FarmFolder, settings: SlaveSettings, signals: Signals) -> int:
+    """Be a slave until it is time to leave, and return how many tasks it has run."""
     slave = SlaveThread(folder, settings)
     signals.on_signal = lambda: slave.stop(at_once=signals.aborted)
     slave.start()
@@ -96,10 +97,12 @@ def work(folder: FarmFolder, settings: SlaveSettings, signals: Signals) -> Depar
             log.info("Finishing the running tasks. Ctrl-C again to hand them back now.")
     slave.join()
     slave.check()
-    if slave.loop is None:
-        return None
-    why = _WHY_IT_LEFT.get(slave.loop.ending or "", "it was stopped")
-    return Departure(slave.loop.who.id, slave.tasks_run, why)
+    count = slave.tasks_run
+    if slave.loop:
+        why = _WHY_IT_LEFT.get(slave.loop.ending or "", "it was stopped")
+        tasks = f"{count:,} task{'s' * (count != 1)}"
+        log.info("Slave %s has left after %s: %s.", slave.loop.who.id, tasks, why)
+    return count
 
 
 def missing_farm(named: str | None) -> str:

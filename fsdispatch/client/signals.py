@@ -25,11 +25,8 @@ class Signals:
         self.on_forced_exit: Callable[[], None] = lambda: None
         self._deadline = float("inf")
 
-    def run(self, work: Callable[[], int]) -> int:
-        """Return the exit status of `work`.
-
-        It runs on another thread, because a call on a hung share cannot be interrupted.
-        """
+    def run(self, work: Callable[[], object]) -> None:
+        """Do the work on another thread, because a call on a hung share cannot be interrupted."""
         for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK", "SIGUSR1", "SIGUSR2"):
             number = getattr(signal, name, None)
             if number and (name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN):
@@ -43,7 +40,6 @@ class Signals:
                     self.on_forced_exit()
                 os._exit(INTERRUPTED)
         thread.check()
-        return INTERRUPTED if self.interrupted else thread.status
 
     def _handle(self, number: int, _: object) -> None:
         self.aborted = self.interrupted or number != signal.SIGINT
@@ -54,10 +50,9 @@ class Signals:
 
 
 class _Work(BackgroundThread):
-    def __init__(self, work: Callable[[], int]) -> None:
+    def __init__(self, work: Callable[[], object]) -> None:
         super().__init__("work")
         self._work = work
-        self.status = 0
 
     def serve(self) -> None:
-        self.status = self._work()
+        self._work()

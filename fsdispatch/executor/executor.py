@@ -18,7 +18,6 @@ from fsdispatch.calls.racing import OpenPromise
 from fsdispatch.calls.shared_session import SharedSession
 from fsdispatch.calls.space import Space
 from fsdispatch.client.connection import Connection
-from fsdispatch.client.farm import Farm
 from fsdispatch.client.options import Options, StrPath, TaskOptions, job_options
 from fsdispatch.core.job import JobState
 from fsdispatch.core.lookup import job_named
@@ -28,6 +27,7 @@ from fsdispatch.errors import FarmError
 from fsdispatch.executor.mapping import Map
 from fsdispatch.executor.python_job import PythonJob
 from fsdispatch.executor.shutdown import Shutdown
+from fsdispatch.farm import Farm
 from fsdispatch.system import machine
 
 T = TypeVar("T")

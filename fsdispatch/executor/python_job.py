@@ -13,7 +13,6 @@ from fsdispatch.calls.promise import Promise
 from fsdispatch.calls.racing import OpenPromise
 from fsdispatch.calls.shared_session import SHUT_DOWN, SharedSession
 from fsdispatch.client.connection import Connection
-from fsdispatch.client.farm import Farm
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Control
 from fsdispatch.core.promises import call_name
@@ -26,6 +25,7 @@ from fsdispatch.executor.held_promises import HeldPromises
 from fsdispatch.executor.loader import Loader, LoaderThread, Loading
 from fsdispatch.executor.own_modules import CodeSender
 from fsdispatch.executor.send_queue import SendQueue
+from fsdispatch.farm import Farm
 from fsdispatch.share.packs import JobFiles
 
 

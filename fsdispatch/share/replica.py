@@ -1,6 +1,6 @@
 """A farm's state, rebuilt from its ledger. Masters, clients and `clean` all read it this way."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from fsdispatch.core.records import Record
 from fsdispatch.core.state import State
@@ -41,15 +41,20 @@ class Replica:
 
         A new master passes its own term, which fences off all later writes of older masters.
         """
+        for record in self.apply_each(before_term):
+            if each:
+                each(record)
+        return self.state
+
+    def apply_each(self, before_term: int | None = None) -> Iterator[Record]:
+        """Apply the new records one at a time, and yield each once it has been applied."""
         try:
             for record in self._reader.read(before_term):
                 self.state.apply(record)
-                if each:
-                    each(record)
+                yield record
         except Rewritten:
             self.start_over()
-            return self.catch_up(each, before_term)
-        return self.state
+            yield from self.apply_each(before_term)
 
     def start_over(self) -> None:
         self.state, self._reader = State(self.state.now), LedgerReader(self.farm)

@@ -219,11 +219,8 @@ def _scale(kind: str, options: SwarmOptions) -> int:
     signals, scaler = Signals(), Scaler(launcher, limits)
     say(f"Keeping up to {plural(most, 'slave')} at work on {farm.root}. Ctrl-C ends this.")
 
-    def scale() -> int:
-        keep_scaling(farm, probes, scaler, limits.interval_seconds, signals)
-        return Outcome.DONE
-
-    return signals.run(scale)
+    signals.run(lambda: keep_scaling(farm, probes, scaler, limits.interval_seconds, signals))
+    return 130
 
 
 def _members(farm: FarmFolder, kind: str, listed: list[Member]) -> list[Member]:

@@ -6,8 +6,10 @@ timeout, so no task is cut short.
 
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
+from fsdispatch.client.connection import Interrupted, watch_farm
 from fsdispatch.client.signals import Signals
 from fsdispatch.core.messages import Role, SlaveBeat
 from fsdispatch.core.state import State
@@ -15,7 +17,6 @@ from fsdispatch.errors import FarmError
 from fsdispatch.share import liveness
 from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.liveness import SlaveProbes
-from fsdispatch.share.replica import Replica
 from fsdispatch.share.slave_logs import LOGS
 from fsdispatch.swarm.demand import beyond_reach, slaves_wanted
 from fsdispatch.swarm.launcher import Launcher, Member, origin
@@ -132,26 +133,30 @@ def keep_scaling(
     farm: FarmFolder, probes: SlaveProbes, scaler: Scaler, interval: float, signals: Signals
 ) -> None:
     """Resize the swarm at each interval, until a signal comes."""
-    replica, host = Replica(farm), Host()
-    probes.settle(replica.catch_up())
-    next_step, hindrance = 0.0, ""
-    while not signals.interrupted:
+    host, next_step, hindrance = Host(), 0.0, ""
+
+    def look(state: State) -> None:
+        nonlocal next_step, hindrance
         before = hindrance
         try:
-            probes.look(replica.catch_up())
+            (probes.look if next_step else probes.settle)(state)
             if host.now() >= next_step:
                 master = liveness.live_master(farm, host)
                 has_master = master is not None and master.role != Role.LEDGER_ONLY
                 hindrance = "" if has_master else "No master is running, so no slave is asked for."
-                scaler.step(replica.state, probes.living, host.now(), has_master=has_master)
+                scaler.step(state, probes.living, host.now(), has_master=has_master)
                 next_step = host.now() + interval
         except OSError as error:
             hindrance = f"Cannot read the farm: {error.strerror}. Still trying."
         if hindrance and hindrance != before:
             log.warning("%s", hindrance)
-        host.sleep(min(interval, 1.0))
-    scaler.withdraw_queued()
-    log.info("No more slaves will be added. Those that run leave once they are idle.")
+
+    try:
+        with suppress(Interrupted):
+            watch_farm(farm, look, min(interval, 1.0), signals)
+    finally:
+        scaler.withdraw_queued()
+        log.info("No more slaves will be added. Those that run leave once they are idle.")
 
 
 def in_brief(names: list[str]) -> str:

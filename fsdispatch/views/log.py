@@ -1,5 +1,6 @@
 """The ledger in words."""
 
+import logging
 from collections.abc import Iterator
 
 from fsdispatch.client.reader import FarmReader
@@ -13,15 +14,7 @@ from fsdispatch.core.tasks import first_of
 from fsdispatch.share.codec import encode_text
 from fsdispatch.share.packs import Store
 from fsdispatch.share.replica import Replica
-from fsdispatch.views.text import (
-    DataStream,
-    duration,
-    escape_controls,
-    plural,
-    print_line,
-    say,
-    timestamp,
-)
+from fsdispatch.views.text import duration, escape_controls, plural, timestamp
 
 TASKS_NAMED = 3
 _PAST = {
@@ -38,20 +31,16 @@ _PAST = {
 }
 
 
-def print_log(reader: FarmReader, *, as_json: bool) -> None:
-    replica, out = Replica(reader.folder), DataStream()
-    printer = LogPrinter(replica.state, reader.store)
-
-    def tell(record: records.Record) -> None:
+def log_lines(reader: FarmReader, *, as_json: bool) -> Iterator[str]:
+    replica = Replica(reader.folder)
+    for record in replica.apply_each():
         if as_json:
-            out.write(encode_text(record) + b"\n")
-            return
-        for line in printer.tell(record):
-            print_line(f"{timestamp(record.time)}  {escape_controls(line, 1000)}")
-
-    replica.catch_up(tell)
+            yield encode_text(record).decode()
+            continue
+        for line in LogPrinter(replica.state, reader.store).tell(record):
+            yield f"{timestamp(record.time)}  {escape_controls(line, 1000)}"
     for damage in replica.damage:
-        say(damage)
+        logging.getLogger("fsdispatch").warning("%s", damage)
 
 
 class LogPrinter:

@@ -40,28 +40,39 @@ PREREQUISITES_SHOWN = 10
 FOLLOW_SECONDS = 0.25
 
 
-def show_task(reader: FarmReader, name: str, *, follow: bool) -> bool:
-    """Describe a task, or else the job of that name. False means that a followed task failed."""
-    state = reader.state()
-    try:
-        job, task = reader.find_task(name)
-    except FarmError:
-        if (whole := reader.job_named(name)) is None:
-            raise
-        row = job_row(state, whole, has_master=state.has_master)
-        line = f"Job {row.id} ({row.name}) is {row.state}: {row.tasks}. {row.note}"
-        print_line(escape_controls(line.strip()))
-        return True
-    if not follow:
-        for line in _describe(reader.replica.state, reader.store, job, task):
-            print_line(line)
+def describe(reader: FarmReader, name: str) -> Iterator[str]:
+    """Describe a task, or else the job of that name."""
+    job, task = _find(reader, name)
+    state = reader.replica.state
+    if task is not None:
+        yield from _describe(state, reader.store, job, task)
+        return
+    row = job_row(state, job, has_master=state.has_master)
+    line = f"Job {row.id} ({row.name}) is {row.state}: {row.tasks}. {row.note}"
+    yield escape_controls(line.strip())
+
+
+def follow_task(reader: FarmReader, name: str) -> bool:
+    """Print a task's output as it comes, or describe a job. False means that the task failed."""
+    job, task = _find(reader, name)
+    if task is None:
+        print_line(*describe(reader, name))
         return True
     if job.tasks[task] < DONE and enclosing_task(reader.folder):
         raise FarmError(
             "A task cannot follow another of its farm, which may need its slot. "
             "Use --after to run one job after another."
         )
-    return _follow(reader.replica, reader.store, job.number, task)
+    return _follow(reader.store, job.number, task)
+
+
+def _find(reader: FarmReader, name: str) -> tuple[JobState, int | None]:
+    try:
+        return reader.find_task(name)
+    except FarmError:
+        if job := reader.job_named(name):
+            return job, None
+        raise
 
 
 def _describe(state: State, store: Store, job: JobState, task: int) -> Iterator[str]:
@@ -108,11 +119,17 @@ def _describe_graph_task(store: Store, job: JobState, task: int) -> Iterator[str
             yield f"After     {first_few(labels, PREREQUISITES_SHOWN)}"
 
 
-def _follow(replica: Replica, store: Store, number: int, task: int) -> bool:
+def _follow(store: Store, number: int, task: int) -> bool:
     """Print the task's output as it comes, until it ends. Return whether it succeeded."""
+    from fsdispatch.client.connection import watch_farm  # A plain `show` starts sooner without it.
+
     streams = {name: DataStream(name) for name in ("out", "err")}
     offsets, attempt, emitted, progress = dict.fromkeys(streams, 0), None, 0, ""
-    while job := replica.catch_up().jobs.get(number):
+
+    def look(state: State) -> bool | None:
+        nonlocal offsets, attempt, emitted, progress
+        if (job := state.jobs.get(number)) is None:
+            return False
         if (current := _attempt_of(job, task)) not in (None, attempt):
             if attempt is not None:
                 say(f"--- attempt {job.attempts_of(task)} ---")
@@ -125,17 +142,16 @@ def _follow(replica: Replica, store: Store, number: int, task: int) -> bool:
         for text in _emitted(store, job, task, emitted):
             emitted += 1
             say(f"emitted: {escape_controls(text)}")
-        running = _running(replica.state, store, job, task)
+        running = _running(state, store, job, task)
         if running and running[1].progress not in ("", progress):
             progress = running[1].progress
             say(f"progress: {escape_controls(progress)}")
         if job.tasks[task] >= DONE:
-            say(
-                f"{job.label(task)} {escape_controls(_state_text(replica.state, store, job, task))}"
-            )
+            say(f"{job.label(task)} {escape_controls(_state_text(state, store, job, task))}")
             return job.tasks[task] == DONE
-        Host().sleep(FOLLOW_SECONDS)
-    return False
+        return None
+
+    return watch_farm(store.farm, look, FOLLOW_SECONDS)
 
 
 def _state_text(state: State, store: Store, job: JobState, task: int) -> str:

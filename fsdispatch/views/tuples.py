@@ -1,26 +1,23 @@
 """A farm's tuple spaces as text. Nothing is unpickled to show them."""
 
-from fsdispatch.client.reader import FarmReader
+from collections.abc import Iterator
+
 from fsdispatch.core.messages import Fields
-from fsdispatch.core.spaces import LITERAL
+from fsdispatch.core.spaces import LITERAL, Spaces
 from fsdispatch.errors import FarmError
-from fsdispatch.views.text import escape_controls, plural, print_line, say, size
+from fsdispatch.views.text import escape_controls, plural, size
 
 
-def print_tuples(reader: FarmReader, space: str | None) -> None:
-    spaces = reader.state().spaces
+def tuple_lines(spaces: Spaces, space: str | None) -> Iterator[str]:
     if space is None:
         for name, each in sorted(spaces.named.items()):
             taken = sum(s == name for t in spaces.transactions.values() for s, _ in t.taken)
             notes = [plural(len(each.tuples), "tuple")]
             notes += [f"{taken:,} taken but not committed"] if taken else []
             notes += [f"{len(each.seekers):,} waiting for a match"] if each.seekers else []
-            print_line(f"{escape_controls(name)}: {', '.join(notes)}")
-        if not spaces.named:
-            say("This farm has no tuple spaces.")
+            yield f"{escape_controls(name)}: {', '.join(notes)}"
     elif space in spaces.named:
-        for fields in spaces.named[space].tuples.values():
-            print_line(_describe(fields))
+        yield from map(_describe, spaces.named[space].tuples.values())
     else:
         raise FarmError(f"This farm has no tuple space {space}. `fsdispatch tuples` lists them.")
 

@@ -22,11 +22,24 @@ from fsdispatch.steps.tasks import GIVEN, Copy, Expand, Paths, Run, Source, Step
 from fsdispatch.views.text import escape_controls, plural
 from fsdispatch.workflows.plan import read_plan
 
+_IN_THE_FILE = "Its inputs and commands are in the file."
+_NOT_FOR_WORKFLOWS = {
+    **dict.fromkeys(["array", "table", "table_has", "globs", "recursive", "null"], _IN_THE_FILE),
+    **dict.fromkeys(["command", "filter", "interpreter", "preload"], _IN_THE_FILE),
+    "shuffle": "Its steps run as their inputs appear.",
+    "at_most_once": "An attempt that is lost leaves no output, so its step must run again.",
+}
+
 
 class Workflow:
     """A workflow file that has been read and checked. A mistake in it raises FarmError."""
 
     def __init__(self, path: str, request: JobRequest) -> None:
+        for name, why in _NOT_FOR_WORKFLOWS.items():
+            value = getattr(request if name in request._fields else request.options, name)
+            if value or value == "":
+                option = "glob" if name == "globs" else name.replace("_", "-")
+                raise FarmError(f"--{option} does not go with a workflow, so leave it out. {why}")
         self._plan = plan = read_plan(path)
         self._request = request
         self._env = parse_environment(request.env)

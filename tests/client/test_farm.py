@@ -212,3 +212,46 @@ def test_a_bad_task_is_refused_and_the_graph_stays_usable(farm):
         with pytest.raises(error):
             graph.add(command, **options)
     assert (graph.add("true").id, graph.counts.total) == ("1.1", 1)
+
+
+FLOW = """
+[steps.greet]
+command = "echo hello > {text}"
+outputs = { text = "text.txt" }
+
+[outputs]
+greeting = "greet.text"
+"""
+
+
+def test_a_workflow_file_is_previewed_run_and_submitted(farm, site):
+    site.write("flow.toml", FLOW)
+    assert Farm.preview("flow.toml")[0] == "greet: echo hello > {text}"
+    job = farm.run("flow.toml", slots=1)
+    assert job.succeeded and job.outputs == [os.path.join("flow.toml.results", "greeting.txt")]
+    assert (site.path / job.outputs[0]).read_text() == "hello\n"
+    assert [result.state for result in job.results()] == ["done"]
+    assert farm.submit("flow.toml", again=True, slots=1).wait().succeeded
+    assert farm.submit("flow.toml", again=True).wait(slots=1).succeeded
+    with pytest.raises(FarmError, match="shuffle does not go with a workflow"):
+        farm.run("flow.toml", shuffle=True)
+
+
+def test_a_run_notifies_and_reports_and_the_farm_then_tells_what_happened(farm, site, capfd):
+    job = farm.run(["test -e mended"], notify="cat >> events", report="live.html", slots=1)
+    assert '"event"' in (site.path / "events").read_text()
+    farm.report(site.path / "later.html")
+    assert all("test -e" in (site.path / name).read_text() for name in ("live.html", "later.html"))
+    assert "State     failed" in farm.show("1.1") and "is failed" in farm.show(job.name)
+    assert any("failed 1.1" in line for line in farm.log())
+    assert farm.tuples() == []
+    site.write("mended", "")
+    assert farm.retry_here(job, slots=1) == 1 and job.succeeded
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_master_takes_a_job_of_its_own(farm, site):
+    slave = site.start("slave", "-j", "1")
+    assert farm.serve([1, 2], command="echo {}")
+    assert [result.text for result in farm.job().results()] == ["1\n", "2\n"]
+    slave.finish()

@@ -3,11 +3,11 @@
 import os
 from contextlib import closing
 
-from fsdispatch.client.farm import Farm
 from fsdispatch.client.results import rows
 from fsdispatch.commands.task_command import TaskCommand
 from fsdispatch.core.messages import Batch, Link, Listed, Submit
 from fsdispatch.core.spec import JobSpec, Resources
+from fsdispatch.farm import Farm
 
 
 def test_each_task_has_its_own_command_folder_timeout_and_cores(site):

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import atexit
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Self, Unpack
+from typing import TYPE_CHECKING, NamedTuple, Self, Unpack
 
+from fsdispatch.client.frontend import Frontend, Unanswered
 from fsdispatch.client.options import (
     Inputs,
     Name,
@@ -33,7 +34,11 @@ if TYPE_CHECKING:
     from fsdispatch.client.connection import Connection
     from fsdispatch.client.graph import Graph
     from fsdispatch.client.job import Job, Task
+    from fsdispatch.client.job_request import JobRequest, JobSource
+    from fsdispatch.client.job_run import JobRun
     from fsdispatch.share.session import Session
+    from fsdispatch.slave.loop import SlaveSettings
+    from fsdispatch.workflows.workflow import Workflow
 
 TEMPORARY_PREFIX = "fsdispatch-farm-"
 
@@ -74,6 +79,7 @@ class Farm:
             raise locate.explained(error, named or "the farm") from None
         # These attributes are for the other parts of fsdispatch, as `folder` is.
         self.reader = FarmReader(self.folder)
+        self.frontend = Frontend()
         self.is_temporary = False
         self.connected_jobs: set[Job] = set()
         self._is_named = locate.is_named(named)
@@ -127,33 +133,56 @@ class Farm:
             if self.is_temporary and self._pid == os.getpid():
                 shutil.rmtree(self.path, ignore_errors=True)
 
+    @staticmethod
+    def preview(inputs: Inputs | None = None, **options: Unpack[SubmitOptions]) -> list[str]:
+        """Return what `submit` would run, as `--dry-run` prints it. It needs no farm."""
+        return list(_prepared(inputs, options).preview())
+
     def submit(
-        self, inputs: Inputs | None = None, *, slots: int = 0, **options: Unpack[SubmitOptions]
+        self,
+        inputs: Inputs | None = None,
+        *,
+        slots: int = 0,
+        wait: bool = False,
+        notify: str | None = None,
+        **options: Unpack[SubmitOptions],
     ) -> Job:
         """Add a job to the farm, and return it without waiting for its tasks.
 
-        `inputs` is the path of a folder or of a list, as on the command line. Or it holds Python
-        values, with one task for each. A value is a string, path or number for `{}` in `command`,
-        a tuple of them for `{1}` and `{2}`, or a dict of them for `{key}`. With no `command`,
-        each string is a shell command. Submitting the same job again resumes it.
+        `inputs` is the path of a folder, a list or a workflow file, as on the command line. Or it
+        holds Python values, with one task for each. A value is a string, path or number for `{}`
+        in `command`, a tuple of them for `{1}` and `{2}`, or a dict of them for `{key}`. With no
+        `command`, each string is a shell command. Submitting the same job again resumes it.
 
         With `slots`, that many cores here work on the job, until it ends or the farm is closed.
-        Without, the job is left to the farm's slaves.
+        Without, the job is left to the farm's slaves. With `wait`, it returns only once the job
+        has ended, and may run `notify` as `run` does. Unlike `Job.wait`, that needs a master.
         """
-        from fsdispatch.client.job_request import source_from
+        from fsdispatch.client.job_request import JobSource
         from fsdispatch.client.job_run import JobRun
+        from fsdispatch.share import format1
+        from fsdispatch.views.hooks import check_hooks
 
-        slots, source = self._slots_for_job(slots), source_from(inputs, options)
-        run = JobRun(self.connect(slots))
-        if not slots:
-            if stored := run.send(source, stay=False):
-                return self._job(stored.number)
-            raise FarmError(
+        check_hooks(notify, None, stays=wait)
+        slots, work = self._slots_for_job(slots), _prepared(inputs, options, only_waits=wait)
+        format1.refuse_old_master(self.folder)
+        run = JobRun(self.connect(slots, runs_code=bool(slots)))
+        if wait:
+            self._observe(run, notify)
+        stored = run.start_in_background(work) if slots else run.send(work, stay=wait)
+        if isinstance(work, JobSource):
+            self.frontend.submitted(stored, work.skipped)
+        if wait:
+            self.frontend.stay(lambda: self._wait_for_the_end(run))
+            stored = stored or run.session.job
+        if stored is None:
+            raise Unanswered(
                 "No master has answered. The job is stored for the next one, so do not submit it "
                 "again. Farm.jobs() lists it once a master has run."
             )
-        job = self._job(run.start_in_background(source).number, slots)
-        job._keep(run)
+        job = self._job(stored.number, slots)
+        if slots and not wait:
+            job._keep(run)
         return job
 
     def run(
@@ -161,6 +190,12 @@ class Farm:
         inputs: Inputs | None = None,
         *,
         slots: int | None = None,
+        tags: Sequence[str] = (),
+        nice: int = 10,
+        lease: float = 30.0,
+        keep_slaves: bool = True,
+        notify: str | None = None,
+        report: StrPath | None = None,
         **options: Unpack[SubmitOptions],
     ) -> Job:
         """Submit a job as `submit` does, work on it here, and return it once it has ended.
@@ -168,16 +203,27 @@ class Farm:
         It uses all the cores here unless `slots` is given, and the farm's slaves join in. Failed
         tasks raise nothing, so look at `Job.succeeded`. KeyboardInterrupt stops the job wherever
         it runs, and the same call resumes it.
+
+        `tags` and `nice` are as in `work`. `lease`, `keep_slaves`, `notify` and `report` are as in
+        `serve`, but the slaves stay by default.
         """
-        from fsdispatch.client.job_request import source_from
+        from fsdispatch.client.job_request import JobSource
         from fsdispatch.client.job_run import JobRun
         from fsdispatch.client.local_slave import SlaveOptions
 
         slots = machine.usable_cpus() if slots is None else self._slots_for_job(slots)
-        source = source_from(inputs, options)
+        slave, page = SlaveOptions(slots, tags, nice).checked(), _checked(lease, notify, report)
+        work = _prepared(inputs, options, page, runs_here=bool(slots))
         run = JobRun(self.connect(slots))
-        run.run(source, SlaveOptions(slots))
-        return self._job(run.jobs()[0].number, slots)
+        self._observe(run, notify, page)
+        has_begun = run.run(work, slave, lease, keep_slaves=keep_slaves)
+        if not (has_begun and run.connection.followed):
+            raise KeyboardInterrupt  # A signal has come before the job had a number.
+        self.frontend.conclude(run)
+        job = self._job([*run.connection.followed][-1], slots)
+        if not isinstance(work, JobSource):
+            job.outputs = work.conclude(run.connection, run.jobs()[-1])
+        return job
 
     def graph(self, name: str = "graph", *, slots: int = 0, **options: Unpack[Options]) -> Graph:
         """Start a job with no tasks yet, to which `Graph.add` adds commands.
@@ -209,6 +255,30 @@ class Farm:
         """Return what `fsdispatch status --json` prints: the master, the slaves and the jobs."""
         return read_status(self.reader)
 
+    def log(self, *, as_json: bool = False) -> Iterator[str]:
+        """Yield the ledger's events in words, or with `as_json` its records as they are stored."""
+        from fsdispatch.views.log import log_lines
+
+        return log_lines(self.reader, as_json=as_json)
+
+    def show(self, name: Name) -> str:
+        """Describe a task's attempts and output, and why it failed or waits. Or describe a job."""
+        from fsdispatch.views.task import describe
+
+        return "\n".join(describe(self.reader, name_of(name)))
+
+    def tuples(self, space: str | None = None) -> list[str]:
+        """Describe each tuple space, or each tuple in one. `Executor.space` gives their values."""
+        from fsdispatch.views.tuples import tuple_lines
+
+        return list(tuple_lines(self.reader.state().spaces, space))
+
+    def report(self, path: StrPath = "report.html") -> None:
+        """Write a page about the farm's jobs, or to a .dot or .svg file the graph of the tasks."""
+        from fsdispatch.views.report.writing import write_report
+
+        write_report(self.folder, os.fspath(path))
+
     def has_master(self) -> bool:
         """Find out whether a master is running. It takes a moment for one on another machine."""
         return liveness.live_master(self.folder, Host()) is not None
@@ -221,6 +291,44 @@ class Farm:
         from fsdispatch.client import control
 
         return control.retry(self.reader, _names(targets))
+
+    def retry_here(
+        self,
+        *targets: Name,
+        slots: int | None = None,
+        tags: Sequence[str] = (),
+        nice: int = 10,
+        wait: bool = False,
+    ) -> int:
+        """Queue tasks again as `retry` does, and run them here as `run` does if no master is up.
+
+        If a master is up, they are left to its slaves, and only `wait` stays until they have ended.
+        """
+        from fsdispatch.client import control
+        from fsdispatch.client.job_run import JobRun
+        from fsdispatch.client.local_slave import SlaveOptions
+        from fsdispatch.views.text import plural
+
+        slave = SlaveOptions(slots, tags, nice).checked()
+        plan = control.plan_retry(self.reader, _names(targets))
+        if not plan.controls:
+            self.frontend.say("Nothing to retry: no such task has failed.")
+            return 0
+        self.frontend.say(f"Retrying {plural(plan.tasks, 'task')}.")
+        if control.has_master_for(self.reader, plan):
+            if not wait:
+                control.send(self.folder, plan.controls)
+                return plan.tasks
+            slave = slave._replace(slots=0)
+        run = JobRun(self.connect())
+        self._observe(run)
+
+        def work_on_them() -> None:
+            run.retry(plan.controls, slave)
+            self.frontend.conclude(run)
+
+        self.frontend.stay(work_on_them)
+        return plan.tasks
 
     def cancel(self, *targets: Name) -> int:
         """Cancel these jobs or tasks, or else the last job. Return how many tasks that stops."""
@@ -263,24 +371,35 @@ class Farm:
 
     def serve(
         self,
+        inputs: Inputs | None = None,
         *,
         watch: bool = False,
         standby: bool = False,
         lease: float = 30.0,
         keep_slaves: bool = False,
+        notify: str | None = None,
+        report: StrPath | None = None,
+        **options: Unpack[SubmitOptions],
     ) -> bool:
         """Be the master until all jobs have ended. Return False if `quit` stopped it first.
 
-        `watch` serves until it is stopped. `standby` waits for another master to die, where it
-        would otherwise raise `FarmError`. A silent slave keeps its tasks for `lease` seconds. At
-        the end the slaves are told to leave, unless `keep_slaves` is true.
+        With `inputs` or `options`, it first submits a job as `submit` does. `watch` serves until it
+        is stopped. `standby` waits for another master to die, where it would otherwise raise
+        `FarmError`. A silent slave keeps its tasks for `lease` seconds. At the end the slaves are
+        told to leave, unless `keep_slaves` is true.
+
+        `notify` is a shell command that gets each event as JSON on its input. `report` names a page
+        to keep fresh.
         """
         from fsdispatch.client.master_run import MasterRun
 
-        if not lease > 0:
-            raise ValueError("lease must be greater than 0.")
+        page, has_job = _checked(lease, notify, report), inputs is not None or options
+        work = _prepared(inputs, options, page, watch=watch) if has_job else None
         run = MasterRun(self.connect(runs_code=False), watch=watch, standby=standby)
-        return run.serve(None, lease, keep_slaves=keep_slaves)
+        self._observe(run, notify, page, all_jobs=True)
+        if has_finished := run.serve(work, lease, keep_slaves=keep_slaves):
+            self.frontend.conclude(run)
+        return has_finished
 
     def work(
         self,
@@ -293,25 +412,29 @@ class Farm:
         nice: int = 10,
         idle_timeout: float | None = 900.0,
         wall_time: float | None = None,
+        idle_load: float | None = None,
     ) -> int:
         """Be a slave until it is told to quit, and return how many tasks it has run.
 
         It offers all that this machine has, unless `slots`, `memory_mb` or `gpus` say less. It
         leaves after `idle_timeout` seconds without work, and within `wall_time` seconds in all.
+        With `idle_load`, it takes work only while other programs use fewer cores than that.
+        `tags` say what this machine has, and `nice` how far the tasks yield to other programs.
         """
+        from fsdispatch.client.local_slave import SlaveOptions
+
+        offer = SlaveOptions(
+            slots, tags, nice, id, memory_mb, gpus, idle_timeout, wall_time, idle_load
+        )
+        return self.work_as(offer.checked().settings())
+
+    def work_as(self, settings: SlaveSettings) -> int:
+        """Internal: do as `work` does, with settings that were checked before the farm appeared."""
         from fsdispatch.client import local_slave
         from fsdispatch.client.signals import Signals
 
-        if min(memory_mb or 0, gpus or 0, nice, idle_timeout or 0, wall_time or 0) < 0:
-            raise ValueError("No option of a slave may be negative.")
-        slots = None if slots is None else check_slots(slots)
-        tags = [tags] if isinstance(tags, str) else tags
-        options = local_slave.SlaveOptions(
-            slots, tags, nice, id, memory_mb, gpus, idle_timeout, wall_time
-        )
         self.check_before_running_code()
-        departure = local_slave.work(self.folder, options.settings(), Signals())
-        return departure.tasks if departure else 0
+        return local_slave.work(self.folder, settings, self.frontend.signals or Signals())
 
     def connect(
         self,
@@ -332,9 +455,12 @@ class Farm:
             if runs_code:
                 self.check_before_running_code()
             session = (session_type or Session)(self.folder)
-            return Connection(session, slots, is_private=self.is_temporary)
         except OSError as error:
             raise locate.explained(error, self.path) from None
+        connection = Connection(session, slots, is_private=self.is_temporary)
+        connection.signals = self.frontend.signals or connection.signals
+        connection.say = self.frontend.say
+        return connection
 
     def check_before_running_code(self) -> None:
         """Internal: raise FarmError if strangers can write to the farm, or its master is old."""
@@ -342,6 +468,29 @@ class Farm:
 
         locate.check_trust(self.folder, pointed_at=self._is_named)
         format1.refuse_old_master(self.folder)
+
+    def _observe(
+        self,
+        run: JobRun,
+        notify: str | None = None,
+        report: str | None = None,
+        *,
+        all_jobs: bool = False,
+    ) -> None:
+        from fsdispatch.views.hooks import add_hooks
+
+        self.frontend.observe(run)
+        add_hooks(run, notify, report, all_jobs=all_jobs)
+
+    def _wait_for_the_end(self, run: JobRun) -> None:
+        try:
+            run.wait(lambda: run.signals.interrupted or run.has_ended())
+        finally:
+            run.close()
+        if run.signals.interrupted:
+            self.frontend.say("The job goes on. `fsdispatch cancel` stops it.")
+        else:
+            self.frontend.conclude(run)
 
     def _slots_for_job(self, slots: int) -> int:
         if not self.is_temporary:
@@ -357,6 +506,65 @@ class Farm:
         connected = (job for job in list(self.connected_jobs) if job.id == number)
         known = None if slots else next(connected, None)
         return known or Job(self, number, self._slots_for_job(slots))
+
+
+class Prepared(NamedTuple):
+    """A command passes this in place of `inputs`, once it has read and checked them."""
+
+    work: JobSource | Workflow
+
+
+def prepare(
+    request: JobRequest, report: str | None, *, runs_here: bool = False, only_waits: bool = False
+) -> Prepared:
+    """Read and check a job's inputs. A command does so first, so that a mistake creates no farm."""
+    from fsdispatch.client.job_request import JobSource
+
+    if len(request.inputs) == 1 and request.inputs[0].lower().endswith(".toml"):
+        from fsdispatch.workflows.workflow import Workflow
+
+        if only_waits:
+            raise FarmError(
+                "--wait does not go with a workflow, so leave it out. "
+                "To stay with it and run nothing here, use `fsdispatch run -j 0`."
+            )
+        return Prepared(Workflow(request.inputs[0], request))
+    source = JobSource(request)
+    if report and source.would_take(report):
+        raise FarmError(
+            f"The report would become a task of {source.path}. Put it in another folder."
+        )
+    if runs_here:
+        source.check_interpreter_is_here()
+    return Prepared(source)
+
+
+def _prepared(
+    inputs: Inputs | None,
+    options: SubmitOptions,
+    report: str | None = None,
+    *,
+    watch: bool = False,
+    runs_here: bool = False,
+    only_waits: bool = False,
+) -> JobSource | Workflow:
+    from fsdispatch.client.job_request import request_from
+
+    if isinstance(inputs, Prepared):
+        return inputs.work
+    request = request_from(inputs, options)._replace(watch=watch)
+    return prepare(request, report, runs_here=runs_here, only_waits=only_waits).work
+
+
+def _checked(lease: float, notify: str | None, report: StrPath | None) -> str | None:
+    """Check the options that `run` and `serve` share, and return the report's path."""
+    from fsdispatch.views.hooks import check_hooks
+
+    if not lease > 0:
+        raise ValueError("lease must be greater than 0.")
+    path = None if report is None else os.fspath(report)
+    check_hooks(notify, path)
+    return path
 
 
 def _names(given: Sequence[Name]) -> list[str]:

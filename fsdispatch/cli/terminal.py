@@ -1,0 +1,58 @@
+"""What a command adds to `Farm`: progress and output on the terminal, signals, and a status."""
+
+import sys
+import time
+from collections.abc import Callable
+
+from fsdispatch.cli import INTERRUPTED, SOME_FAILED
+from fsdispatch.cli.options import FarmArguments
+from fsdispatch.client.frontend import Frontend, JobState
+from fsdispatch.client.job_run import JobRun
+from fsdispatch.client.signals import Signals
+from fsdispatch.views import job_lines
+from fsdispatch.views.reporter import Reporter
+from fsdispatch.views.text import is_terminal, route_messages, say
+
+
+class Terminal(Frontend):
+    signals: Signals
+
+    def __init__(self, where: FarmArguments) -> None:
+        self.signals = Signals()
+        self._farm_options = job_lines.farm_options(where.flags, where.key_file)
+        self._has_failures = False
+        route_messages(say)
+
+    @property
+    def exit_status(self) -> int:
+        if self.signals.interrupted:
+            return INTERRUPTED
+        return SOME_FAILED if self._has_failures else 0
+
+    def say(self, text: str) -> None:
+        say(text)
+
+    def observe(self, run: JobRun) -> None:
+        if is_terminal(sys.stderr):
+            from fsdispatch.views.console import LiveConsole  # It is slow to import.
+
+            reporter: Reporter = LiveConsole(run.session)
+        else:
+            reporter = Reporter(run.session)
+        reporter.attach(run)
+        run.on_output = reporter.write
+
+    def stay(self, work: Callable[[], object]) -> None:
+        self.signals.run(work)
+
+    def conclude(self, run: JobRun) -> None:
+        seconds = time.monotonic() - run.began
+        for job in run.jobs():
+            for line in job_lines.summary(run.session, job, seconds, self._farm_options):
+                run.connection.say(line)
+        self._has_failures = not run.has_gone_well
+
+    def submitted(self, job: JobState | None, skipped: dict[str, list[str]]) -> None:
+        say(job_lines.first_line(job) if job else "The job is stored, for the next master.")
+        for line in job_lines.skipped_lines(skipped):
+            say(line)
