@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fsdispatch.errors import FarmError
     from fsdispatch.executor.executor import Executor
     from fsdispatch.farm import Farm
+    from fsdispatch.swarm.swarm import Swarm
 
 __all__ = [
     "BrokenPromise",
@@ -34,6 +35,7 @@ __all__ = [
     "Sender",
     "Space",
     "Status",
+    "Swarm",
     "Task",
     "TaskError",
     "TransactionError",
@@ -49,6 +51,7 @@ __all__ = [
 _MODULES = {
     "errors": ["FarmError"],
     "farm": ["Farm"],
+    "swarm.swarm": ["Swarm"],
     "client.graph": ["Graph"],
     "client.job": ["Job", "Task"],
     "client.results": ["Result"],

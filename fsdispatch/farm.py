@@ -9,7 +9,7 @@ import atexit
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple, Self, Unpack
+from typing import TYPE_CHECKING, Literal, NamedTuple, Self, Unpack
 
 from fsdispatch.client.frontend import Frontend, Unanswered
 from fsdispatch.client.options import (
@@ -38,6 +38,8 @@ if TYPE_CHECKING:
     from fsdispatch.client.job_run import JobRun
     from fsdispatch.share.session import Session
     from fsdispatch.slave.loop import SlaveSettings
+    from fsdispatch.swarm.options import SwarmOptions
+    from fsdispatch.swarm.swarm import Swarm
     from fsdispatch.workflows.workflow import Workflow
 
 TEMPORARY_PREFIX = "fsdispatch-farm-"
@@ -82,7 +84,7 @@ class Farm:
         self.frontend = Frontend()
         self.is_temporary = False
         self.connected_jobs: set[Job] = set()
-        self._is_named = locate.is_named(named)
+        self._named = os.path.abspath(named) if named else None
         self._pid = os.getpid()
 
     @classmethod
@@ -367,7 +369,7 @@ class Farm:
         """Test this machine against the share, and ping the slaves."""
         from fsdispatch.client.doctor import examine
 
-        return list(examine(self.path if self._is_named else None, self.folder.key_file))
+        return list(examine(self._named, self.folder.key_file))
 
     def serve(
         self,
@@ -436,6 +438,14 @@ class Farm:
         self.check_before_running_code()
         return local_slave.work(self.folder, settings, self.frontend.signals or Signals())
 
+    def swarm(
+        self, kind: Literal["slurm", "gridengine", "ssh"], **options: Unpack[SwarmOptions]
+    ) -> Swarm:
+        """Return this farm's slaves of that kind. The options describe those that it will start."""
+        from fsdispatch.swarm.swarm import Swarm
+
+        return Swarm(kind, self._named, self.folder.key_file, self.folder, options)
+
     def connect(
         self,
         slots: int = 0,
@@ -466,7 +476,7 @@ class Farm:
         """Internal: raise FarmError if strangers can write to the farm, or its master is old."""
         from fsdispatch.share import format1
 
-        locate.check_trust(self.folder, pointed_at=self._is_named)
+        locate.check_trust(self.folder, pointed_at=locate.is_named(self._named))
         format1.refuse_old_master(self.folder)
 
     def _observe(

@@ -7,7 +7,6 @@ import click
 
 from fsdispatch.cli import options
 from fsdispatch.cli.options import InWrittenOrder
-from fsdispatch.swarm.options import SwarmOptions
 
 _Decorator = Callable[[Any], Any]
 _POSITIVE = click.IntRange(min=1)
@@ -38,10 +37,14 @@ def _slots(default: str) -> _Decorator:
 
 _DRY_RUN = click.option("--dry-run", is_flag=True, help="Print the commands, and run none.")
 _SLAVE = [
-    click.option("--memory", type=options.SIZE, help="Memory for each slave, as in 8G."),
+    click.option(
+        "--memory", "memory_mb", type=options.SIZE, help="Memory for each slave, as in 8G."
+    ),
     click.option("--gpus", type=options.COUNT, metavar="N", help="GPUs for each slave."),
     click.option("--tag", "tags", multiple=True, help="Something that they have, for --needs."),
-    click.option("--time", type=options.DURATION, help="Each slave's wall time, as in 4h."),
+    click.option(
+        "--time", "wall_time", type=options.DURATION, help="Each slave's wall time, as in 4h."
+    ),
     click.option(
         "--idle-timeout",
         type=options.DURATION_OR_ZERO,
@@ -65,7 +68,9 @@ _SLAVE = [
 ]
 _AUTO = [
     click.option("--auto", is_flag=True, help="Stay, and add slaves while tasks wait for them."),
-    click.option("--max", type=_POSITIVE, metavar="N", help="With --auto: at most N slaves."),
+    click.option(
+        "--max", "most", type=_POSITIVE, metavar="N", help="With --auto: at most N slaves."
+    ),
     click.option(
         "--interval", type=options.DURATION, help="With --auto: how often to look. Default: 15s."
     ),
@@ -97,13 +102,11 @@ def swarm() -> None:
 
 
 def _add_verb(kind: click.Group, verb: str, text: str, parameters: list[_Decorator]) -> None:
-    @options.all_of(*parameters, options.gathered("asked", SwarmOptions))
-    def callback(where: options.FarmArguments, asked: SwarmOptions) -> int:
-        from fsdispatch.swarm.control import VERBS
+    @options.all_of(*parameters)
+    def callback(**arguments: Any) -> int:
+        from fsdispatch.cli.swarm_verbs import VERBS
 
-        return VERBS[verb](
-            str(kind.name), asked._replace(flags=where.flags, key_file=where.key_file)
-        )
+        return VERBS[verb](kind.name, **arguments)
 
     kind.command(verb, cls=None if verb == "list" else _WithSiteOptions, help=text)(callback)
 
@@ -145,7 +148,7 @@ _add_batch_system(
         click.option("-q", "--queue", metavar="NAME", help="Where to submit."),
         click.option(
             "--pe",
-            default="smp",
+            "parallel_environment",
             metavar="NAME",
             help="The parallel environment for -j above 1. Default: smp.",
         ),

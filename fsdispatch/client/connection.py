@@ -16,7 +16,7 @@ from fsdispatch.client.signals import Signals
 from fsdispatch.client.status import why_stuck
 from fsdispatch.core import health
 from fsdispatch.core.job import JobState
-from fsdispatch.core.messages import Control, Request, Role
+from fsdispatch.core.messages import Request, Role
 from fsdispatch.core.state import State
 from fsdispatch.errors import FarmError
 from fsdispatch.master.election import DEFAULT_LEASE_SECONDS, MasterSettings
@@ -148,10 +148,6 @@ class Connection:
         """Send requests, and wait until the ledger has answered all that were sent so far."""
         serial = self.session.send(*requests)
         self.wait(lambda: self.session.is_answered(serial))
-
-    def attach(self, job: int) -> None:
-        """Make a job the session's own, so that this connection's slave and master serve it."""
-        self.ask(Control("attach", job))
 
     def deliver(self) -> bool:
         """Have the requests entered in the ledger, by a master here if no other is up.

@@ -5,25 +5,15 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
 from operator import index
 from typing import Any, NoReturn, Self, TypeVar, Unpack, cast, overload
 
-from fsdispatch.calls import (
-    PYTHON,
-    task,  # noqa: F401 (It declares stored names.)
-)
+from fsdispatch.calls import task  # noqa: F401 (It declares stored names.)
 from fsdispatch.calls.promise import Promise
 from fsdispatch.calls.racing import OpenPromise
-from fsdispatch.calls.shared_session import SharedSession
 from fsdispatch.calls.space import Space
-from fsdispatch.client.connection import Connection
 from fsdispatch.client.options import Options, StrPath, TaskOptions, job_options
-from fsdispatch.core.job import JobState
-from fsdispatch.core.lookup import job_named
-from fsdispatch.core.messages import Control, Load
-from fsdispatch.core.spec import JobSpec
-from fsdispatch.errors import FarmError
+from fsdispatch.core.messages import Load
 from fsdispatch.executor.mapping import Map
 from fsdispatch.executor.python_job import PythonJob
 from fsdispatch.executor.shutdown import Shutdown
@@ -77,28 +67,15 @@ class Executor(concurrent.futures.Executor):
             raise TypeError(f"The first argument is a farm's folder. Write Executor(slots={farm}).")
         if slots is not None and index(slots) < (1 if farm is None else 0):
             raise ValueError("slots must be greater than 0.")
-        script, cwd = getattr(sys.modules["__main__"], "__file__", None) or "python", os.getcwd()
+        script = getattr(sys.modules["__main__"], "__file__", None) or "python"
         if farm is None:
             opened, slots = Farm.temporary(key_file=key_file), slots or machine.usable_cpus()
         else:
             opened = Farm(farm, key_file=key_file)
-        with ExitStack() as resources:
-            resources.callback(opened.close)
-            connection = opened.connect(slots or 0, SharedSession)
-            spec = JobSpec(
-                name=name or os.path.basename(script),
-                source="python",
-                action="call",
-                cwd=opened.folder.place(cwd),
-                env=env,
-                options=stored_options,
-                attached=True,
-                waits_for_slaves=False,
-                python=PYTHON,
-            )
-            self._begin(PythonJob(opened, connection, spec, durable=name is not None))
-            resources.pop_all()
-        connection.start()
+        name, is_durable = name or os.path.basename(script), name is not None
+        self._begin(
+            PythonJob.create(opened, slots or 0, name, stored_options, env, durable=is_durable)
+        )
 
     @classmethod
     def attach(
@@ -111,14 +88,7 @@ class Executor(concurrent.futures.Executor):
         """
         self = cls.__new__(cls)
         opened = Farm(farm, key_file=key_file, create=False)
-        connection = opened.connect(slots or 0, SharedSession)
-        try:
-            connection.start()
-            job = _attach(connection, name)
-            self._begin(PythonJob(opened, connection, job.spec, job, durable=True))
-        except BaseException:
-            connection.close()
-            raise
+        self._begin(PythonJob.attach(opened, slots or 0, name))
         return self
 
     @overload
@@ -241,9 +211,8 @@ class Executor(concurrent.futures.Executor):
     @property
     def _max_workers(self) -> int:
         """dask and joblib keep this many calls in flight. Slaves may join, so leave room."""
-        connection = self._python_job.connection
-        slots = max(self.load().slots, connection.slots)
-        return slots if connection.is_private else max(2 * slots, 16)
+        slots = max(self.load().slots, self._python_job.slots)
+        return slots if self._python_job.farm.is_temporary else max(2 * slots, 16)
 
     def _begin(self, python_job: PythonJob) -> None:
         self._python_job = python_job
@@ -254,19 +223,3 @@ class Executor(concurrent.futures.Executor):
             raise RuntimeError("cannot schedule new futures after shutdown, or in a forked child")
         self._python_job.code.send_new()
         return self._python_job
-
-
-def _attach(connection: Connection, name: str) -> JobState:
-    """Make the newest Python job of this name the connection's own."""
-    # Its answer comes after those to all that the first client left unanswered.
-    connection.ask(Control("attach"))
-    job = job_named(connection.session.state, name)
-    if job is None or job.spec.action != "call":
-        raise FarmError(f"The farm has no Python job called {name}. See `fsdispatch status`.")
-    if job.spec.python != PYTHON:
-        raise FarmError(
-            f"Job {name} was made with Python {job.spec.python}, and this is {PYTHON}. "
-            "Attach with the same version."
-        )
-    connection.attach(job.number)
-    return job

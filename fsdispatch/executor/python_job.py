@@ -1,11 +1,13 @@
 """One Executor's job. It sends the calls, and owns their promises."""
 
+import os
 import pickle
 import threading
 from collections.abc import Callable, Iterator
 from itertools import count
-from typing import Any
+from typing import Any, Self
 
+from fsdispatch.calls import PYTHON
 from fsdispatch.calls.encoding import BlobWriter, Encoder
 from fsdispatch.calls.errors import add_note
 from fsdispatch.calls.pickle_refs import Dependencies
@@ -14,9 +16,10 @@ from fsdispatch.calls.racing import OpenPromise
 from fsdispatch.calls.shared_session import SHUT_DOWN, SharedSession
 from fsdispatch.client.connection import Connection
 from fsdispatch.core.job import JobState
+from fsdispatch.core.lookup import job_named
 from fsdispatch.core.messages import Control
 from fsdispatch.core.promises import call_name
-from fsdispatch.core.spec import JobSpec
+from fsdispatch.core.spec import JobOptions, JobSpec
 from fsdispatch.core.tasks import BLOCKED, HELD
 from fsdispatch.errors import FarmError
 from fsdispatch.executor.callbacks import Callbacks
@@ -44,6 +47,7 @@ class PythonJob:
         assert isinstance(connection.session, SharedSession)
         self.farm = farm
         self.connection = connection
+        self.slots = connection.slots
         self.session = session = connection.session
         self.feed = session.feed.name
         self.error: BaseException | None = None  # It fails every future, and every later call.
@@ -63,6 +67,61 @@ class PythonJob:
         self.callbacks.start()
         session.on_step = self._step
         connection.warns_if_stuck = False  # `_step` does it, also while nobody waits.
+
+    @classmethod
+    def create(
+        cls,
+        farm: Farm,
+        slots: int,
+        name: str,
+        options: JobOptions,
+        env: dict[str, str],
+        *,
+        durable: bool,
+    ) -> Self:
+        """Begin a new job. It owns the `Farm` from now on, and closes it at the end."""
+        try:
+            spec = JobSpec(
+                name=name,
+                source="python",
+                action="call",
+                cwd=farm.folder.place(os.getcwd()),
+                env=env,
+                options=options,
+                attached=True,
+                waits_for_slaves=False,
+                python=PYTHON,
+            )
+            self = cls(farm, farm.connect(slots, SharedSession), spec, durable=durable)
+        except BaseException:
+            farm.close()
+            raise
+        self.connection.start()
+        return self
+
+    @classmethod
+    def attach(cls, farm: Farm, slots: int, name: str) -> Self:
+        """Take up the newest Python job of this name."""
+        connection = farm.connect(slots, SharedSession)
+        try:
+            connection.start()
+            # Its answer comes after those to all that the first client left unanswered.
+            connection.ask(Control("attach"))
+            job = job_named(connection.session.state, name)
+            if job is None or job.spec.action != "call":
+                raise FarmError(
+                    f"The farm has no Python job called {name}. See `fsdispatch status`."
+                )
+            if job.spec.python != PYTHON:
+                raise FarmError(
+                    f"Job {name} was made with Python {job.spec.python}, and this is {PYTHON}. "
+                    "Attach with the same version."
+                )
+            connection.ask(Control("attach", job.number))
+            return cls(farm, connection, job.spec, job, durable=True)
+        except BaseException:
+            connection.close()
+            raise
 
     @property
     def job(self) -> JobState:

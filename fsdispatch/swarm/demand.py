@@ -89,4 +89,4 @@ def _new_room(slave_spec: SlaveSpec) -> _Room:
     profile = Profile(
         process=ProcessId("", "", 0, ""), nonce="", capacity=capacity, tags=slave_spec.tags
     )
-    return _Room(Slave("", profile), capacity, slave_spec.wall_seconds)
+    return _Room(Slave("", profile), capacity, slave_spec.wall_time)

@@ -35,8 +35,8 @@ class GridEngine:
         argv += ["-o", f"{slave_spec.root}/{LOGS}/g$JOB_ID-$TASK_ID.log"]
         if (slave_spec.slots or 1) > 1:
             argv += ["-pe", slave_spec.parallel_environment, str(slave_spec.slots)]
-        if slave_spec.wall_seconds:
-            argv += ["-l", f"h_rt={ceil(slave_spec.wall_seconds)}"]
+        if slave_spec.wall_time:
+            argv += ["-l", f"h_rt={ceil(slave_spec.wall_time)}"]
         if slave_spec.queue:
             argv += ["-q", slave_spec.queue]
         argv += [*slave_spec.site_options, "-terse", "-N", slave_spec.job_name, "-t", f"1-{count}"]

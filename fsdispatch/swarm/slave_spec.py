@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from collections.abc import Sequence
 from typing import NamedTuple
 from zlib import crc32
 
@@ -15,18 +16,18 @@ class SlaveSpec(NamedTuple):
     root: str = ""
     key_file: str | None = None
     python: str = sys.executable
-    setup: tuple[str, ...] = ()  # These shell commands run before the slave.
+    setup: Sequence[str] = ()  # These shell commands run before the slave.
     slots: int | None = None
     memory_mb: int | None = None
     gpus: int | None = None
     tags: tuple[str, ...] = ()
     nice: int | None = None
-    idle_seconds: float | None = None
-    wall_seconds: float | None = None
+    idle_timeout: float | None = None
+    wall_time: float | None = None
     when_idle: bool = False
     queue: str | None = None
-    parallel_environment: str = ""
-    site_options: tuple[str, ...] = ()
+    parallel_environment: str = "smp"
+    site_options: Sequence[str] = ()
 
     @property
     def job_name(self) -> str:
@@ -40,8 +41,8 @@ class SlaveSpec(NamedTuple):
             "memory": self.memory_mb,
             "gpus": self.gpus,
             "nice": self.nice,
-            "idle-timeout": _seconds(self.idle_seconds),
-            "wall-time": _seconds(self.wall_seconds),
+            "idle-timeout": _seconds(self.idle_timeout),
+            "wall-time": _seconds(self.wall_time),
         }
         # With -P, no file in the working folder can pass for a module.
         words = [self.python, "-P", "-m", "fsdispatch", "slave", *arguments]

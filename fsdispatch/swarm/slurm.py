@@ -34,7 +34,7 @@ class Slurm:
             "cpus-per-task": slave_spec.slots or 1,
             "mem": slave_spec.memory_mb and f"{slave_spec.memory_mb}M",
             "gres": slave_spec.gpus and f"gpu:{slave_spec.gpus}",
-            "time": slave_spec.wall_seconds and ceil(slave_spec.wall_seconds / 60),
+            "time": slave_spec.wall_time and ceil(slave_spec.wall_time / 60),
             "partition": slave_spec.queue,
         }
         defaults = [f"--{name}={value}" for name, value in values.items() if value]

@@ -1,7 +1,7 @@
 """Slaves started over SSH. Each runs in the background, so no connection stays open."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from fsdispatch.errors import FarmError
@@ -40,6 +40,14 @@ def read_hosts(text: str, file: str) -> dict[str, int | None]:
         for host, given in counts.items()
     }
     return {host: count for host, count in slots.items() if count != 0}
+
+
+def checked_hosts(given: int | Iterable[str]) -> dict[str, int | None]:
+    """Return each host's slots. Only a mapping gives them, so they are None otherwise."""
+    hosts = [] if isinstance(given, int) else [given] if isinstance(given, str) else list(given)
+    if not hosts or any(str(host).isdigit() for host in hosts):
+        raise FarmError("Name the machines, as in `fsdispatch swarm ssh start lab01 lab02`.")
+    return {check_host(host): given[host] if isinstance(given, Mapping) else None for host in hosts}
 
 
 def check_host(host: str) -> str:

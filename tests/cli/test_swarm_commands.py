@@ -3,13 +3,14 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 
 import pytest
 from harness import wait_until
 
-from fsdispatch.errors import FarmError
+from fsdispatch import Farm, FarmError
 from fsdispatch.swarm.slave_spec import SlaveSpec
 from fsdispatch.swarm.slurm import Slurm
 from fsdispatch.swarm.ssh import read_hosts
@@ -138,3 +139,46 @@ def test_a_host_file_sets_each_hosts_slots(site):
     assert re.findall(r"-- (\w+) bash|--slots=(\d+)", shown) == [("a", ""), ("", "3"), ("b", "")]
     with pytest.raises(FarmError, match="hosts, line 2: 'b c' is not a host"):
         read_hosts("a\nb c", "hosts")
+
+
+@pytest.fixture
+def queue(site, monkeypatch):
+    """A stand-in for Slurm, whose queue is a file in which nothing ever starts."""
+    file = site.write("queue", "")
+    programs = {
+        "sbatch": f"for last; do :; done; n=$(wc -l < {file}); seq ${{last#*-*-*-}} | "
+        f'sed "s/.*/$((n + 1))_&|PENDING|None/" >> {file}; echo $((n + 1))',
+        "squeue": f"cat {file}",
+        "scancel": f'shift; for job; do sed -i "/^$job|/d" {file}; done',
+    }
+    for name, text in programs.items():
+        site.write(f"bin/{name}", f"#!/bin/sh\n{text}\n").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{site.path / 'bin'}{os.pathsep}{os.environ['PATH']}")
+    return file
+
+
+def test_a_program_starts_lists_and_stops_a_swarm(site, queue):
+    with Farm(site.flags) as farm:
+        swarm = farm.swarm("slurm", slots=2, wall_time=3600)
+        assert "--cpus-per-task=2 --time=60" in swarm.start(2, dry_run=True).commands[0]
+        assert swarm.start(2).names == ["1_1", "1_2"]
+        assert swarm.start(3).names == ["3_1"]
+        assert swarm.stop("1").names == ["1_1", "1_2"]
+        assert [(each.name, each.state) for each in swarm.members()] == [("3_1", "queued")]
+        with pytest.raises(TypeError, match="no option 'time'"):
+            farm.swarm("slurm", time=60)
+        with pytest.raises(TypeError, match="setup"):
+            farm.swarm("slurm", setup="module load gcc")
+        with pytest.raises(ValueError, match="slurm, gridengine or ssh"):
+            farm.swarm("pbs")
+
+
+def test_the_autoscaler_follows_new_work_and_withdraws_its_slaves_at_the_end(site, queue):
+    words = "swarm", "slurm", "start", "--auto", "--max", "2", "--interval", "0.1"
+    auto = site.start(*words, env={"PATH": os.environ["PATH"]})
+    wait_until(lambda: "No master is running" in auto.err)
+    site.start("master", "--array", "1-5", "--command", "true {}")
+    wait_until(lambda: queue.read_text().count("PENDING") == 2)
+    auto.send_signal(signal.SIGINT)
+    auto.finish(130)
+    assert queue.read_text() == ""

@@ -186,7 +186,7 @@ def test_a_call_that_runs_too_long_is_killed():
 
 
 def test_another_python_version_fails_the_call(monkeypatch):
-    monkeypatch.setattr("fsdispatch.executor.executor.PYTHON", "3.2")
+    monkeypatch.setattr("fsdispatch.executor.python_job.PYTHON", "3.2")
     with Executor(slots=1) as pool, pytest.raises(TaskError, match=r"made with Python 3\.2"):
         pool.submit(identity).result()
 

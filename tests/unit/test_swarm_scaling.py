@@ -92,8 +92,8 @@ def test_slaves_that_are_there_count_unless_they_would_not_take_the_tasks():
     unwilling = [beat(resting="busy"), beat(leaving=True), beat(seconds_left=90)]
     beats = {f"0{n}.1": each for n, each in enumerate([beat(cpus=4), *unwilling])}
     assert slaves_wanted(state, beats, SlaveSpec(), 99) == 6
-    assert slaves_wanted(state, beats, SlaveSpec(wall_seconds=90), 99) == 0
-    assert slaves_wanted(state, beats, SlaveSpec(wall_seconds=120), 99) == 6
+    assert slaves_wanted(state, beats, SlaveSpec(wall_time=90), 99) == 0
+    assert slaves_wanted(state, beats, SlaveSpec(wall_time=120), 99) == 6
 
 
 def test_an_empty_answer_does_not_outweigh_heartbeats():
