@@ -19,7 +19,6 @@ from fsdispatch.calls.pickle_refs import (
     Dependencies,
     Pickler,
     Stored,
-    note_sent_class,
     pickle_context,
 )
 from fsdispatch.calls.pickle_reuse import IMMUTABLE, is_pickled_by_name, unchanged_test
@@ -107,7 +106,7 @@ class BlobWriter:
 
 
 class _Pickler(Pickler):
-    """A pickler with our own rules for classes, random generators and arrays."""
+    """A pickler with our own rules for random generators and arrays."""
 
     has_copied_generator = False
 
@@ -118,10 +117,7 @@ class _Pickler(Pickler):
             if name := generators.name_of(value):
                 return generators.named, name
             self.has_copied_generator = True
-        reduced = super().reducer_override(value)
-        if reduced is not NotImplemented and isinstance(value, type):
-            note_sent_class(value)
-        return reduced
+        return super().reducer_override(value)
 
     def _reduce_array(self, array: Any) -> Any:
         whole = memmaps.backing_map(array)

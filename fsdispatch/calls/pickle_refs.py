@@ -93,13 +93,23 @@ _own_classes: WeakSet[type] = WeakSet()  # This process defined and sent them.
 _first_names: WeakKeyDictionary[type, frozenset[str]] = WeakKeyDictionary()
 
 
-def note_sent_class(kind: type) -> None:
+def _reduce_class(kind: type, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Note that the class was sent. cloudpickle leaves out the attributes of an Enum's members."""
     if kind not in _first_names:
         _own_classes.add(kind)
         _first_names[kind] = frozenset(vars(kind))
+    if not issubclass(kind, Enum):
+        return reduced
+    members = {name: _member_attributes(vars(it)) for name, it in kind.__members__.items()}
+    return *reduced[:2], (reduced[2][0], members), *reduced[3:]
 
 
-def _fill_class(fill: Callable[[type, Any], type], kind: type, state: Any) -> type:
+def _member_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Leave out what `enum` notes for itself, except the member's value."""
+    return {n: it for n, it in attributes.items() if n == "_value_" or not n[0] == n[-1] == "_"}
+
+
+def _fill_class(fill: Callable[[type, Any], type], kind: Any, state: Any) -> Any:
     """Give a call the class as it was sent, but never overwrite a client's own class."""
     is_own = kind in _own_classes or vars(sys.modules["__main__"]).get(kind.__name__) is kind
     if is_own and not pickle_context.is_worker:
@@ -107,10 +117,11 @@ def _fill_class(fill: Callable[[type, Any], type], kind: type, state: Any) -> ty
     first = _first_names.setdefault(kind, frozenset(vars(kind)))
     for added in vars(kind).keys() - first - state[0].keys():
         delattr(kind, added)
-    if issubclass(kind, Enum) and not is_own:  # Its members are pickled without attributes.
-        for member in kind.__members__.values():
-            for added in [name for name in vars(member) if not (name[0] == name[-1] == "_")]:
-                delattr(member, added)
+    for name, attributes in state[1].items():  # These are the members of an Enum.
+        own = vars(kind.__members__[name])
+        for added in _member_attributes(own).keys() - attributes.keys():
+            del own[added]
+        own.update(attributes)
     return fill(kind, state)
 
 
@@ -132,7 +143,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return stored_names.named, (name,)
         if value is stored_names.named:  # This spares cloudpickle's slow search for its module.
             return NotImplemented
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        is_class_by_value = isinstance(value, type) and reduced is not NotImplemented
+        return _reduce_class(value, reduced) if is_class_by_value and reduced[2:] else reduced
 
     @classmethod
     def dumps(cls, value: object) -> bytes:

@@ -60,6 +60,11 @@ class RunningCall:
             self.effect.delivers.append(name)
 
 
+def note_output() -> None:
+    if worker is not None:
+        worker.has_output = True
+
+
 def running_call(what: str, *, in_any_thread: bool = False) -> RunningCall:
     """Return the running call, or raise an error which says that `what` needs one."""
     if worker is None:

@@ -79,7 +79,7 @@ def progress(news: float | str) -> None:
 
     `fsdispatch top` and `show` display it. It also works in a Python script that runs as a task.
     """
-    _note_output()
+    running.note_output()
     progress_file.post_progress(news if isinstance(news, str) else f"{news:.0%}")
 
 
@@ -89,15 +89,10 @@ def emit(value: object) -> None:
     If the task runs again, as many of its results are skipped as had already been posted.
     It also works in a Python script that runs as a task.
     """
-    _note_output()
+    running.note_output()
     text = value if isinstance(value, str) else repr(value)
     if not progress_file.post_result(text[:1000], pickle_result(value)):
         print(f"emitted: {text}", file=sys.stderr)
-
-
-def _note_output() -> None:
-    if running.worker is not None:
-        running.worker.has_output = True
 
 
 class CallGroup:

@@ -1,6 +1,5 @@
 """The process that runs Python calls for one slot. `calls.py` is the slot's side of it."""
 
-import io
 import os
 import pickle
 import sys
@@ -27,6 +26,7 @@ from fsdispatch.share.append_file import read_frame
 from fsdispatch.share.locate import open_farm
 from fsdispatch.share.packs import Frame, JobFiles
 from fsdispatch.share.retry import retry
+from fsdispatch.slot import call_streams
 from fsdispatch.slot.call_protocol import (
     FIRST_RESULT,
     RESULT_BUFFER_BYTES,
@@ -39,6 +39,7 @@ from fsdispatch.slot.call_protocol import (
     open_result_buffer,
 )
 from fsdispatch.slot.channel import Channel
+from fsdispatch.slot.process_state import ProcessState
 from fsdispatch.slot.protocol import Chunk
 from fsdispatch.slot.spawn import CannotStart
 from fsdispatch.system import processes
@@ -50,6 +51,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 IDLE_SECONDS = 5.0
 LOAD_FRESH_SECONDS = 1.0
+TRIVIAL_SECONDS = 1e-5
 # It holds the start of the last input, its function, and a test of whether that may be reused.
 _LastFunction = tuple[bytes, Callable[..., Any], Callable[[], bool]]
 _NO_FUNCTION: _LastFunction = b"", print, never
@@ -57,15 +59,6 @@ _NO_FUNCTION: _LastFunction = b"", print, never
 
 class _Unreachable(BaseException):
     """This machine cannot reach what the call needs. A call's own `except` must not catch it."""
-
-
-class _WatchedStream(io.FileIO):
-    """Standard output or error, which tells the worker that the running call has used it."""
-
-    def write(self, data: Any) -> int:
-        if running.worker:
-            running.worker.has_output = True
-        return super().write(data)
 
 
 class CallWorker:
@@ -89,6 +82,7 @@ class CallWorker:
         self._session: SharedSession | None = None
         if setup.spec.code:
             BundleImporter(self.farm, unpickle(self._read(setup.spec.code.at))).install()
+        self.state = ProcessState(setup.cwd)
         pickle_context.load_stored, pickle_context.value_of = self._stored.load, self._value_of
         pickle_context.is_worker, call_maps.farm = True, self.farm
         pickle_context.promise_named = lambda name: Promise(pickle_context.job, name, None)
@@ -146,7 +140,7 @@ class CallWorker:
         if request.chunk:
             self._chunk, self._chunk_arrived = request.chunk, time.monotonic()
         pickle_context.job = self._chunk.setup.token
-        folder = _enter(self._chunk.setup.cwd)
+        self.state.enter_folder()
         items, result_buffer, clock = self._chunk.items, self._result_buffer, time.perf_counter
         words, used = memoryview(result_buffer).cast("q"), FIRST_RESULT
         for self._position in range(request.start, len(items)):
@@ -163,8 +157,9 @@ class CallWorker:
                 result = _failure(error)
             value = None
             seconds = clock() - began
-            if _flush_streams() or _current_folder() != folder:
-                self.has_output = True
+            call_streams.flush()
+            if seconds > TRIVIAL_SECONDS:
+                self.state.check_folder()
             payload = result if isinstance(result, bytes) else pickle.dumps(result)
             end = used + RESULT_HEADER.size + len(payload)
             if self.has_output or end > RESULT_BUFFER_BYTES:
@@ -181,6 +176,7 @@ class CallWorker:
 
     def run_call(self, raw: bytes) -> object:
         """Load a call's input, and run it on copies that no other call has changed."""
+        self.state.reset()
         self._stored.in_use.clear()
         call_maps.why_read_only = ""
         prefix, function, is_unchanged = self._last
@@ -191,10 +187,11 @@ class CallWorker:
         if not is_unchanged():
             function, is_unchanged = self._functions.get(raw[slice(*split_input(raw))])
             self._last = prefix, function, is_unchanged
+        run = self.state.new_context().run
         try:
             if type(arguments) is tuple:
-                return function(*arguments)
-            return function(*arguments[0], **arguments[1])
+                return run(function, *arguments)
+            return run(function, *arguments[0], **arguments[1])
         finally:
             if call_maps.unflushed:
                 call_maps.flush()
@@ -246,45 +243,8 @@ def _failure(error: BaseException) -> CallResult:
     return CallResult(pack_exception(error, text), one_line(error))
 
 
-def _flush_streams() -> bool:
-    """Return True if a call had closed or replaced them, so that they were opened anew."""
-    try:
-        sys.stdout.flush()
-        sys.stderr.flush()
-    except Exception:
-        _open_streams()
-        return True
-    return False
-
-
-def _enter(folder: str) -> str:
-    """Change to the client's folder, or to the home folder if this machine lacks that one."""
-    with suppress(OSError):
-        os.chdir(folder if os.path.isdir(folder) else os.path.expanduser("~"))
-    return os.getcwd()
-
-
-def _current_folder() -> str:
-    try:
-        return os.getcwd()
-    except OSError:
-        return ""
-
-
-def _open_streams() -> None:
-    sys.stdout, sys.stderr = (
-        io.TextIOWrapper(
-            io.BufferedWriter(_WatchedStream(fd, "w", closefd=False)),
-            "utf-8",
-            "backslashreplace",
-            line_buffering=True,
-        )
-        for fd in (1, 2)
-    )
-
-
 def serve(buffer_path: str, channel: Channel) -> None:
-    _open_streams()
+    call_streams.open_anew()
     worker: CallWorker | None = None
     while True:
         requests = channel.await_messages(IDLE_SECONDS)
@@ -297,6 +257,7 @@ def serve(buffer_path: str, channel: Channel) -> None:
                 channel.send(RunReply(refusal=str(error)))
             else:
                 channel.send(worker.run_chunk(request))
+                worker.state.reset()
 
 
 if __name__ == "__main__":

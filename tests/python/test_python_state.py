@@ -48,6 +48,12 @@ STATEFUL = {
     "builtin method": "L = []; add = L.append\ndef f(_): add(1); return len(L)",
     "enum": "import enum\nclass E(enum.Enum): A = 1\n"
     "def f(_): E.A.n = getattr(E.A, 'n', 0) + 1; return E.A.n",
+    "enum's value": "import enum\nclass E(enum.Enum): A = [0]\n"
+    "def f(_): E.A.value[0] += 1; return E.A.value[0]",
+    "enum's attribute": "import enum\nclass E(enum.Enum):\n A = 0\n"
+    " def __init__(self, n): self.n = n\ndef f(_): E.A.n += 1; return E.A.n",
+    "class's list": "class M: L = []\ndef f(_): M.L.append(1); return len(M.L)",
+    "deleted attribute": "class M: n = 1\ndef f(_): n = M.n; del M.n; return n",
     "iterator": "I = iter(range(1, 99))\ndef f(_): return next(I)",
     "Random": "import random\nR = random.Random(1)\ndef f(_): return int(R.randrange(100) == 17)",
     "default_rng": "import numpy\nR = numpy.random.default_rng(1)\n"
