@@ -248,7 +248,8 @@ class JobSource:
     def _lines(self, path: str) -> Iterator[list[bytes]]:
         with opened(path) as stream:
             if self.request.has_program or self.request.null:
-                yield from read_lines(stream, name_of(path), null=self.request.null)
+                null, are_arguments = self.request.null, bool(self.request.command)
+                yield from read_lines(stream, name_of(path), null=null, are_arguments=are_arguments)
             else:
                 yield from read_commands(stream, name_of(path))
 

@@ -15,12 +15,16 @@ BATCH_LINES = 4096
 BATCH_BYTES = 256 * 1024
 
 
+class NotText(FarmError):
+    """The file cannot be read any further, whatever its lines mean."""
+
+
 def name_of(path: str) -> str:
     return "standard input" if path == "-" else path
 
 
 def is_stream(path: str) -> bool:
-    """Whether the input can be read only once, or has no folder where results could go."""
+    """Return whether the input can be read only once, or has no folder where results could go."""
     return path in ("-", "/dev/stdin") or path.startswith("/dev/fd/") or not os.path.isfile(path)
 
 
@@ -36,14 +40,29 @@ def opened(path: str) -> Iterator[BinaryIO]:
         ) from None
 
 
-def read_lines(stream: BinaryIO, name: str, *, null: bool = False) -> Iterator[list[bytes]]:
+def read_lines(
+    stream: BinaryIO, name: str, *, null: bool = False, are_arguments: bool = False
+) -> Iterator[list[bytes]]:
     """Yield batches of inputs as they arrive. With `null`, NUL ends each and nothing is dropped."""
     if null:
-        blocks = _null_separated(stream, name)
-    else:
-        blocks = (list(filter(bytes.strip, lines)) for _, lines, _ in numbered_blocks(stream, name))
-    for lines in blocks:
-        yield from in_batches(lines)
+        for values in _null_separated(stream, name):
+            yield from in_batches(values)
+        return
+    for first, lines, block in numbered_blocks(stream, name):
+        if are_arguments and (b" \n" in block or b" \r" in block or block.endswith(b" ")):
+            _refuse_final_spaces(lines, name, first)
+        yield from in_batches(list(filter(bytes.strip, lines)))
+
+
+def _refuse_final_spaces(lines: list[bytes], name: str, first: int) -> None:
+    """Refuse an unseen space, since dropping it could make a command act on another file."""
+    for number, line in enumerate(lines, first):
+        if line.endswith(b" ") and line.strip() and not os.path.lexists(line):
+            raise FarmError(
+                f"{name}, line {number}: {os.fsdecode(line[-40:])!r} ends in a space, which could "
+                "be a slip or part of the value. Delete it, or keep it by piping the list through "
+                "tr '\\n' '\\0' and adding -0."
+            )
 
 
 def in_batches(inputs: list[bytes]) -> Iterator[list[bytes]]:
@@ -80,7 +99,7 @@ def numbered_blocks(stream: BinaryIO, name: str) -> Iterator[tuple[int, list[byt
         lines = block.splitlines()
         _check_length(lines[0], f"{name}, line {count + 1}")
         unfinished = b"" if block.endswith((b"\n", b"\r")) else lines.pop()
-        if BOM_UTF8 in block:  # on any line, since lists get joined with cat
+        if BOM_UTF8 in block:  # It may begin any line, since files get joined with cat.
             lines = [line.removeprefix(BOM_UTF8) for line in lines]
         yield count + 1, lines, block
         count += len(lines)
@@ -91,7 +110,7 @@ def numbered_blocks(stream: BinaryIO, name: str) -> Iterator[tuple[int, list[byt
 def _check_length(first_line: bytes, where: str) -> None:
     """Refuse a line that is too long. Only one that began in an earlier block can be."""
     if len(first_line) > MAX_LINE_BYTES:
-        raise FarmError(
+        raise NotText(
             f"{where} is longer than the limit of {MAX_LINE_BYTES >> 20} MiB. "
             "Put large inputs in files, and list the names of those."
         )
@@ -99,10 +118,10 @@ def _check_length(first_line: bytes, where: str) -> None:
 
 def _check_is_text(block: bytes, name: str, lines_before: int) -> None:
     if lines_before == 0 and block.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
-        raise FarmError(f"{name} is saved as UTF-16. Save it as UTF-8.")
+        raise NotText(f"{name} is saved as UTF-16. Save it as UTF-8.")
     if (at := block.find(b"\0")) >= 0:
         line = lines_before + len(block[: at + 1].splitlines())
-        raise FarmError(
-            f"{name}, line {line} holds a NUL byte. If NULs separate the inputs, add -0; "
-            "if the file is UTF-16 or not plain text, save it as UTF-8 text."
+        raise NotText(
+            f"{name}, line {line} holds a NUL byte, as UTF-16 text and workbooks do. Save it as "
+            "UTF-8 text. If it is a list whose inputs NULs separate, add -0."
         )

@@ -1,4 +1,4 @@
-"""Inputs that are counted out: the numbers of --array and the combinations of `:::`."""
+"""Makes the numbers of --array and the combinations of `:::`."""
 
 import itertools
 import math
@@ -14,7 +14,7 @@ _RANGE = re.compile(r"([0-9]{1,18})(?: *- *([0-9]{1,18})(?: *: *([0-9]{1,18}))?)
 
 
 def parse_array(text: str) -> Iterator[str]:
-    """The numbers of `1-100`, `1-100:5` or `1,3,7-9`, padded like the start of their range."""
+    """Return the numbers of `1-100`, `1-100:5` or `1,3,7-9`, padded like their range's start."""
     ranges = [_parse_range(part.strip(), text) for part in text.split(",")]
     check_count(sum(len(numbers) for numbers, _ in ranges), f"--array {text}")
     return (str(number).zfill(digits) for numbers, digits in ranges for number in numbers)
@@ -23,7 +23,7 @@ def parse_array(text: str) -> Iterator[str]:
 def parse_sweep(
     words: Sequence[str], read_file: Callable[[str], list[str]]
 ) -> tuple[int, Iterator[tuple[str, ...]]]:
-    """How many values each input has, and the inputs, with the last group changing fastest.
+    """Return how many values each input has, and the inputs. The last group changes fastest.
 
     As in GNU parallel, `:::` is followed by values, `::::` by files that each hold a group of
     values, and a `+` pairs a group with the one before it.

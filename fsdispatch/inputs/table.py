@@ -19,13 +19,14 @@ from fsdispatch.inputs.table_layout import (
     find_layout,
     fits,
     is_word,
+    looks_like_units,
     misfit,
     number_columns,
     two_readings,
 )
 from fsdispatch.inputs.table_rows import NUMBER, SPACES, Row, Splitter, numbered_lines
 
-# The words of --table-has. Those in one group rule each other out.
+# These are the words of --table-has. Those in one group rule each other out.
 CHOICES = (
     ("header", "no-header"),
     ("comments", "no-comments"),
@@ -44,7 +45,7 @@ _BEGINS_WITH_TOTAL = re.compile(rf"(?:{'|'.join(_TOTALS)})(?:[ :(]|$)", re.IGNOR
 _IS_STATISTIC = re.compile(
     r"(?:sum|summ?a|somme|mean|average|avg|median|overall|all|count|std|stdev|sd)[.:]?", re.I
 ).fullmatch
-_LAST_ROWS = 50  # Those kept at hand to tell whether the table ends in a summary.
+_LAST_ROWS = 50  # So many are held back, to tell whether the table ends in a summary.
 _WIDE_NUMBER = re.compile("[\uff0d-\uff19][\uff0c-\uff19]*")
 _COMMA_NUMBERS = {
     "decimal-commas": re.compile(
@@ -57,7 +58,7 @@ _COMMA_NUMBERS = {
 def read_table(
     path: str, has: Collection[str] = (), command: str = ""
 ) -> tuple[list[str], Iterator[list[str]]]:
-    """The header and the rows. The whole table is checked before this returns.
+    """Check the whole table, then return its header and its rows.
 
     The columns that `command` names help to find the header.
     """
@@ -111,16 +112,20 @@ class _Body:
     def batches(self, rows: Iterator[Row]) -> Iterator[list[Row]]:
         layout = self._layout
         width = len(layout.header)
-        repeated_header = layout.header if layout.header_line and width > 1 else None  # From `cat`.
+        # Tables that were joined with `cat` repeat their header.
+        repeated_header = layout.header if layout.header_line and width > 1 else None
         above = layout.sample[0].line if self._has_units() else layout.header_line
         totals = _TOTALS | _SUMS if "totals" in self._has else _TOTALS
+        # A spreadsheet pads a note with empty cells. It stands out only if most rows are fuller.
+        pads_notes = 2 * sum(len(row.filled) > 2 for row in layout.sample) >= len(layout.sample)
         batch: list[Row] = []
         size = 0
         for row in rows:
             cells = row.cells
             if row.line <= above or cells == repeated_header:
                 continue
-            if (len(cells) != width or "#" in cells[0]) and not self._is_task(row):
+            is_odd = len(cells) != width or "#" in cells[0] or (pads_notes and not cells[-1])
+            if is_odd and not self._is_task(row):
                 continue
             if cells[0].lower().rstrip(" :") in totals and self._is_left_out_as_totals(row):
                 continue
@@ -140,7 +145,7 @@ class _Body:
         yield batch
 
     def joined(self, rows: list[Row]) -> str:
-        """All their cells as one text, after a check of the numbers among them."""
+        """Check the rows' numbers, and return all their cells as one text."""
         text = "\0".join(chain.from_iterable([row.cells for row in rows]))
         is_suspect = "," in text or (not text.isascii() and _WIDE_NUMBER.search(text))
         if is_suspect and "text-numbers" not in self._has:
@@ -157,7 +162,7 @@ class _Body:
         return text
 
     def rows_of(self, joined: str) -> list[list[str]]:
-        """The rows again, with their numbers as programs read them."""
+        """Return the rows again, with their numbers as programs read them."""
         flat, width = joined.split("\0"), len(self._layout.header)
         rows = [flat[at : at + width] for at in range(0, len(flat), width)]
         for at in self._comma_columns:
@@ -179,7 +184,7 @@ class _Body:
         return word in self._has
 
     def _cut_comment(self, row: Row) -> None:
-        """A `#` between spaces may begin a remark at the end of a row, unless it is in quotes."""
+        """Cut off a remark that follows an unquoted ` # ` in the last cell, if the user says so."""
         remark = _ENDS_IN_COMMENT.search(row.cells[-1])
         if not remark or row.text.rstrip().endswith('"') or "no-comments" in self._has:
             return
@@ -197,20 +202,15 @@ class _Body:
         return self._is_left_out(row, "totals", "a row of totals")
 
     def _has_units(self) -> bool:
-        """Whether the first row is left out for having words where the others have numbers."""
         if not (self._layout.header_line and self._layout.sample):
             return False
         first, *rest = self._layout.sample
-        above_numbers = [first.cells[at] for at in number_columns(rest) if at < len(first.cells)]
-        has_no_name = bool(above_numbers) and first.cells[0] in ("", "-")
-        if (has_no_name or any(map(is_word, above_numbers))) and not any(
-            map(NUMBER.fullmatch, first.cells)
-        ):
+        if looks_like_units(first, rest):
             return self._is_left_out(first, "units", "a row of units")
         return "units" in self._has
 
     def _is_task(self, row: Row) -> bool:
-        """For a row with a `#` or an odd number of cells, which it fits to the header."""
+        """Judge a row that has a `#` or an unusual number of cells, and fit it to the header."""
         layout, width = self._layout, len(self._layout.header)
         if row.is_comment:
             if not self._is_like_a_row(row) or self._is_left_out(row, "comments", "a comment"):
@@ -255,7 +255,7 @@ class _Body:
 
 
 def _is_summary(last: Row, above: list[Row]) -> bool:
-    """Whether the last row sums up the others. A label that they use too is a mere value."""
+    """Return whether the last row sums up the others. A label that they use too is a value."""
     words = [(at, cell) for at, cell in enumerate(last.cells) if is_word(cell)]
     if not above or any(row.cells[at] == cell for row in above for at, cell in words[:1]):
         return False

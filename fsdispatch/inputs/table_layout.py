@@ -7,29 +7,31 @@ from typing import NamedTuple
 
 from fsdispatch.commands.placeholders import columns_named
 from fsdispatch.errors import FarmError
-from fsdispatch.inputs.table_rows import (
-    NUMBER,
-    SEPARATORS,
-    SPACES,
-    Line,
-    NotText,
-    Row,
-    Splitter,
-)
+from fsdispatch.inputs.lines import NotText
+from fsdispatch.inputs.table_rows import NUMBER, SEPARATORS, SPACES, Line, Row, Splitter
 
 _SAMPLE_ROWS = 50
 _MAX_TITLE_ROWS = 10
 _SEPARATOR_LINE = re.compile(r'"?sep=([^\r\n])"?[,;\t]*\s*', re.IGNORECASE)
 _NO_NUMBER = re.compile(r"|-|n/?a|nan|none|null|[-+]?inf(inity)?|#\S+", re.IGNORECASE)
 _FILE_NAME = re.compile(r"[./]\w")
-_ONE_COLUMN = "\0"  # A separator that no line holds.
+_SETTING = re.compile("auto|default|true|false|off|all|full|unlimited", re.IGNORECASE)
+_COLUMN_NAME = re.compile(
+    r"(?<![a-z])(id|(file)?name|file|path|sample|subject|label|seed|model|method|param(eter)?|value"
+    r"|dose|rate|size|date)s?$",
+    re.IGNORECASE,
+)
+_AMOUNT = re.compile(rf"[<>=≤≥~≈$€£ ]*{NUMBER.pattern}\s*([%*€]|±.*)?")
+_UNIT = re.compile(r"\[.+\]|\(.+\)|%|°\w|[a-zµμ]{1,4}/[a-zµμ]{1,3}[23²³]?", re.IGNORECASE)
+_NO_UNIT = frozenset({"", "-", "unit", "units"})  # A row of units has these below the rows' names.
+_ONE_COLUMN = "\0"  # No line holds this separator.
 
 
 class Layout(NamedTuple):
     separator: str
     header: list[str]
     header_line: int  # The rows are below it. It is 0 in a table with no header.
-    sample: list[Row]  # The first rows, without comments.
+    sample: list[Row]  # These are the first rows, without comments.
     may_be_a_row: bool = False  # Nothing but its place says that the header is one.
 
 
@@ -50,28 +52,44 @@ def misfit(name: str, layout: Layout, row: Row) -> FarmError:
 
 
 def fits(layout: Layout, row: Row) -> bool:
-    """A row may lack its last cells, unless only spaces would tell which cells it lacks."""
+    """Return whether a row fits. It may lack its last cells, unless spaces separate them."""
     width = len(layout.header)
     return len(row.cells) == width if layout.separator == SPACES else not any(row.cells[width:])
 
 
 def number_columns(rows: list[Row]) -> list[int]:
-    """The columns that hold numbers, and nothing else but missing values."""
-    return [
-        at
-        for at, cells in enumerate(_columns(rows))
-        if any(map(NUMBER.fullmatch, cells)) and not any(map(is_word, cells))
-    ]
+    return [at for at, cells in enumerate(_columns(rows)) if _are_numbers(cells)]
+
+
+def _are_numbers(cells: list[str]) -> bool:
+    return any(map(NUMBER.fullmatch, cells)) and not any(map(is_word, cells))
 
 
 def is_word(cell: str) -> bool:
+    """Return whether a cell is neither a number nor a sign that one is missing."""
     return not (NUMBER.fullmatch(cell) or _NO_NUMBER.fullmatch(cell))
+
+
+def looks_like_units(first: Row, rest: list[Row]) -> bool:
+    """Return whether the first row has no amount where others do, or is marked as units are."""
+    if any(map(_AMOUNT.fullmatch, first.cells)):
+        return False
+    for at, (cell, cells) in enumerate(zip(first.cells, _columns(rest), strict=False)):
+        amounts = [each for each in cells if _AMOUNT.fullmatch(each)]
+        words = [each for each in cells if is_word(each) and each not in amounts]
+        if amounts and len(amounts) >= len(words) and (is_word(cell) or first.cells[0] in _NO_UNIT):
+            return True
+        if at == 0 and cell.lower() in _NO_UNIT and _NO_UNIT.isdisjoint(cells):
+            return True
+        if _UNIT.fullmatch(cell) and is_word(cell) and not re.search("[][(%°/]", "".join(cells)):
+            return True
+    return False
 
 
 def find_layout(
     name: str, lines: Iterator[Line], has: Collection[str], command: str
 ) -> tuple[Layout, Iterator[Line]]:
-    """The layout, and the lines again from the start."""
+    """Return the layout, and the lines again from the start."""
     separators = [separator for separator, word in SEPARATORS.items() if word in has]
     separators += [_ONE_COLUMN] * ("one-column" in has)
     first = next(lines, (1, ""))
@@ -92,10 +110,10 @@ def find_layout(
 
 
 class _Finder:
+    """Reads the first rows with each separator, guided by --table-has and the command."""
+
     def __init__(self, name: str, has: Collection[str], command: str) -> None:
-        self._name = name
-        self._has = has
-        self._command = command
+        self._name, self._has, self._command = name, has, command
 
     def choose(self, separators: list[str], copies: list[Iterator[Line]]) -> Layout:
         """Try each separator on the first rows, and take the one that makes a regular table."""
@@ -169,7 +187,7 @@ class _Finder:
         return len(layout.header) > 1 and not has_other
 
     def _is_one_column(self, layout: Layout) -> bool:
-        """A single column of names with spaces in them can look like a table of words."""
+        """Return whether what looks like a table of words is one column of names with spaces."""
         if all(layout.header) and self._named([" ".join(layout.header)]):
             return True
         is_aligned = any(re.search(r'"|\t|\S  +\S', row.text) for row in layout.sample)
@@ -191,7 +209,7 @@ class _Finder:
         return layout
 
     def _with(self, separator: str, all_rows: list[Row]) -> Layout:
-        """The layout that the table has if this is its separator."""
+        """Return the layout that the table has if this is its separator."""
         rows = [row for row in all_rows if not row.is_comment]
         if "no-comments" in self._has and ("no-header" in self._has or not rows):
             rows = all_rows
@@ -220,7 +238,7 @@ class _Finder:
     def _header_in_comments(
         self, separator: str, comments: list[Row], rows: list[Row]
     ) -> Layout | None:
-        """numpy, and many formats of biology, put a `#` before the header."""
+        """Find a header that has a `#` before it, as numpy and many formats of biology write."""
         layouts = []
         for comment in reversed(comments):
             # savetxt takes the header as one text, whose names may be separated in another way.
@@ -239,7 +257,7 @@ class _Finder:
         return best if is_words and (_has_number(rows[0]) or _looks_like_a_header(best)) else None
 
     def _has_row_names(self, separator: str, header: Row, body: list[Row]) -> bool:
-        """R's write.table begins each row with a name, and leaves that column out of the header."""
+        """Return whether the rows begin with names that the header leaves out, as R's do."""
         if "row-names" in self._has:
             return True
         is_one_wider = all(len(row.cells) == len(header.cells) + 1 for row in body)
@@ -260,7 +278,7 @@ class _Finder:
         return False
 
     def _below_titles(self, separator: str, rows: list[Row]) -> int:
-        """The index of the header among the rows."""
+        """Return the index of the header among the rows."""
         top = rows[: _MAX_TITLE_ROWS + 1]
         if self._named(rows[0].cells):
             return 0
@@ -278,7 +296,7 @@ class _Finder:
 
 
 def _first_rows(rows: Iterator[Row]) -> Iterator[Row]:
-    """Any number of comments may come before and among them."""
+    """Yield the rows of the sample, and all the comments before and among them."""
     count = 0
     for row in rows:
         yield row
@@ -303,13 +321,18 @@ def _columns(rows: list[Row]) -> list[list[str]]:
 
 
 def _looks_like_a_header(layout: Layout) -> bool:
-    """Whether it has a word above numbers or file names, and no cell like those below it."""
-    numbers, differs = number_columns(layout.sample), False
-    for at, (name, cells) in enumerate(zip(layout.header, _columns(layout.sample), strict=False)):
-        holds_files = any(cells) and all(_FILE_NAME.search(cell) for cell in cells if cell)
-        if NUMBER.fullmatch(name) or (name and name in cells):
-            return False
-        if holds_files and at not in numbers and _FILE_NAME.search(name):
-            return False
-        differs = differs or (is_word(name) and (at in numbers or holds_files))
-    return differs
+    """Return whether the header is so unlike the rows that it cannot be one of them.
+
+    One word above numbers is not enough, since `ridge,auto` may stand above `lasso,0.1`.
+    """
+    differs = []
+    for name, cells in zip(layout.header, _columns(layout.sample), strict=False):
+        if name := name.lstrip("# "):
+            holds_files = any(cells) and all(_FILE_NAME.search(cell) for cell in cells if cell)
+            is_value = not is_word(name) or _SETTING.fullmatch(name) or name in cells
+            if is_value or (holds_files and not _are_numbers(cells) and _FILE_NAME.search(name)):
+                return False
+            differs.append(holds_files or _are_numbers(cells))
+    if any(map(_COLUMN_NAME.search, layout.header)):
+        return any(differs)
+    return len(layout.header) > 1 and bool(differs) and all(differs)

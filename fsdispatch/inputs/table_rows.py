@@ -7,30 +7,26 @@ aligns the columns, or read the quotes that R escapes with a backslash.
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from io import TextIOWrapper
 from typing import BinaryIO
 
 from fsdispatch.errors import FarmError
-from fsdispatch.inputs.lines import MAX_LINE_BYTES
+from fsdispatch.inputs.lines import MAX_LINE_BYTES, numbered_blocks
 
 SPACES = " "  # As a separator, it stands for any run of spaces and tabs.
 SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", SPACES: "spaces"}
-NUMBER = re.compile(r"[-+]?[.,]?\d(?:[-\d.,:/\s]*\d)?\.?(?:[eE][-+]?\d+)?")  # Or a date or time.
+# This matches dates and times too.
+NUMBER = re.compile(r"[-+]?[.,]?\d(?:[-\d.,:/\s]*\d)?\.?(?:[eE][-+]?\d+)?")
 
 _RULED_LINE = re.compile(r"(?=[-=#_*+|~,;\s]*+\Z).*?(?:---|===|###|___|\*\*\*)|```\w*\s*\Z")
 
 Line = tuple[int, str]
 
 
-class NotText(FarmError):
-    """The file cannot be read any further, whatever separates its columns."""
-
-
 @dataclass(slots=True)
 class Row:
-    line: int  # Where it starts.
+    line: int  # The row starts on this line.
     cells: list[str]
-    text: str  # Its first line.
+    text: str  # This is its first line.
 
     @property
     def is_comment(self) -> bool:
@@ -38,12 +34,12 @@ class Row:
 
     @property
     def is_like_a_note(self) -> bool:
-        """Whether it is one cell of prose, or of cells that something else separates."""
-        return len(self.cells) == 1 and bool(re.search(r"[\s,;]", self.cells[0]))
+        """Return whether it is one cell of prose, or of cells that something else separates."""
+        return not any(self.cells[1:]) and bool(re.search(r"[\s,;]", self.cells[0]))
 
     @property
     def filled(self) -> list[str]:
-        """The cells, without the empty ones at the end."""
+        """Return the cells, without the empty ones at the end."""
         cells = self.cells.copy()
         while cells and not cells[-1]:
             cells.pop()
@@ -51,23 +47,12 @@ class Row:
 
 
 def numbered_lines(stream: BinaryIO, name: str) -> Iterator[Line]:
-    with TextIOWrapper(stream, "utf-8", "surrogateescape", newline="") as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 2), ""), start=1):
-            if "\0" in line:
-                raise NotText(
-                    f"{name}, line {number} holds a NUL byte, as UTF-16 text and workbooks do. "
-                    'Save it as "CSV UTF-8".'
-                )
-            if len(line) > MAX_LINE_BYTES and len(line.rstrip("\r\n")) > MAX_LINE_BYTES:
-                raise NotText(
-                    f"{name}, line {number} is longer than the limit of {MAX_LINE_BYTES >> 20} "
-                    "MiB. Put large values in files, and name those in the table."
-                )
-            yield number, line.removeprefix("\ufeff")  # On any line, since tables get joined.
+    for first, lines, _ in numbered_blocks(stream, name):
+        yield from enumerate([line.decode("utf-8", "surrogateescape") for line in lines], first)
 
 
 class Splitter:
-    """Spaces around a cell are dropped, unless they are inside its quotes."""
+    """Splits lines into cells, and drops the spaces around each that are outside its quotes."""
 
     def __init__(self, name: str, separator: str) -> None:
         self._name = name
@@ -82,28 +67,24 @@ class Splitter:
         self._needs_no_quotes = re.compile(rf"{plain}(?:{end}{plain})*\s*").fullmatch
 
     def rows(self, lines: Iterable[Line]) -> Iterator[Row]:
-        """The rows that are neither empty nor ruled lines."""
+        """Yield the rows that are neither empty nor ruled lines."""
         lines, separator, strip = iter(lines), self._separator, str.strip
         for number, text in lines:
             if '"' not in text:
                 cells = [*map(strip, text.split(separator))]
                 if not text[:1].isalnum() and _RULED_LINE.match(text):
                     continue
-            elif text.lstrip(" ").startswith("#"):
-                cells = self.comment_cells(text)
             elif self._needs_no_quotes(text):
                 cells = [*map(strip, text.replace('"', "").split(separator))]
+            elif text.lstrip(" ").startswith("#"):
+                try:
+                    cells = self._quoted_cells(number, text, iter(()))
+                except FarmError:  # A comment's quotes need not be closed.
+                    cells = [*map(strip, text.split(separator))]
             else:
                 cells = self._quoted_cells(number, text, lines)
             if any(cells):
                 yield Row(number, cells, text)
-
-    def comment_cells(self, text: str) -> list[str]:
-        """A comment's quotes need not be closed."""
-        try:
-            return self._quoted_cells(0, text, iter(()))
-        except FarmError:
-            return [cell.strip() for cell in text.split(self._separator)]
 
     def _quoted_cells(self, number: int, text: str, more: Iterator[Line]) -> list[str]:
         cells, at = [], 0
@@ -128,7 +109,7 @@ class Splitter:
             for _, line in more:
                 lines.append(line)
                 if '"' in line.replace('""', ""):
-                    return "".join(lines)
+                    return "\n".join(lines)
                 if (size := size + len(line)) > MAX_LINE_BYTES:
                     break
         raise FarmError(

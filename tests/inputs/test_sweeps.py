@@ -98,3 +98,12 @@ def test_values_come_from_files_and_pipes(site):
 def test_no_slots_says_why_nothing_runs(site):
     waiting = site.start("run", "-j0", ":::", "true")
     wait_until(lambda: "With -j 0 no task runs on this machine" in waiting.err)
+
+
+def test_a_final_space_is_never_kept_or_dropped_unseen(site):
+    site.write("list", "a\r\nb \r\n")
+    words = ["run", "--dry-run", "--command", "echo {}"]
+    assert "list, line 2: 'b ' ends in a space" in site.run(*words, "list", status=2).err
+    assert site.run(*words, "-0", "-", input="b \0").out == "echo 'b '\n"
+    site.write("b ", "")
+    assert site.run(*words, "::::", "list").out == "echo a\necho 'b '\n"
