@@ -7,7 +7,7 @@ from typing import Protocol, TypedDict
 
 import msgspec
 
-from fsdispatch.core.spec import JobOptions, Resources
+from fsdispatch.core.spec import ONLY_ONCE, JobOptions, Resources
 
 StrPath = str | os.PathLike[str]
 Inputs = StrPath | Iterable[object]
@@ -148,7 +148,7 @@ def job_options(
     if stored.timeout_seconds is not None and not stored.timeout_seconds > 0:
         raise ValueError("timeout must be greater than 0.")
     if stored.at_most_once and (stored.retries or stored.speculate):
-        raise ValueError("at_most_once rules out retries and speculate.")
+        raise ValueError(ONLY_ONCE)
     for name, value in env.items():
         if not name or "=" in name or "\0" in name + value:
             raise ValueError(f"env cannot set {name!r}: it needs a name without =, and no NUL.")

@@ -104,13 +104,11 @@ class Groups:
             return self.plain
         options = self.plain.options
         demand = link.demand or options.demand
-        # A job that runs its tasks at most once keeps that promise, whatever a task asks for.
-        retries = options.retries if link.retries is None or options.at_most_once else link.retries
         options = structs.replace(
             options,
             demand=structs.replace(demand, cpus=max(1, demand.cpus)),  # Every task takes a slot.
             needs=options.needs if link.tags is None else link.tags,
-            retries=retries,
+            retries=options.retries if link.retries is None else link.retries,
         )
         group = self._by_needs.get((options, link.is_internal))
         if group is None:

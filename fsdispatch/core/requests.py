@@ -6,7 +6,7 @@ from fsdispatch.core import messages, ranges, records
 from fsdispatch.core.job import JobState
 from fsdispatch.core.lookup import job_named, job_to_resume
 from fsdispatch.core.messages import AnyRequest, Batch, Control, Submit
-from fsdispatch.core.spec import Location
+from fsdispatch.core.spec import ONLY_ONCE, Location
 from fsdispatch.core.state import State
 
 
@@ -25,6 +25,8 @@ def answer(
         case Submit():
             return _open(state, feed, request, present)
         case Batch() if job and lists and request.inputs:
+            if job.spec.options.at_most_once and any(link.retries for link in request.links):
+                return records.Answered(refusal=ONLY_ONCE)
             is_known = job.listing_start or (job.complete and job.spec.source == "folder")
             if is_known or state.earlier_jobs_beside_files(job):
                 return job

@@ -73,6 +73,12 @@ class Resources(Struct, frozen=True, omit_defaults=True, gc=False):
         return max(times, 0)
 
 
+ONLY_ONCE = (
+    "A job with at_most_once never runs a task twice, so neither it nor any of its tasks may have "
+    "retries or speculate. Drop one or the other."
+)
+
+
 class JobOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How a job is scheduled. Typing a command again with other options keeps its results."""
 

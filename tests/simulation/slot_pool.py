@@ -140,7 +140,8 @@ class ChunkRun:
     def _call(self, attempt, words):
         """A child's input is the name of its promise."""
         effect, stem = Effect(attempt.task), f"{attempt.name}/{attempt.task}/"
-        prize, link = f"{stem}prize", partial(users.link_with_needs, self._world.rng, 0)
+        prize, options = f"{stem}prize", self._chunk.setup.spec.options
+        link = partial(users.link_with_needs, self._world.rng, options, 0)
         if "spawns" in words:
             parts = [
                 f"{stem}left-long",

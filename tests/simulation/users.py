@@ -152,12 +152,13 @@ class Command:
             yield from _await_end(session, serial)
 
 
-def link_with_needs(rng, position, promise="", needs=(), senders=()):
+def link_with_needs(rng, options, position, promise="", needs=(), senders=()):
     """Every slave has 2 cores and 1000 MB. Only some have more, a GPU or the tag."""
     link = Link(position, promise, list(needs), list(senders), is_internal=rng.random() < 0.15)
     if rng.random() < 0.6:
         link.demand = Resources(rng.randint(1, 2), rng.choice([0, 300, 600, 1000]))
-        link.retries = rng.choice([None, 0, 2])
+        retries = rng.choice([None, 0, 2])
+        link.retries = None if options.at_most_once else retries  # It would be refused.
     if rng.random() < 0.06:
         link.demand, link.tags = rng.choice([(Resources(3, 1500, 1), None), (None, (TAG,))])
     return link
@@ -171,7 +172,10 @@ def make_calls(truth, rng, source, options, session):
     truth.listings[feed] = inputs
     links = [
         link_with_needs(
-            rng, position, needs=[call_name(feed, n) for n in range(position) if rng.random() < 0.2]
+            rng,
+            options,
+            position,
+            needs=[call_name(feed, n) for n in range(position) if rng.random() < 0.2],
         )
         for position in range(len(inputs))
         if source == "graph" or rng.random() < 0.5

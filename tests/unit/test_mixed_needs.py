@@ -8,8 +8,9 @@ from test_scheduling import Model
 from fsdispatch.core import health, ranges, records
 from fsdispatch.core.groups import Groups
 from fsdispatch.core.lookup import job_to_resume
-from fsdispatch.core.messages import Control, Link
-from fsdispatch.core.spec import Resources
+from fsdispatch.core.messages import Batch, Control, Link
+from fsdispatch.core.requests import answer
+from fsdispatch.core.spec import ONLY_ONCE, Location, Resources
 from fsdispatch.core.tasks import CANCELLED, DONE, FAILED, HELD, WAITING
 from fsdispatch.core.tickets import ticket_for
 from fsdispatch.swarm.demand import beyond_reach, slaves_wanted
@@ -42,6 +43,13 @@ def test_a_ticket_carries_the_options_of_its_tasks():
     assert (options.demand, options.needs, options.priority) == (demand, ("x",), 2)
     model.finish("a", reason="exit 1")
     assert job.tasks[0] == FAILED
+
+
+def test_the_master_refuses_a_task_with_retries_in_a_job_that_runs_tasks_at_most_once():
+    model = Model()
+    job = model.submit(1, [], at_most_once=True)
+    batch = Batch([b"true"], links=[Link(0, retries=1)])
+    assert answer(model.state, job.feed, Location("", 0, 0), batch, set()).refusal == ONLY_ONCE
 
 
 def test_a_task_has_its_own_retries():
