@@ -162,12 +162,11 @@ class Farm:
         """
         from fsdispatch.client.job_request import JobSource
         from fsdispatch.client.job_run import JobRun
-        from fsdispatch.share import format1
         from fsdispatch.views.hooks import check_hooks
 
         check_hooks(notify, None, stays=wait)
         slots, work = self._slots_for_job(slots), _prepared(inputs, options, only_waits=wait)
-        format1.refuse_old_master(self.folder)
+        liveness.refuse_old_master(self.folder)
         run = JobRun(self.connect(slots, runs_code=bool(slots)))
         if wait:
             self._observe(run, notify)
@@ -474,10 +473,8 @@ class Farm:
 
     def check_before_running_code(self) -> None:
         """Internal: raise FarmError if strangers can write to the farm, or its master is old."""
-        from fsdispatch.share import format1
-
         locate.check_trust(self.folder, pointed_at=locate.is_named(self._named))
-        format1.refuse_old_master(self.folder)
+        liveness.refuse_old_master(self.folder)
 
     def _observe(
         self,

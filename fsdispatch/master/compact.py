@@ -29,7 +29,8 @@ def compact_ledger(farm: FarmFolder, host: Host) -> None:
 
 def _rewrite(farm: FarmFolder, host: Host, master_lease: MasterLease) -> None:
     ledger, history = master_lease.ledger, list[Record]()
-    state = Replica(farm).catch_up(history.append, before_term=ledger.term)
+    replica = Replica(farm)
+    state = replica.catch_up(history.append, before_term=ledger.term)
     stored_slaves = {who.key for who in slaves.incarnations(farm)}
     carried = compact(history, state, set(feeds.stored_feeds(farm)), stored_slaves)
     if carried is None:
@@ -45,4 +46,4 @@ def _rewrite(farm: FarmFolder, host: Host, master_lease: MasterLease) -> None:
         format=FORMAT,
     )
     last = Noted(time=now, kind="compacted", text="the ledger was compacted")
-    ledger.replace_older_segments(first, carried, last)
+    ledger.replace_older_segments(first, [*replica.stop_records(), *carried], last)

@@ -19,6 +19,8 @@ class StateWriter:
         self._ledger = ledger
         name, follows = host.process.host, replica.position
         self.add(TermBegan(term=ledger.term, host=name, role=role, follows=follows, format=FORMAT))
+        for record in replica.stop_records():
+            ledger.add(record)
         if damage := [text for text in replica.damage if text not in self.state.damage_noted]:
             for text in damage:
                 self.add(Noted(kind="damage", text=text))

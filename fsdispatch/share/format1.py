@@ -11,10 +11,13 @@ from typing import Any
 from msgspec import structs
 
 from fsdispatch.core.messages import Profile
-from fsdispatch.errors import FarmError
+from fsdispatch.core.records import Record, SlaveJoined
+from fsdispatch.core.spec import Resources
 from fsdispatch.share import codec
 from fsdispatch.share.farm import FORMAT, MANIFEST, FarmFolder
-from fsdispatch.system.host import Host
+from fsdispatch.system.process_id import ProcessId
+
+_STOP_TEXT = "This farm now has a newer format, so upgrade fsdispatch on this machine"
 
 # The classes and functions that its pickles name, by module, with their stored names of today.
 _PICKLED = {
@@ -60,18 +63,18 @@ def upgrade(farm: FarmFolder) -> None:
         farm.manifest = upgraded
 
 
-def refuse_old_master(farm: FarmFolder) -> None:
-    """Raise FarmError if a master of format 1 is up, because it would misread new work."""
-    from fsdispatch.share import liveness, masters  # Python workers start sooner without them.
+def stop_record() -> SlaveJoined:
+    """Return the record at which release 0.1.0 stops, and which today's readers pass over.
 
-    beat = masters.look_for_master(farm)[2]
-    if beat and beat.format < FORMAT:
-        beat = liveness.live_master(farm, Host())
-    if beat and beat.format < FORMAT:
-        raise FarmError(
-            f"This farm's master runs an older fsdispatch, on {beat.process.host} (process "
-            f"{beat.process.pid}). Stop it and upgrade it there. Its jobs will go on afterwards."
-        )
+    A standby master of 0.1.0 never reads the manifest again, but it replays the ledger before it
+    writes anything. It takes the end of a slave's key for a number, so it fails with this text.
+    """
+    profile = Profile(process=ProcessId("", "", 0, ""), nonce="", capacity=Resources())
+    return SlaveJoined(slave=_STOP_TEXT, profile=profile)
+
+
+def is_stop_record(record: Record) -> bool:
+    return isinstance(record, SlaveJoined) and record.slave == _STOP_TEXT
 
 
 def is_old_slave(profile: Profile) -> bool:

@@ -13,6 +13,7 @@ from itertools import islice
 
 from fsdispatch.core.records import AnyRecord, Record, TermBegan
 from fsdispatch.errors import FarmError
+from fsdispatch.share import format1
 from fsdispatch.share.append_file import AppendFile, Entry, read_lines
 from fsdispatch.share.farm import FarmFolder
 
@@ -115,6 +116,7 @@ class LedgerReader:
         self.term = 0
         self.offset = 0
         self.damage: list[str] = []
+        self.began_in_format_1 = False
         self._terms: list[int] = []  # As last listed.
         self._seq = 0
 
@@ -180,6 +182,11 @@ class LedgerReader:
             if record.seq != self._seq:
                 self._note_damage(f"records {self._seq} to {record.seq - 1}")
             self.offset, self._seq = entry.end, record.seq + 1
+            if format1.is_stop_record(record):
+                self.began_in_format_1 = True
+                continue
+            if isinstance(record, TermBegan) and record.format == 1:
+                self.began_in_format_1 = True
             yield record
         if end is not None and self.offset < end:
             self._note_damage(f"the records from {self._seq} on")

@@ -9,8 +9,9 @@ from contextlib import suppress
 from fsdispatch.core.heartbeat_timer import HeartbeatTimer
 from fsdispatch.core.messages import MasterBeat, SlaveBeat
 from fsdispatch.core.state import State
+from fsdispatch.errors import FarmError
 from fsdispatch.share import feeds, masters, slaves
-from fsdispatch.share.farm import FarmFolder
+from fsdispatch.share.farm import FORMAT, FarmFolder
 from fsdispatch.system.host import Host
 from fsdispatch.system.process_id import ProcessId
 
@@ -58,6 +59,18 @@ def live_master(farm: FarmFolder, host: Host) -> MasterBeat | None:
         if probe.is_decided(MASTER_SECONDS):
             return beat if probe.is_alive else None
         host.sleep(0.04)
+
+
+def refuse_old_master(farm: FarmFolder) -> None:
+    """Raise FarmError if a master of an older format is up, because it would misread new work."""
+    beat = masters.look_for_master(farm)[2]
+    if beat and beat.format < FORMAT:
+        beat = live_master(farm, Host())
+    if beat and beat.format < FORMAT:
+        raise FarmError(
+            f"This farm's master runs an older fsdispatch, on {beat.process.host} (process "
+            f"{beat.process.pid}). Stop it and upgrade it there. Its jobs will go on afterwards."
+        )
 
 
 def live_clients(farm: FarmFolder, host: Host, names: list[str]) -> set[str]:

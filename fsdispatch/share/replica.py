@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from fsdispatch.core.records import Record
 from fsdispatch.core.state import State
+from fsdispatch.share import format1
 from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.ledger import LedgerReader, Rewritten
 
@@ -22,6 +23,10 @@ class Replica:
     @property
     def damage(self) -> list[str]:
         return list(dict.fromkeys(self._reader.damage))
+
+    def stop_records(self) -> list[Record]:
+        """Return what a new term must write, to stop any master of format 1 that still waits."""
+        return [format1.stop_record()] if self._reader.began_in_format_1 else []
 
     def read(self) -> list[Record]:
         """New records, not yet applied, so that the caller holds no lock if the share hangs."""

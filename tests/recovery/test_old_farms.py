@@ -5,11 +5,14 @@ job that left a tuple, and a list job whose `run` was killed after one success a
 make_format1_busy.py shows what the other holds.
 """
 
+import io
 import json
 import pickle
 import pickletools
 import shutil
+import subprocess
 import sys
+import zipfile
 from functools import partial
 
 import pytest
@@ -91,6 +94,7 @@ def test_reading_writes_nothing_and_compacting_keeps_what_the_old_ledger_implied
 
     compact_ledger(open_farm(str(busy.flags), str(busy.key)), Host())
     assert not (busy.flags / "ledger/000001.jsonl").exists()
+    assert any("upgrade fsdispatch" in each["slave"] for each in busy.events("slave_joined"))
     assert jobs()[:2] == expected
 
 
@@ -157,6 +161,35 @@ def test_no_work_is_given_to_an_older_master(site):
     wait_until(lambda: b'"format"' not in (site.flags / "masters/000001").read_bytes())
     with pytest.raises(fsdispatch.FarmError, match="master runs an older fsdispatch"):
         fsdispatch.Executor(site.flags)
+
+
+@pytest.fixture
+def old_release(tmp_path):
+    """The variables with which Python imports release 0.1.0, taken from this project's history."""
+    command = ["git", "-C", PROJECT, "archive", "--format=zip", "f632f17", "fsdispatch"]
+    archive = shutil.which("git") and subprocess.run(command, capture_output=True).stdout
+    if not archive:
+        pytest.skip("this checkout does not have release 0.1.0")
+    zipfile.ZipFile(io.BytesIO(archive)).extractall(tmp_path / "release")
+    return {"PYTHONPATH": str(tmp_path / "release")}
+
+
+def test_a_standby_of_the_old_release_stops_instead_of_taking_over(old, old_release):
+    (old.flags / "masters/000003").unlink()  # This spares the wait for the killed master.
+    unupgraded = (old.flags / "farm.json").read_bytes()
+    master = old.start("master", "--watch", "--standby")
+    old.await_events("term_began", 4)
+    # This lets the old standby in, as if it had started before the upgrade.
+    (old.flags / "farm.json").write_bytes(unupgraded)
+    words = sys.executable, "-m", "fsdispatch", "master", "--watch", "--standby"
+    standby = old.start_program(*words, env=old_release)
+    wait_until(lambda: "Standing by" in standby.err)
+    master.kill()
+    assert "upgrade fsdispatch on this machine" in standby.finish(1).err.splitlines()[-1]
+    assert len(old.events("term_began")) == 4
+    assert "2 already done" in old.run("run", "tasks", "-j", "1").err
+    assert old.status()["warnings"] == []
+    assert "upgrade" not in old.run("log").out
 
 
 def test_stored_names_never_change():
