@@ -18,7 +18,7 @@ _JQ_PAIR = "--(arg|argjson|slurpfile|rawfile)"  # Each takes a name and a value.
 
 
 class Runner(NamedTuple):
-    """Programs that are given code in the same way. The names and options are patterns."""
+    """Describes programs that take code in the same way. Its names and options are patterns."""
 
     names: str
     remedy: str

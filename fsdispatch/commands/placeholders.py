@@ -44,7 +44,7 @@ class Field(NamedTuple):
 
 
 class Vocabulary(Protocol):
-    """The placeholders of one kind of template, and its words for a mistake in them."""
+    """Knows the placeholders of one kind of template, and explains mistakes in them."""
 
     subject: str  # Messages call the template this.
     appends_values: bool  # A template with no placeholder gets `{}` at its end.
@@ -60,7 +60,7 @@ class Vocabulary(Protocol):
 
 
 class Columns:
-    """The vocabulary of `--command`, for a table's `names` or inputs of `width` values."""
+    """Knows the placeholders of `--command`, for a table's `names` or inputs of `width` values."""
 
     subject = "--command"
     appends_values = True

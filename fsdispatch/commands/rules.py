@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Rule(NamedTuple):
-    """The values that one position in some code can take."""
+    """Says which values one position in some code can take."""
 
     where: str
     pattern: str  # A value must match all of this regular expression.

@@ -41,7 +41,7 @@ _AFTER_BACKSLASH = _between("\\", "")
 
 @dataclass
 class MarkContext:
-    """What surrounds a mark, which is the character that stands for a placeholder."""
+    """Describes what surrounds a mark, which is the character that stands for a placeholder."""
 
     layers: list[_Layer] = field(default_factory=list)  # The innermost comes first.
     rules: list[Rule] = field(default_factory=list)  # Each kind of code around it has one.
@@ -65,7 +65,7 @@ class Word(NamedTuple):
 
 @dataclass
 class Command:
-    """One simple command."""
+    """Holds the words of one simple command, and the text that it is given to read."""
 
     piped_from: "Command | None" = None
     words: list[Word] = field(default_factory=list)
@@ -73,7 +73,7 @@ class Command:
 
 
 class Token(NamedTuple):
-    """A word, a redirection, an operator or a whole `(...)`, by its offsets in the script."""
+    """Locates a word, a redirection, an operator or a whole `(...)` in the script."""
 
     start: int
     end: int
@@ -81,7 +81,7 @@ class Token(NamedTuple):
 
 
 class Block(NamedTuple):
-    """The whole script, or the inside of `(...)` or `$(...)`."""
+    """Locates the whole script, or the inside of `(...)` or `$(...)`."""
 
     start: int
     end: int

@@ -1,4 +1,4 @@
-"""Command templates, in which a value is always one literal argument.
+"""Fills in command templates, so that a value is always one literal argument.
 
 A template is compiled once. Each placeholder becomes a one-character mark. `find_contexts` reads
 the text as a shell would, to learn which quotes, backticks and nested shells surround each mark.
@@ -125,13 +125,16 @@ class Template:
             raise self._refusal(str(error)) from None
         self._contexts: dict[str, MarkContext] = {}
         for mark, braces in self._braces.items():
-            context = contexts.get(mark)
+            context, before = contexts.get(mark), marked.partition(mark)[0]
             if context and braces.fields:
-                self._refuse_if_unsafe(braces, context, marked.partition(mark)[0])
+                self._refuse_if_unsafe(braces, context, before)
                 self._contexts[mark] = context
                 continue
-            if context:
-                self._refuse_if_mistyped(braces.text, context, marked.partition(mark)[0])
+            if context and not has_another_meaning(braces.text, context, before):
+                raise self._refusal(
+                    f"uses {braces.text}, but {self._vocabulary.why_unknown(braces.text)} "
+                    f"For literal braces, break them up with empty quotes: {{''{braces.text[1:]}."
+                )
             marked = marked.replace(mark, braces.text)
         self._marked = marked
 
@@ -152,13 +155,6 @@ class Template:
         mark = chr(FIRST_MARK + len(self._braces))
         self._braces[mark] = _Braces(match[0], fields)
         return mark
-
-    def _refuse_if_mistyped(self, text: str, context: MarkContext, before: str) -> None:
-        if not has_another_meaning(text, context, before):
-            raise self._refusal(
-                f"uses {text}, but {self._vocabulary.why_unknown(text)} "
-                f"For literal braces, break them up with empty quotes: {{''{text[1:]}."
-            )
 
     def _refuse_if_unsafe(self, braces: _Braces, context: MarkContext, before: str) -> None:
         if context.is_pasted and (variable := re.search(r"\$(\w+)$", before)):
