@@ -14,12 +14,15 @@ _REACH_ANY_VARIABLE = frozenset(
 )
 _PUSHES = ("LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_GLOBAL", "LOAD_DEREF")
 _LOADS_VARIABLE = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT")
+_SETS_GLOBAL = ("STORE_GLOBAL", "DELETE_GLOBAL")
+_SETS_VARIABLE = (*_SETS_GLOBAL, "STORE_DEREF", "DELETE_DEREF")
 
 
 class Uses(NamedTuple):
     reaches_any: bool  # It may get at variables that it does not name.
     sets_globals: bool
-    may_change: frozenset[str]  # Their uses go beyond x[k], x.get, k in x and len(x).
+    # Every use of a variable begins with this many look-ups: x[k], x.get, k in x or len(x).
+    lookup_depths: dict[str, int]
 
 
 def code_objects(code: CodeType) -> Iterator[CodeType]:
@@ -35,37 +38,43 @@ def names_in(code: CodeType) -> set[str]:
 
 @lru_cache(1024)
 def uses_in(code: CodeType) -> Uses:
-    sets_globals, may_change = False, set()
+    sets_globals, depths = False, dict[str, int]()
     for each in code_objects(code):
         steps = [step for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG"]
         for position, step in enumerate(steps):
-            sets_globals |= step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL")
-            if step.opname.startswith(_LOADS_VARIABLE) and not _is_lookup(steps, position):
-                may_change.add(step.argval)
-    reaches_any = not _REACH_ANY_VARIABLE.isdisjoint(names_in(code))
-    return Uses(reaches_any, sets_globals, frozenset(may_change))
+            sets_globals |= step.opname in _SETS_GLOBAL
+            if step.opname in _SETS_VARIABLE:
+                depths[step.argval] = 0
+            elif step.opname.startswith(_LOADS_VARIABLE):
+                depth = _is_only_measured(steps, position) or _lookup_depth(steps, position)
+                depths[step.argval] = min(depth, depths.get(step.argval, depth))
+    return Uses(not _REACH_ANY_VARIABLE.isdisjoint(names_in(code)), sets_globals, depths)
 
 
-def _is_lookup(steps: list[dis.Instruction], position: int) -> bool:
-    """Say whether the value that is loaded at this position is only looked into."""
-    before, after = steps[position - 1], steps[position + 1]
+def _is_only_measured(steps: list[dis.Instruction], position: int) -> bool:
+    before, step, after = steps[position - 1], steps[position], steps[position + 1]
+    is_len = (before.opname, before.argval) == ("LOAD_GLOBAL", "len") and not step.is_jump_target
+    return is_len and after.opname in ("PRECALL", "CALL") and after.arg == 1
+
+
+def _lookup_depth(steps: list[dis.Instruction], position: int) -> int:
+    """Count the look-ups that are applied, one after another, to the value that this step gives."""
+    after = steps[position + 1]
     if after.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-        return bool(after.argval == "get")
-    if after.opname in ("PRECALL", "CALL"):
-        return after.arg == 1 and (before.opname, before.argval) == ("LOAD_GLOBAL", "len")
+        return int(after.argval == "get")
     if not after.opname.startswith(_PUSHES):
-        return after.opname == "CONTAINS_OP"
+        return int(after.opname == "CONTAINS_OP")
     above = 0  # This many values lie above it on the stack.
-    for step in map(steps.__getitem__, range(position + 1, len(steps))):
-        is_subscript = step.opname == "BINARY_SUBSCR" or (step.opname, step.argrepr) == (
-            "BINARY_OP",
-            "[]",
+    for later in range(position + 1, len(steps)):
+        step = steps[later]
+        is_subscript = step.opname == "BINARY_SUBSCR" or (
+            step.opname == "BINARY_OP" and step.argrepr == "[]"
         )
         if (is_subscript and above == 1) or (step.opname == "BINARY_SLICE" and above == 2):
-            return True
+            return 1 + _lookup_depth(steps, later)
         if step.opname in ("COPY", "SWAP") or step.opcode in dis.hasjrel:
-            return False
+            break
         above += dis.stack_effect(step.opcode, step.arg)
         if above < 1:
-            return False
-    return False
+            break
+    return 0

@@ -12,7 +12,8 @@ from typing import Any
 from weakref import WeakSet
 
 from fsdispatch.calls.pickle_refs import itself, unpickle
-from fsdispatch.calls.pickle_reuse import IMMUTABLE, unchanged_test
+from fsdispatch.calls.pickle_reuse import IMMUTABLE
+from fsdispatch.calls.tables import copy_test
 from fsdispatch.core.spec import Location
 
 FUNCTIONS_KEPT = 256
@@ -43,7 +44,7 @@ class Functions:
             if len(self._seen) >= FUNCTIONS_KEPT:
                 self.clear()
             self._seen.add(pickled)
-        elif pickled not in self._watched and (test := unchanged_test(function, is_copy=True)):
+        elif pickled not in self._watched and (test := copy_test(function)):
             self._watched[pickled] = function, test
             return function, test
         else:

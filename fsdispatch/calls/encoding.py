@@ -21,7 +21,7 @@ from fsdispatch.calls.pickle_refs import (
     Stored,
     pickle_context,
 )
-from fsdispatch.calls.pickle_reuse import IMMUTABLE, is_pickled_by_name, unchanged_test
+from fsdispatch.calls.pickle_reuse import IMMUTABLE, Graph, is_pickled_by_name
 from fsdispatch.core.messages import FIELD_SEPARATOR, Value
 from fsdispatch.core.spec import Location
 from fsdispatch.share.append_file import AppendFile
@@ -186,10 +186,10 @@ class Encoder:
         if known and known[2]():
             return known[1]
         self._on_new_function(function)
-        dependencies, is_current = Dependencies(), None
+        dependencies, graph = Dependencies(), Graph(is_copy=False)
         # Bound methods and partials are mostly made anew for each call.
-        if type(function) is FunctionType or is_pickled_by_name(function):
-            is_current = unchanged_test(function, is_copy=False, max_items=_WATCHED_ITEMS)
+        is_lasting = type(function) is FunctionType or is_pickled_by_name(function)
+        is_watched = is_lasting and graph.add_function(function, _WATCHED_ITEMS)
         pickled, pickler = self._run_pickler(function, dependencies, {})
         repeated = repeated or hash(pickled) in self._functions_seen
         _clear_if_full(self._functions_seen)
@@ -204,9 +204,9 @@ class Encoder:
         result = PickledFunction(
             _label(function) + FIELD_SEPARATOR + length + pickled, dependencies
         )
-        if is_final and is_current:
+        if is_final and is_watched:
             _clear_if_full(self._functions)
-            self._functions[id(function)] = function, result, is_current
+            self._functions[id(function)] = function, result, graph.is_unchanged
         return result
 
     def encode(

@@ -14,7 +14,7 @@ from itertools import chain, repeat
 from operator import attrgetter, is_
 from pathlib import PurePath
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -48,6 +48,7 @@ _FIXED_PARTS: dict[type, Callable[[Any], Iterable[object]]] = {
 _CONTAINERS = (list, set, dict)
 _METHODS = (MethodType, BuiltinFunctionType)
 _PICKLING_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs_ex__")
+_flatten = chain.from_iterable
 _MISSING = object()
 _END = (_MISSING,)  # Without it, an item could move unseen from one list to the next.
 
@@ -66,74 +67,91 @@ def is_pickled_by_name(value: object) -> bool:
     return found is value
 
 
-def unchanged_test(
-    function: object, *, is_copy: bool, max_items: int = sys.maxsize
-) -> Callable[[], bool] | None:
-    """Return a test that is true while the function, with all that it takes along, is as now.
+class Variable:
+    """A global of a function, or a cell of its closure, with the value that it had."""
 
-    Return None if some part could change unnoticed, or if there are more than `max_items` parts.
-    With `is_copy` the function was unpickled, so that only its own code can change it.
+    def __init__(self, name: str, value: object, setter: Callable[[object], None]) -> None:
+        self.name, self.value, self.set = name, value, setter
+
+
+class Graph:
+    """The places that can change among some objects, and what each place held when it was added.
+
+    With `is_copy` the objects were unpickled, so that only their own code can change them. What
+    the graph `beside` watches is left out.
     """
-    graph, pending, seen, items = _Graph(is_copy), [function], set(), 0
-    if is_copy and type(function) is FunctionType and not is_pickled_by_name(function):
-        pending = graph.add_variables(function)  # Its attributes count only if it can reach itself.
-    while pending:
-        value = pending.pop()
-        if type(value) in IMMUTABLE or id(value) in seen:
-            continue
-        seen.add(id(value))
-        items += len(value) if type(value) in _CONTAINERS else 1  # type: ignore[arg-type]
-        if items > max_items or (parts := graph.add(value)) is None:
-            return None
-        pending += parts
-    views, holders = graph.views, graph.holders
-    if not (views or holders):
-        return lambda: True
-    flatten, referents = chain.from_iterable, gc.get_referents
-    before = [*referents(*holders), *flatten(views)]
 
-    def is_unchanged() -> bool:
-        now = referents(*holders)
-        now += flatten(views)
-        return len(now) == len(before) and all(map(is_, now, before))
-
-    return is_unchanged
-
-
-class _Graph:
-    """The places that can change, among the objects added so far."""
-
-    def __init__(self, is_copy: bool) -> None:
-        self.views: list[Iterable[object]] = []  # Each shows its container as it is at the time.
-        self.holders: list[object] = []  # The garbage collector lists what these refer to.
+    def __init__(self, *, is_copy: bool, beside: "Graph | None" = None) -> None:
+        self.seen: dict[int, object] = {}
+        self.variables: list[Variable] = []  # It lists them only for a copy.
         self._is_copy = is_copy
+        self._seen_beside = beside.seen if beside else {}
+        self._depths: dict[str, int] = {}
+        self._has_open_namespace = False
+        self._views: list[Iterable[object]] = []  # Each shows its container as it is at the time.
+        self._holders: list[object] = []  # The garbage collector lists what these refer to.
+        self._viewed: list[object] = []
+        self._held: list[object] = []
 
-    def add(self, value: Any) -> Iterable[object] | None:
+    @property
+    def size(self) -> int:
+        return len(self._viewed) + len(self._held)
+
+    def is_unchanged(self) -> bool:
+        return (not self._views or _same([*_flatten(self._views)], self._viewed)) and (
+            not self._holders or _same(gc.get_referents(*self._holders), self._held)
+        )
+
+    def lookup_depth(self, name: str) -> int:
+        """Return how many look-ups begin every use of variables of this name, in all the code."""
+        return 0 if self._has_open_namespace else self._depths.get(name, 0)
+
+    def add_function(self, function: object, max_items: int = sys.maxsize) -> bool:
+        if self._is_copy and type(function) is FunctionType and not is_pickled_by_name(function):
+            return self.add([_VariablesOf(function)])  # Its attributes count if it reaches itself.
+        return self.add([function], max_items)
+
+    def add(self, pending: list[Any], max_items: int = sys.maxsize) -> bool:
+        """Watch these objects. Return False if one cannot be, or if they have too many parts."""
+        views, holders = len(self._views), len(self._holders)
+        while pending:
+            value = pending.pop()
+            if type(value) in IMMUTABLE or id(value) in self.seen or id(value) in self._seen_beside:
+                continue
+            self.seen[id(value)] = value
+            max_items -= len(value) if type(value) in _CONTAINERS else 1
+            if max_items < 0 or (parts := self._watch(value)) is None:
+                return False
+            pending += parts
+        self._viewed += _flatten(self._views[views:])
+        self._held += gc.get_referents(*self._holders[holders:])
+        return True
+
+    def _watch(self, value: Any) -> Iterable[object] | None:
         """Return the objects that the value holds, or None if it cannot be watched."""
         kind = type(value)
+        if kind in _CONTAINERS:
+            self._views += (value, value.values(), _END) if kind is dict else (value, _END)
+            return _items(value)
+        if kind is _VariablesOf:
+            return self._watch_variables(value.function)
         if f"{kind.__module__}.{kind.__name__}" in _CONSTANT_TYPES or is_pickled_by_name(value):
             return ()
         if generators.name_of(value.__self__ if kind in _METHODS else value):
             return ()
         if kind in _FIXED_PARTS:
             return _FIXED_PARTS[kind](value)
-        if kind is dict:
-            self._watch_mapping(value)
-            return _items(value)
-        if kind in _CONTAINERS:
-            self.views += value, _END
-            return _items(value)
         if kind is CellType:
-            self.holders.append(value)
+            self._holders.append(value)
             return gc.get_referents(value)
         if kind is FunctionType:
             attributes, _ = vars(value), value.__annotations__  # Python makes both on first use.
-            self.holders.append(value)
-            return [attributes, *self.add_variables(value)]
+            self._holders.append(value)
+            return [attributes, *self._watch_variables(value)]
         if kind is partial:
             return value.func, value.args, value.keywords, vars(value)
         if isinstance(value, type):
-            return self._add_class(value)
+            return self._watch_class(value)
         if isinstance(value, Enum):
             return kind, vars(value)
         if isinstance(value, PurePath):
@@ -142,37 +160,49 @@ class _Graph:
             return [kind, *value]
         return (kind, vars(value)) if _is_plain_instance(value) else None
 
-    def add_variables(self, function: FunctionType) -> list[object]:
+    def _watch_variables(self, function: FunctionType) -> list[object]:
         """Return what the function's defaults, globals and closure hold."""
         code, namespace = function.__code__, function.__globals__
         parts: list[object] = [function.__defaults__, function.__kwdefaults__]
         names, cells = names_in(code), function.__closure__ or ()
         if not self._is_copy:
-            self.views.append(used := _Lookups(namespace, names))
+            self._views.append(used := _Lookups(namespace, names))
             return [*parts, *used, *cells]
         uses = uses_in(code)
         if uses.sets_globals or uses.reaches_any:
             self._watch_mapping(namespace)
         if uses.reaches_any or "len" in namespace:
+            self._has_open_namespace = True
             # cloudpickle adds the builtins, which belong to the process.
             return [*parts, *cells, *(it for n, it in namespace.items() if n != "__builtins__")]
-        self.holders += cells
-        variables = [(name, namespace[name]) for name in names & namespace.keys()]
+        self._holders += cells
+        variables = [
+            Variable(name, namespace[name], partial(namespace.__setitem__, name))
+            for name in names & namespace.keys()
+        ]
         for name, cell in zip(code.co_freevars, cells, strict=True):
-            variables += ((name, value) for value in gc.get_referents(cell))
-        for name, value in variables:
-            is_only_read = type(value) in _CONTAINERS and name not in uses.may_change
-            parts += _items(value) if is_only_read else [value]
+            setter = partial(setattr, cell, "cell_contents")
+            variables += (Variable(name, value, setter) for value in gc.get_referents(cell))
+        for name, depth in uses.lookup_depths.items():
+            self._depths[name] = min(depth, self._depths.get(name, depth))
+        for each in variables:
+            is_only_read = type(each.value) in _CONTAINERS and uses.lookup_depths.get(each.name, 1)
+            parts += _items(each.value) if is_only_read else [each.value]
+        self.variables += variables
         return parts
 
-    def _add_class(self, kind: type) -> Iterable[object]:
+    def _watch_class(self, kind: type) -> Iterable[object]:
         """What Python and `dataclasses` note in a class under double underscores is no state."""
         self._watch_mapping(vars(kind))
         parts = [it for name, it in vars(kind).items() if callable(it) or not name.endswith("__")]
         return [*parts, type(kind), *kind.__bases__]
 
     def _watch_mapping(self, mapping: Any) -> None:
-        self.views += mapping, mapping.values()
+        self._views += mapping, mapping.values(), _END
+
+
+class _VariablesOf(NamedTuple):
+    function: FunctionType
 
 
 class _Lookups:
@@ -182,6 +212,10 @@ class _Lookups:
 
     def __iter__(self) -> Iterator[object]:
         return map(self._get, self._names, repeat(_MISSING))
+
+
+def _same(now: list[object], before: list[object]) -> bool:
+    return len(now) == len(before) and all(map(is_, now, before))
 
 
 def _items(container: Any) -> list[object]:

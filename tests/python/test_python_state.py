@@ -19,7 +19,7 @@ from fsdispatch.calls.bytecode import uses_in
 from fsdispatch.calls.copies import GARBAGE_MAPS, MAPPED_BYTES, Functions, StoredValues
 from fsdispatch.calls.encoding import pickle_result
 from fsdispatch.calls.pickle_refs import pickle_context
-from fsdispatch.calls.pickle_reuse import unchanged_test
+from fsdispatch.calls.pickle_reuse import Graph
 from fsdispatch.core.spec import Location
 
 CALLS = 6
@@ -229,7 +229,7 @@ def test_a_function_that_changes_nothing_is_loaded_no_more_than_twice(monkeypatc
 
 def test_what_could_change_unnoticed_is_not_watched():
     for value in (bytearray(1), numpy.zeros(1), random.Random(), types.ModuleType("made up")):
-        assert unchanged_test(lambda value=value: value, is_copy=False) is None
+        assert not Graph(is_copy=False).add_function(lambda value=value: value)
 
 
 @pytest.mark.parametrize(
@@ -244,7 +244,62 @@ def test_what_could_change_unnoticed_is_not_watched():
 )
 def test_only_a_look_up_is_known_to_leave_a_table_alone(use, may_change):
     code = script(f"def f(k):\n {use}")["f"].__code__
-    assert ("T" in uses_in(code).may_change) == may_change
+    assert (uses_in(code).lookup_depths["T"] == 0) == may_change
+
+
+ROWS = (
+    "import dataclasses\n@dataclasses.dataclass\nclass Row: tags: list\n"
+    "T = [{'n': 0, 'tags': [0]} for _ in range(2000)]\n"
+    "D = {'rows': T[:], 1: T[1]}\nR = [Row([0]) for _ in T]\n"
+)
+
+
+def load_and_call(text, monkeypatch):
+    """Return the copy that served each call, and the results."""
+    monkeypatch.setattr(pickle_context, "is_worker", True)
+    functions, pickled = Functions(), pickle_result(script(ROWS + text)["f"])
+    calls = [(copy := functions.get(pickled), copy[0](n)) for n in range(CALLS)]
+    return [copy for copy, _ in calls], [result for _, result in calls]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        *("T[k]['n']", "sum(T[k]['tags'])", "dict(T[k])['n']", "D['rows'][k]['n']", "R[k].tags[0]"),
+        *("D.get(1)['n']", "D.get(0, [0]).pop()", "T[k : k + 2].pop()['n']", "len(T) * (9 in D)"),
+    ],
+)
+def test_a_large_table_is_checked_only_where_a_call_has_used_it(use, monkeypatch):
+    copies, results = load_and_call(f"def f(k): return {use}", monkeypatch)
+    assert results == [0] * CALLS and len(set(copies[1:])) == 1
+    monkeypatch.setattr(copies[-1][1].__self__._whole, "is_unchanged", pytest.fail)
+    assert copies[-1][1]()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *("T[1]['tags'][0] = 1", "T[1]['tags'] = [1]", "row = T[1]; row['tags'].insert(0, 1)"),
+        *("T[:3][1]['tags'][0] = 1", "s = slice(3); T[s][1]['tags'][0] = 1", "g(T[1])", "h()"),
+        *("D[1]['tags'][0] = 1", "g(D.get(1))", "g(D['rows'][1])", "T[1] = {'tags': [1]}"),
+        *("[T[n]['n'] for n in range(2000)]; g(T[1])", "g(T[1]); [T[n] for n in range(2000)]"),
+        *("Finder() in T", "g(globals()['T'][1])", "rebind()"),
+    ],
+)
+def test_no_change_to_a_large_table_goes_unnoticed(change, monkeypatch):
+    text = (
+        "def g(row): row['tags'][0] = 1\ndef h():\n for row in T: g(row)\n"
+        "def rebind():\n global T; T = [{'tags': [1]}] * 2\n"
+        "class Finder:\n def __eq__(self, row): g(row)\n"
+        f"def f(k):\n before = T[1]['tags'][0]\n if k == 3: {change}\n"
+        " return before, T[1]['tags'][0]"
+    )
+    assert load_and_call(text, monkeypatch)[1] == [(0, int(k == 3)) for k in range(CALLS)]
+
+
+def test_a_function_with_a_large_table_can_be_spawned(pool):
+    text = "import fsdispatch\ndef f(k): return fsdispatch.spawn(f, 0) if k else T[k]['tags']"
+    assert by_map(pool, script(ROWS + text)["f"], range(4)) == [[0]] * 4
 
 
 def test_the_values_of_one_call_stay_cached_however_large(tmp_path, monkeypatch):
