@@ -90,11 +90,6 @@ def gathered(name: str, kind: Any) -> Callable[[F], F]:
     return decorate
 
 
-class InWrittenOrder(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)
-
-
 class _Amount(click.ParamType):  # type: ignore[type-arg]  # It is generic only from click 8.4 on.
     """Reads a number with an optional unit."""
 

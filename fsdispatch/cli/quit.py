@@ -5,10 +5,10 @@ import click
 from fsdispatch.cli import SOME_FAILED, options
 
 
-@click.command("quit")
+@click.command()
 @click.argument("ids", nargs=-1, metavar="[ID]...")
 @options.farm_options
-def quit_slaves(where: options.FarmArguments, ids: tuple[str, ...]) -> int:
+def quit(where: options.FarmArguments, ids: tuple[str, ...]) -> int:
     """Have slaves finish their tasks and leave. Default: all, and the master."""
     from fsdispatch.views.text import plural, route_messages, say
 

@@ -6,10 +6,14 @@ from typing import Any
 import click
 
 from fsdispatch.cli import options
-from fsdispatch.cli.options import InWrittenOrder
 
 _Decorator = Callable[[Any], Any]
 _POSITIVE = click.IntRange(min=1)
+
+
+class _InWrittenOrder(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
 
 
 class _WithSiteOptions(click.Command):
@@ -90,7 +94,7 @@ _STOP = [
 _LIST = [options.farm_options, click.option("--json", "as_json", is_flag=True, help="For scripts.")]
 
 
-@click.group(cls=InWrittenOrder)
+@click.group(cls=_InWrittenOrder)
 def swarm() -> None:
     """Start, list and stop slaves on a cluster, or over SSH.
 
@@ -114,7 +118,7 @@ def _add_verb(kind: click.Group, verb: str, text: str, parameters: list[_Decorat
 def _add_kind(
     name: str, text: str, start: tuple[str, list[_Decorator]], add: tuple[str, list[_Decorator]]
 ) -> None:
-    kind = InWrittenOrder(name, help=text)
+    kind = _InWrittenOrder(name, help=text)
     swarm.add_command(kind)
     _add_verb(kind, "start", *start)
     _add_verb(kind, "add", *add)

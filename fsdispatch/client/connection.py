@@ -59,6 +59,7 @@ class Connection:
         self._slave_lock = threading.Lock()
         self._is_closed = False
         self._stuck_since: float | None = None
+        self._next_stuck_check = 0.0
         self._last_warning = ""
 
     def start(self) -> None:
@@ -192,6 +193,9 @@ class Connection:
     def warn_if_stuck(self) -> None:
         """Say once why the jobs cannot go on. In a private farm, a lack of slaves is an error."""
         now, slave = time.monotonic(), self.slave
+        if now < self._next_stuck_check:  # It is called on each piece of news.
+            return
+        self._next_stuck_check = now + TICK_SECONDS
         with self.session.changed:
             state, jobs = self.session.state, self.jobs()
             is_joining = slave and not (slave.loop and slave.loop.who.key in state.slaves)

@@ -7,7 +7,7 @@ from collections import deque
 from concurrent.futures import InvalidStateError
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from fsdispatch.calls.encoding import pickle_in
 from fsdispatch.calls.errors import BrokenPromise, TaskError, add_note, unpack_exception
@@ -24,11 +24,8 @@ from fsdispatch.share.packs import SUCCESS, Outcome
 from fsdispatch.share.session import Session
 from fsdispatch.views.text import escape_controls_in_lines
 
-
-class _Ended(NamedTuple):
-    promise: Promise[Any]
-    own: Node  # This is the promise's own, whereas `outcome` may be of one it was forwarded to.
-    outcome: Value | Broken
+# This is a promise, its own node, and its outcome, which may be that of one it was forwarded to.
+_Ended = tuple[Promise[Any], Node, Value | Broken]
 
 
 class Collector:
@@ -38,7 +35,9 @@ class Collector:
         self._session = session
         self._loader = loader
         self._job: JobState | None = None
-        self._unlisted: deque[Promise[Any]] = deque()  # The ledger does not know them yet.
+        # The ledger does not know these two yet. It lists this client's own calls in their order.
+        self._own_calls: deque[tuple[int, Promise[Any]]] = deque()
+        self._unlisted: deque[Promise[Any]] = deque()
         # The key of these is the task or promise that must end first.
         self._waiting: dict[Node, list[tuple[Promise[Any], Node]]] = {}
         self._to_read: deque[_Ended] = deque()  # Their results are yet to be read.
@@ -47,18 +46,23 @@ class Collector:
 
     @property
     def is_idle(self) -> bool:
-        return not (self._unlisted or self._waiting or self._to_read)
+        return not (self._own_calls or self._unlisted or self._waiting or self._to_read)
 
-    def watch(self, promise: Promise[Any]) -> None:
-        self._unlisted.append(promise)
+    def watch(self, promise: Promise[Any], serial: int | None = None) -> None:
+        """Give the promise its result when it comes. A call of this client also has a `serial`."""
+        if serial is None:
+            self._unlisted.append(promise)
+        else:
+            self._own_calls.append((serial, promise))
 
     def unsettled(self) -> list[Promise[Any]]:
         with self._session.changed:
             placed = [promise for each in self._waiting.values() for promise, _ in each]
             return [
                 *placed,
+                *(promise for _, promise in self._own_calls.copy()),
                 *self._unlisted.copy(),
-                *(each.promise for each in self._to_read.copy()),
+                *(each[0] for each in self._to_read.copy()),
             ]
 
     def step(self) -> None:
@@ -73,7 +77,7 @@ class Collector:
             except OSError as error:
                 if self._session.farm.will_pass(error):
                     return
-                self._to_read[0].promise._fail(TaskError(f"Its result cannot be read: {error}"))
+                self._to_read[0][0]._fail(TaskError(f"Its result cannot be read: {error}"))
             self._to_read.popleft()
 
     def _note_changes(self, changes: Changes) -> None:
@@ -90,6 +94,10 @@ class Collector:
         for node in nodes:
             for promise, own in self._waiting.pop(node, ()):
                 self._wait_or_read(promises, promise, own, node)
+        calls, feed = self._own_calls, self._session.feed.name
+        while calls and (task := promises.task_of_call(feed, calls[0][0])) is not None:
+            self._wait_or_read(promises, calls[0][1], task, task)
+            calls.popleft()
         for _ in range(len(self._unlisted)):
             promise = self._unlisted[0]
             node = promises.node(promise._name)
@@ -111,7 +119,7 @@ class Collector:
         if outcome is None:
             self._waiting.setdefault(root, []).append((promise, own))
         else:
-            self._to_read.append(_Ended(promise, own, outcome))
+            self._to_read.append((promise, own, outcome))
 
     def _settle(self, job: JobState, ended: _Ended) -> None:
         promise, own, outcome = ended

@@ -36,7 +36,12 @@ class FarmBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         self, func: Any, callback: Callable[[Future[Any]], None] | None = None
     ) -> Future[Any]:
         python_job = self._open_job()
-        future = python_job.submit_encoded(lambda: _encode(python_job.encoder, func))
+        try:
+            call = _encode(python_job.encoder, func)
+        except Exception as error:
+            future = python_job.unsendable(error)
+        else:
+            future = python_job.submit_encoded(call)
         parallel = self._pending[future] = getattr(callback, "parallel", None)
         future.add_done_callback(self._forget)
         if callback:

@@ -135,17 +135,15 @@ class PythonJob:
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Promise[Any]:
         encoder = self.encoder
-        return self.submit_encoded(
-            lambda: encoder.encode(encoder.pickle_function(function), args, kwargs)
-        )
-
-    def submit_encoded(self, encode: Callable[[], tuple[bytes, Dependencies]]) -> Promise[Any]:
-        was_idle = self.collector.is_idle
         try:
-            call = encode()
+            call = encoder.encode(encoder.pickle_function(function), args, kwargs)
         except Exception as error:
             return self.unsendable(error)
-        promise = self._watched(call_name(self.feed, self.send([call])))
+        return self.submit_encoded(call)
+
+    def submit_encoded(self, call: tuple[bytes, Dependencies]) -> Promise[Any]:
+        was_idle, serial = self.collector.is_idle, self.send([call])
+        promise = self._watched(call_name(self.feed, serial), serial)
         if was_idle or self._durable or self.send_queue.is_full:
             self.flush()
         else:
@@ -154,7 +152,8 @@ class PythonJob:
 
     def send(self, calls: list[tuple[bytes, Dependencies]]) -> int:
         """Queue calls for sending, and return the serial number of the first."""
-        self.check()
+        if self.error:
+            raise self.error
         first = self.send_queue.add_calls(calls)
         if self.held.dependants:
             for serial, (_, dependencies) in enumerate(calls, first):
@@ -224,11 +223,11 @@ class PythonJob:
         self.send_queue.flush()
         self.connection.ask()
 
-    def _watched(self, name: str) -> Promise[Any]:
+    def _watched(self, name: str, serial: int | None = None) -> Promise[Any]:
         promise: Promise[Any] = Promise(self._token, name, self)
         if self.held.dependants:
             promise._notice_waiters()
-        self.collector.watch(promise)
+        self.collector.watch(promise, serial)
         if self.is_closed or self.error:
             promise._fail(self.error or RuntimeError(SHUT_DOWN))
         return promise

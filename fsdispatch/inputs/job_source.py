@@ -34,7 +34,6 @@ from fsdispatch.inputs.lines import (
 )
 from fsdispatch.inputs.named_files import NamedFiles
 from fsdispatch.inputs.program_stamps import ProgramStamper
-from fsdispatch.inputs.table import read_table
 from fsdispatch.share.farm import FarmFolder
 from fsdispatch.system.files import can_create_files_in, is_smb, list_afresh
 
@@ -197,6 +196,8 @@ class JobSource:
         if request.array is not None:
             return "array", _grouped((value,) for value in sweeps.parse_array(request.array))
         if request.table is not None:
+            from fsdispatch.inputs.table import read_table  # Other jobs start sooner without it.
+
             has = [word for words in request.table_has for word in words.split(",")]
             header, rows = read_table(request.table, has, request.command or "")
             self.columns, self.width = tuple(header), len(header)

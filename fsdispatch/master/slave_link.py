@@ -72,7 +72,7 @@ def phase_of(state: State, key: str) -> Phase:
 
 class SlaveLink:
     def __init__(self, context: MasterContext, who: Incarnation, *, is_new: bool) -> None:
-        self.who = who
+        self.who, self._key = who, who.key
         self.superseded = False  # A later incarnation has taken its id.
         self.is_closed = False
         self._context = context
@@ -101,11 +101,11 @@ class SlaveLink:
 
     @property
     def phase(self) -> Phase:
-        return phase_of(self._context.state, self.who.key)
+        return phase_of(self._context.state, self._key)
 
     @property
     def slave(self) -> Slave | None:
-        return self._context.state.live.get(self.who.key)
+        return self._context.state.live.get(self._key)
 
     @property
     def serves_everyone(self) -> bool:
@@ -174,11 +174,12 @@ class SlaveLink:
 
     @property
     def _is_outdated(self) -> bool:
-        return self._profile is not None and format1.is_old_slave(self._profile)
+        return (profile := self._profile) is not None and format1.is_old_slave(profile)
 
     @property
     def _is_local(self) -> bool:
-        return self._profile is not None and self._context.host.is_local(self._profile.process)
+        profile = self._profile
+        return profile is not None and self._context.host.is_local(profile.process)
 
     @property
     def _cannot_block(self) -> bool:
@@ -252,7 +253,7 @@ class SlaveLink:
                 self._lose(why)
                 self._flag_is_wrong = not has_ended
         elif self.phase is Phase.UNKNOWN and self._alive and self._beat and not has_ended:
-            joined = SlaveJoined(slave=self.who.key, profile=self._beat.profile)
+            joined = SlaveJoined(slave=self._key, profile=self._beat.profile)
             self._context.state_writer.add(joined)
             self.next_look = 0.0
             return
@@ -261,7 +262,7 @@ class SlaveLink:
         self._schedule(now)
 
     def _lose(self, why: str) -> None:
-        record = SlaveGone(slave=self.who.key, lost=why, claimed=self._claimed or 0)
+        record = SlaveGone(slave=self._key, lost=why, claimed=self._claimed or 0)
         if beat := self._beat:
             record.running, record.lived_seconds = beat.running, beat.beat * slaves.BEAT_SECONDS
         self._context.state_writer.add(record)
@@ -325,7 +326,7 @@ class SlaveLink:
             self._next_beat = 0.0
             pause = poll_interval(context.farm, quiet, SLOW_POLL_SECONDS)
         elif slave.tickets or self._ready_turn != slave.last_ticket or self.dismissing:
-            sources = "slaves", slaves.report_name(self.who.key)
+            sources = "slaves", slaves.report_name(self._key)
             pause = poll_interval(context.farm, quiet, BUSY_POLL_SECONDS, *sources)
             pause = max(pause, context.shortest_pause)
         else:

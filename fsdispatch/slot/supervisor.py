@@ -105,3 +105,4 @@ def main() -> None:
         processes.kill_leftovers()
         os.chdir(os.path.dirname(scratch))  # Windows keeps a folder that a process stands in.
         shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(0)  # The slave waits for this process, and an orderly exit would take 10 ms more.
