@@ -31,17 +31,6 @@ def started_by(child: subprocess.Popen[bytes], pid: int) -> bool:
     return False
 
 
-def kill_tree(pid: int) -> None:
-    """Kill a process and its descendants, and no other child of this process."""
-    import psutil
-
-    with suppress(psutil.Error):
-        root = psutil.Process(pid)
-        for process in (root, *root.children(recursive=True)):
-            with suppress(psutil.Error):
-                process.kill()
-
-
 def start_helper(argv: list[str], **options: Any) -> subprocess.Popen[bytes]:
     """Start a program whose errors pass through a pipe, since our stderr may be on the share."""
     reader, writer = os.pipe()

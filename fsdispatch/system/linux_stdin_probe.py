@@ -15,7 +15,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from enum import Flag, auto
 
-from fsdispatch.system.posix import children, descendants
+from fsdispatch.system.process_tree import children, trees
 from fsdispatch.system.stdin_probe import Look, StdinProbe
 
 _NAMES = "read readv splice wait4 waitid pause sigsuspend futex epoll_wait epoll_pwait"
@@ -103,7 +103,7 @@ class LinuxStdinProbe(StdinProbe):
         last_pid = os.pread(self._last_pid, 16, 0)  # Every new thread or process changes it.
         if last_pid != self._listed_at:
             roots = {*children(os.getpid())}.difference(self._others) | {self._pid}
-            pids = {pid for root in roots for pid in (root, *descendants(root))}
+            pids = set(trees(roots))
             folders = [f"/proc/{pid}/task" for pid in sorted(pids)]
             self._threads = [f"{each}/{tid}" for each in folders for tid in os.listdir(each)]
             self._listed_at = last_pid

@@ -16,6 +16,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
 from fsdispatch.system import background
+from fsdispatch.system.process_tree import children, kill_trees, trees
 
 assert sys.platform != "win32"
 
@@ -136,7 +137,7 @@ class Child:
     def kill(self, spared: Collection[int] = ()) -> None:
         """End it, with every descendant of this process outside the trees of `spared`."""
         if sys.platform != "linux" and self.exit_code is None:
-            _kill_all(descendants(self.pid))
+            kill_trees([self.pid])
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
         kill_leftovers(spared)
@@ -220,14 +221,14 @@ def leftovers(ended: Child, spared: Collection[int]) -> list[int]:
             with suppress(OSError):
                 if pid and os.getpgid(pid) == ended.pid:
                     roots.append(pid)
-    return list(dict.fromkeys(pid for root in roots for pid in (root, *descendants(root))))
+    return trees(roots)
 
 
 def kill_leftovers(spared: Collection[int] = ()) -> None:
     """End every descendant of this process, except the trees of `spared`."""
     deadline = time.monotonic() + _KILL_SECONDS
     while (roots := _living_leftovers(spared)) and time.monotonic() < deadline:
-        _kill_all([*roots, *(pid for leftover in roots for pid in descendants(leftover))])
+        kill_trees(roots)
         for leftover in roots:
             kill_session(leftover)
         time.sleep(0.001)
@@ -240,7 +241,7 @@ def kill_session(leader: int, spared: Collection[int] = ()) -> None:
         return
     import psutil
 
-    settled = {os.getpid(), *(pid for root in spared for pid in (root, *descendants(root)))}
+    settled = {os.getpid(), *trees(spared)}
     while True:
         members = []
         for pid in set(psutil.pids()) - settled - {0}:
@@ -249,14 +250,8 @@ def kill_session(leader: int, spared: Collection[int] = ()) -> None:
                     members.append(pid)
         if not members:
             return
-        _kill_all(members)
+        kill_trees(members)
         settled.update(members)
-
-
-def _kill_all(pids: list[int]) -> None:
-    for pid in pids:
-        with suppress(ProcessLookupError, PermissionError):
-            os.kill(pid, signal.SIGKILL)
 
 
 def _living_leftovers(spared: Collection[int]) -> list[int]:
@@ -266,25 +261,3 @@ def _living_leftovers(spared: Collection[int]) -> list[int]:
         # One that has just died may have handed us its own children after they were listed.
         if living or not listed:
             return living
-
-
-def descendants(pid: int) -> list[int]:
-    found = children(pid)
-    for child in found:
-        found += children(child)
-    return found
-
-
-def children(pid: int) -> list[int]:
-    if sys.platform == "linux" and os.path.exists("/proc/thread-self/children"):
-        found: list[int] = []
-        with suppress(OSError):
-            for thread in os.listdir(f"/proc/{pid}/task"):
-                with open(f"/proc/{pid}/task/{thread}/children", "rb") as children:
-                    found += map(int, children.read().split())
-        return found
-    import psutil
-
-    with suppress(psutil.Error):
-        return [child.pid for child in psutil.Process(pid).children()]
-    return []

@@ -10,7 +10,7 @@ from fsdispatch.client.job_run import Observer
 from fsdispatch.core.job import JobState
 from fsdispatch.core.records import Record
 from fsdispatch.share.session import Session
-from fsdispatch.system.background import kill_tree
+from fsdispatch.system.process_tree import kill_trees
 from fsdispatch.system.threads import BackgroundThread
 from fsdispatch.views.events import Event, EventDetector, messages
 from fsdispatch.views.text import duration, escape_controls
@@ -78,7 +78,7 @@ def send(command: str, message: object, timeout: float) -> str:
         try:
             status = process.wait(timeout)
         except subprocess.TimeoutExpired:
-            kill_tree(process.pid)
+            kill_trees([process.pid])
             process.wait()
             return f"it was killed after {duration(timeout)}"
         if not status:
