@@ -321,6 +321,7 @@ class Detail(Message, gc=False):
     # It has the checksum of "out" or "err", if that stream went to a file of its own.
     output_files: dict[str, str] = field(default_factory=dict, name="spilled")
     delivered: dict[str, bytes] = {}
+    kept: str = ""  # It names the processes that a Python call started and its worker keeps.
 
 
 class Results(Message):

@@ -41,6 +41,8 @@ class RunReply(Struct):
     seconds: float = 0.0
     last: CallResult | None = None  # This call printed, posted, or did not fit in the buffer.
     refusal: str = ""
+    # If that call started processes, these are the worker's own id and the ones that it keeps.
+    kept: tuple[int, set[int]] | None = None
 
 
 def open_result_buffer(path: str) -> mmap.mmap:

@@ -27,6 +27,7 @@ from fsdispatch.share.locate import open_farm
 from fsdispatch.share.packs import Frame, JobFiles
 from fsdispatch.share.retry import retry
 from fsdispatch.slot import call_streams
+from fsdispatch.slot.call_processes import StartedProcesses
 from fsdispatch.slot.call_protocol import (
     FIRST_RESULT,
     RESULT_BUFFER_BYTES,
@@ -83,6 +84,7 @@ class CallWorker:
         if setup.spec.code:
             BundleImporter(self.farm, unpickle(self._read(setup.spec.code.at))).install()
         self.state = ProcessState(setup.cwd)
+        self._started = StartedProcesses(self.state)
         pickle_context.load_stored, pickle_context.value_of = self._stored.load, self._value_of
         pickle_context.is_worker, call_maps.farm = True, self.farm
         pickle_context.promise_named = lambda name: Promise(pickle_context.job, name, None)
@@ -163,9 +165,9 @@ class CallWorker:
             payload = result if isinstance(result, bytes) else pickle.dumps(result)
             end = used + RESULT_HEADER.size + len(payload)
             if self.has_output or end > RESULT_BUFFER_BYTES:
-                return RunReply(
-                    seconds, CallResult(result) if isinstance(result, bytes) else result
-                )
+                last = CallResult(result) if isinstance(result, bytes) else result
+                kept = self._started.kept()
+                return RunReply(seconds, last, kept=None if kept is None else (os.getpid(), kept))
             result_buffer[used:end] = (
                 RESULT_HEADER.pack(seconds, payload is not result, len(payload)) + payload
             )

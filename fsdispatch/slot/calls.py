@@ -4,6 +4,7 @@ import mmap
 import os
 import pickle
 import time
+from collections.abc import Collection
 
 from fsdispatch.calls import PYTHON
 from fsdispatch.core.messages import Detail
@@ -18,11 +19,34 @@ from fsdispatch.slot.call_protocol import (
     open_result_buffer,
 )
 from fsdispatch.slot.chunk_run import ChunkRun, Interrupted, describe_exit
+from fsdispatch.slot.leftovers import Leftovers, names_of
 from fsdispatch.slot.protocol import Chunk
 from fsdispatch.slot.runner import Runner, WorkerProcess, allow_for_shutdown
 from fsdispatch.slot.spawn import CannotStart
+from fsdispatch.system.process_tree import children, kill_trees, trees
+from fsdispatch.system.processes import Child
 
 WORKER_MODULE = "fsdispatch.slot.call_worker"
+
+
+class _CallLeftovers(Leftovers):
+    """What a call left running, other than its worker and the processes that the worker keeps."""
+
+    def __init__(self, worker: Child, spared: Collection[int], pid: int, kept: set[int]) -> None:
+        super().__init__(worker, spared)
+        self._pid, self._kept = pid, kept  # On Windows, `worker` may only have launched this pid.
+
+    def exist(self) -> bool:
+        return bool(self.pids())
+
+    def pids(self) -> list[int]:
+        # A child that has ended stays listed until the worker asks for its exit code.
+        running = [pid for pid in children(self._pid) if pid not in self._kept and names_of([pid])]
+        others = {self._ended.pid, self._pid, *trees(self._kept)}
+        return trees({*running, *super().pids()} - others)
+
+    def kill(self) -> None:
+        kill_trees(self.pids())
 
 
 class CallRunner(Runner):
@@ -30,6 +54,7 @@ class CallRunner(Runner):
     _result_buffer: mmap.mmap | None = None
     _has_chunk: Chunk | None = None
     _read = FIRST_RESULT
+    _named: Collection[int] = ()  # A task's result has named these kept processes.
 
     def run(self, run: ChunkRun) -> None:
         self.setup = run.setup
@@ -92,8 +117,16 @@ class CallRunner(Runner):
         elif reply.refusal:
             raise CannotStart(reply.refusal)
         elif reply.last:
+            task, names = run.task, ""
+            if reply.kept:
+                pid, kept = reply.kept
+                leftovers = _CallLeftovers(worker.child, self.slot_context.long_lived, pid, kept)
+                worker.outputs.await_leftovers(run, leftovers)
+                names, self._named = names_of(kept.difference(self._named)), kept
             worker.outputs.drain(run)
             self._record(run, reply.seconds, reply.last)
+            if names:
+                run.update.results.details.setdefault(task, Detail()).kept = names
 
     def _read_results(self, run: ChunkRun, result_buffer: mmap.mmap, used: int) -> None:
         offset, unpack, items = self._read, RESULT_HEADER.unpack_from, run.chunk.items

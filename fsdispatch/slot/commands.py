@@ -11,6 +11,7 @@ from fsdispatch.commands.stamps import files_stamp
 from fsdispatch.errors import FarmError
 from fsdispatch.share.mount import leaves_mount
 from fsdispatch.slot.chunk_run import ChunkRun, Interrupted
+from fsdispatch.slot.leftovers import Leftovers
 from fsdispatch.slot.protocol import Setup
 from fsdispatch.slot.runner import (
     EXIT_POLL_SECONDS,
@@ -55,7 +56,7 @@ class ProcessRunner(Runner):
                     pause = max(EXIT_POLL_SECONDS / 2, (time.monotonic() - run.started) / 20)
                 outputs.pump(run, run.wait(fds, pause))
                 exit_code = child.poll()
-            outputs.await_leftovers(run, child, spared)
+            outputs.await_leftovers(run, Leftovers(child, spared))
             allow_for_shutdown(run, exit_code)
             return exit_code
         except Interrupted:

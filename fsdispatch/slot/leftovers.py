@@ -18,41 +18,57 @@ HEAVY_CPU_SECONDS, HEAVY_BYTES = 1.0, 16 << 20
 _NAMES_SHOWN = 5
 
 
+class Leftovers:
+    """What a program that has ended left running, outside the trees of `spared`."""
+
+    def __init__(self, ended: Child, spared: Collection[int]) -> None:
+        self._ended, self._spared = ended, spared
+
+    def exist(self) -> bool:
+        return processes.has_leftovers(self._ended, self._spared)
+
+    def pids(self) -> list[int]:
+        return processes.leftovers(self._ended, self._spared)
+
+    def kill(self) -> None:
+        if self._ended.pid in self._spared:  # It only forked the program, and serves on.
+            processes.kill_leftovers(self._spared)
+        else:
+            self._ended.kill(self._spared)
+
+
 def await_leftovers(
-    ended: Child,
-    spared: Collection[int],
+    leftovers: Leftovers,
     output_pipes: Collection[int],
     pause: Callable[[], object],
     tell: Callable[[str], None],
 ) -> None:
-    """Return when nothing that `ended` started is left, outside the trees of `spared`.
+    """Return when none of the leftovers is running.
 
     `pause` waits for a moment, and returns something true if the task has printed. If it raises,
     as at a timeout, the processes are killed too. `tell` gets a line that names those killed.
     """
-    if not processes.has_leftovers(ended, spared):
+    if not leftovers.exist():
         return
-    timer = _IdleTimer(ended, spared, output_pipes)
+    timer = _IdleTimer(leftovers, output_pipes)
     try:
         while timer.idle_seconds() < IDLE_SECONDS:
             if pause():
                 timer.note_work()
-            if not processes.has_leftovers(ended, spared):
+            if not leftovers.exist():
                 return
     except BaseException:
-        _kill(ended, spared, tell, "before it had finished")
+        _kill(leftovers, tell, "before it had finished")
         raise
     amount = "no" if timer.holds_output else "little"
-    _kill(ended, spared, tell, f"after {IDLE_SECONDS:g} s with {amount} CPU or I/O")
+    _kill(leftovers, tell, f"after {IDLE_SECONDS:g} s with {amount} CPU or I/O")
 
 
 class _IdleTimer:
     """Finds out how long it is since any of the processes did some work."""
 
-    def __init__(
-        self, ended: Child, spared: Collection[int], output_pipes: Collection[int]
-    ) -> None:
-        self._ended, self._spared, self._output_pipes = ended, spared, output_pipes
+    def __init__(self, leftovers: Leftovers, output_pipes: Collection[int]) -> None:
+        self._leftovers, self._output_pipes = leftovers, output_pipes
         self._was_running = False
         self.holds_output = True
         self._worked = self._sampled = time.monotonic()
@@ -70,7 +86,7 @@ class _IdleTimer:
         from fsdispatch.system import process_usage  # Most tasks never need psutil.
 
         self._sampled = time.monotonic()
-        found = process_usage.usage_of(processes.leftovers(self._ended, self._spared))
+        found = process_usage.usage_of(self._leftovers.pids())
         self.holds_output = process_usage.any_holds(found, self._output_pipes)
         cpu_seconds = io_bytes = 0.0
         for pid, now in found.items():
@@ -90,15 +106,20 @@ class _IdleTimer:
             self._worked = self._sampled
 
 
-def _kill(ended: Child, spared: Collection[int], tell: Callable[[str], None], when: str) -> None:
+def names_of(pids: Collection[int]) -> str:
+    """Quote the first few command lines of those that are running. It is empty if none is."""
+    if not pids:
+        return ""
     from fsdispatch.system.process_usage import command_lines
 
-    names = [repr(line[:100]) for line in command_lines(processes.leftovers(ended, spared))]
-    if ended.pid in spared:  # It only forked the program that has ended, and serves on.
-        processes.kill_leftovers(spared)
-    else:
-        ended.kill(spared)
+    names = [repr(line[:100]) for line in command_lines(pids)]
     if more := names[_NAMES_SHOWN:]:
         names[_NAMES_SHOWN:] = [f"{len(more)} more"]
+    return ", ".join(names)
+
+
+def _kill(leftovers: Leftovers, tell: Callable[[str], None], when: str) -> None:
+    names = names_of(leftovers.pids())
+    leftovers.kill()
     if names:
-        tell(f"fsdispatch: killed what the task left running, {when}: {', '.join(names)}")
+        tell(f"fsdispatch: killed what the task left running, {when}: {names}")

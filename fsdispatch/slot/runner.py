@@ -4,13 +4,13 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from fsdispatch.core.messages import FIELD_SEPARATOR
 from fsdispatch.core.slaves import slave_id
 from fsdispatch.slot.channel import Channel
 from fsdispatch.slot.chunk_run import ChunkRun
-from fsdispatch.slot.leftovers import SAMPLE_SECONDS, await_leftovers
+from fsdispatch.slot.leftovers import SAMPLE_SECONDS, Leftovers, await_leftovers
 from fsdispatch.slot.protocol import Setup
 from fsdispatch.slot.spawn import CannotStart, find_program
 from fsdispatch.system import processes
@@ -105,7 +105,7 @@ class Outputs:
             if fd in self.streams and (data := processes.read_now(fd)):
                 run.output(self.streams[fd], data)
 
-    def await_leftovers(self, run: ChunkRun, ended: Child, spared: Collection[int]) -> None:
+    def await_leftovers(self, run: ChunkRun, leftovers: Leftovers) -> None:
         """Keep taking output until what the program left running has ended. Raises Interrupted."""
         began: float | None = time.monotonic()
 
@@ -117,7 +117,7 @@ class Outputs:
             self.pump(run, ready)
             return any(fd in self.streams for fd in ready)
 
-        await_leftovers(ended, spared, self.writers, pause, run.add_note)
+        await_leftovers(leftovers, self.writers, pause, run.add_note)
 
     def drain(self, run: ChunkRun) -> None:
         for fd, stream in self.streams.items():

@@ -9,6 +9,7 @@ from fsdispatch.commands.shell import Invocation
 from fsdispatch.commands.stamps import content_stamp, pieces_of
 from fsdispatch.slot.chunk_run import ChunkRun, Interrupted
 from fsdispatch.slot.commands import ProcessRunner
+from fsdispatch.slot.leftovers import Leftovers
 from fsdispatch.slot.protocol import Setup
 from fsdispatch.slot.runner import SlotContext, WorkerProcess, allow_for_shutdown, task_variables
 from fsdispatch.slot.spawn import CannotStart
@@ -100,9 +101,8 @@ class ScriptRunner(ProcessRunner):
             preloader.channel.send((path, content, variables))
             reply = preloader.await_reply(run)
             if isinstance(reply, int):
-                preloader.outputs.await_leftovers(
-                    run, preloader.child, self.slot_context.long_lived
-                )
+                leftovers = Leftovers(preloader.child, self.slot_context.long_lived)
+                preloader.outputs.await_leftovers(run, leftovers)
         except BrokenPipeError:
             reply = None
         except Interrupted:

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 
+_KILL = getattr(signal, "SIGKILL", signal.SIGTERM)  # On Windows, any signal ends a process at once.
+
 
 def children(pid: int) -> list[int]:
     if sys.platform == "linux" and os.path.exists("/proc/thread-self/children"):
@@ -33,4 +35,4 @@ def trees(roots: Iterable[int]) -> list[int]:
 def kill_trees(roots: Iterable[int]) -> None:
     for pid in trees(roots):
         with suppress(OSError):  # It has ended, or it belongs to another user.
-            os.kill(pid, signal.SIGTERM if sys.platform == "win32" else signal.SIGKILL)
+            os.kill(pid, _KILL)

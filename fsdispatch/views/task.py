@@ -85,6 +85,8 @@ def _describe(state: State, store: Store, job: JobState, task: int) -> Iterator[
     yield f"State     {escape_controls(_state_text(state, store, job, task), 1000)}"
     for number, attempt in enumerate(_attempts(store, job.number, task), 1):
         yield f"Attempt {number} {escape_controls(attempt)}"
+    if (outcome := row_of(store, job, task).outcome) and (kept := outcome.detail.kept):
+        yield f"Started   {escape_controls(kept, 1000)}, to be killed when its worker ends"
     emitted = _emitted(store, job, task, 0)
     if len(emitted) > EMISSIONS_SHOWN:
         yield f"Emitted   {len(emitted) - EMISSIONS_SHOWN:,} earlier results, then:"

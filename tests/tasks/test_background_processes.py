@@ -17,7 +17,8 @@ processes.become_parent_of_orphans()
 child, told = processes.Child("/bin/sh", ["sh", "-c", sys.argv[1]], os.environ, (None, 2, 2)), []
 while child.poll() is None:
     time.sleep(0.01)
-leftovers.await_leftovers(child, (), [2], lambda: time.sleep(0.01), told.append)
+left = leftovers.Leftovers(child, ())
+leftovers.await_leftovers(left, [2], lambda: time.sleep(0.01), told.append)
 print(json.dumps(told))
 """
 
