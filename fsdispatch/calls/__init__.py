@@ -1,4 +1,4 @@
-"""How Python calls are pickled, and what a running call can do.
+"""This package pickles Python calls, and holds what a running call can do.
 
 `executor` has `encoding` turn a call into a task's input. On a slave, `slot/call_worker.py` loads
 and runs it, and it may use `task`, `racing` and `space`. Its result then settles a `promise`.

@@ -1,4 +1,4 @@
-"""Finds the variables that a function's bytecode proves it cannot change.
+"""A function's bytecode can prove that it only looks into a variable, and so cannot change it.
 
 This spares a worker from looking through a large table after each call that only looks things up.
 """

@@ -1,4 +1,4 @@
-"""The bundle of the user's own modules that a job stores, and a worker's importer for it.
+"""A job stores the user's own modules as a bundle, and its workers import them from there.
 
 On a slave a module keeps its path, so that data files and compiled parts beside it are found if
 they are there. `executor/own_modules.py` makes the bundle.

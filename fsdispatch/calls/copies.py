@@ -1,4 +1,4 @@
-"""A worker's copies of functions and stored arguments. Each call gets them as they were sent."""
+"""A worker keeps functions and stored arguments, and each call gets them as they were sent."""
 
 import gc
 import mmap
@@ -28,7 +28,7 @@ Function = tuple[Callable[..., Any], Callable[[], bool]]
 
 
 class Functions:
-    """Loaded functions. A copy serves call after call, until one of them changes anything in it."""
+    """A loaded function serves call after call, until one of them changes anything in it."""
 
     def __init__(self) -> None:
         self._seen: set[bytes] = set()
@@ -42,7 +42,7 @@ class Functions:
         function = unpickle(pickled)
         if pickled not in self._seen:  # Watching does not pay for a function that is used once.
             if len(self._seen) >= FUNCTIONS_KEPT:
-                self.clear()
+                self._seen, self._watched = set(), {}
             self._seen.add(pickled)
         elif pickled not in self._watched and (test := copy_test(function)):
             self._watched[pickled] = function, test
@@ -51,13 +51,9 @@ class Functions:
             self._watched[pickled] = None
         return function, never
 
-    def clear(self) -> None:
-        self._seen.clear()
-        self._watched.clear()
-
 
 class StoredValues:
-    """Loaded arguments. Each use gets its own copy, unless no call could change the value."""
+    """Each use of a stored argument gets its own copy, unless no call could change the value."""
 
     def __init__(self, read: Callable[[Location], bytes], scratch: str) -> None:
         self.in_use: set[Location] = set()  # The worker clears it before each call.
@@ -82,11 +78,6 @@ class StoredValues:
                 self._mapped.add(copier)
         return copier()
 
-    def clear(self) -> None:
-        self._copiers.clear()
-        self._arrays.clear()
-        self._cached_bytes = 0
-
     def _load_first(self, at: Location) -> Any:
         pickled = self._read(at)
         value = unpickle(pickled)
@@ -106,7 +97,7 @@ class StoredValues:
 
 
 class _Garbage:
-    """Frees the copies of earlier calls before they use up memory or file descriptors.
+    """It frees the copies of earlier calls before they use up memory or file descriptors.
 
     A function and its globals often form a cycle. Python collects cycles by the number of objects,
     however large they are.
@@ -135,7 +126,7 @@ class _Garbage:
 
 
 class _MappedArray:
-    """Makes copy-on-write copies of an array, so that a call pays only for the pages it touches."""
+    """It makes copy-on-write copies of an array, so a call pays only for the pages it touches."""
 
     def __init__(self, array: Any, folder: str, garbage: _Garbage) -> None:
         self._garbage = garbage

@@ -1,4 +1,4 @@
-"""Turns a call into a task's input: its name, its pickled function, and its pickled arguments.
+"""A call becomes a task's input, which holds its name, its function and its arguments.
 
 What is large, or used again, is stored once in a file of the job, and the input points at it.
 """
@@ -9,7 +9,7 @@ import pickle
 import threading
 from collections.abc import Callable
 from hashlib import sha256
-from operator import getitem
+from operator import getitem, is_
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -17,17 +17,18 @@ from fsdispatch.calls import generators, memmaps
 from fsdispatch.calls.pickle_refs import (
     PROTOCOL,
     Dependencies,
+    LoadedAs,
     Pickler,
-    Stored,
+    load_stored,
     pickle_context,
 )
 from fsdispatch.calls.pickle_reuse import IMMUTABLE, Graph, is_pickled_by_name
-from fsdispatch.core.messages import FIELD_SEPARATOR, Value
+from fsdispatch.core.messages import FIELD_SEPARATOR
 from fsdispatch.core.spec import Location
 from fsdispatch.share.append_file import AppendFile
 from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.locate import explained
-from fsdispatch.share.packs import JobFiles, Outcome
+from fsdispatch.share.packs import JobFiles
 
 log = logging.getLogger("fsdispatch")
 LARGE_BYTES = 1 << 14
@@ -40,7 +41,7 @@ _CONTAINER_DEPTH = 3
 
 
 class PickledFunction(NamedTuple):
-    """The part of an input that is the same for every call of one function."""
+    """This part of an input is the same for every call of one function."""
 
     data: bytes
     dependencies: Dependencies
@@ -48,7 +49,7 @@ class PickledFunction(NamedTuple):
 
 class _StoredValue(NamedTuple):
     value: object  # It is kept so that its id is not reused.
-    stored: Stored
+    stored: LoadedAs
     dependencies: Dependencies
 
 
@@ -58,11 +59,6 @@ def pickle_result(value: object) -> bytes:
     return _Pickler.dumps(value)
 
 
-def pickle_in(outcome: Outcome, value: Value) -> bytes:
-    """Return what the task returned, or what it delivered to the promise that `value` names."""
-    return outcome.detail.delivered[value.delivered] if value.delivered else outcome.value
-
-
 def split_input(raw: bytes) -> tuple[int, int]:
     """Return where the function's pickle starts, and where the arguments' does."""
     start = raw.index(FIELD_SEPARATOR) + 1 + LENGTH_BYTES
@@ -70,7 +66,7 @@ def split_input(raw: bytes) -> tuple[int, int]:
 
 
 class BlobWriter:
-    """One writer's file of stored objects for one job."""
+    """It appends one job's stored objects to a file that no other process writes."""
 
     def __init__(self, files: JobFiles, writer: str) -> None:
         self._files = files
@@ -90,6 +86,11 @@ class BlobWriter:
                 self._known[digest] = self._log.add_frame(data)
             return self._known[digest]
 
+    def stand_in(self, pickled: bytes) -> LoadedAs:
+        """Store a pickle, and return what stands for its object in other pickles."""
+        at = self.store(pickled)
+        return LoadedAs(load_stored, at.file, at.offset, at.size)
+
     @property
     def unflushed_bytes(self) -> int:
         return self._log.size - self._log.flushed if self._log else 0
@@ -106,7 +107,7 @@ class BlobWriter:
 
 
 class _Pickler(Pickler):
-    """A pickler with our own rules for random generators and arrays."""
+    """It adds our own rules for random generators and arrays."""
 
     has_copied_generator = False
 
@@ -128,54 +129,96 @@ class _Pickler(Pickler):
 
 
 class _CallPickler(_Pickler):
-    """A pickler that stores large arrays apart from the call, however deep they are."""
+    """It pickles a part of one call, and stores large values apart, so that calls share them."""
 
-    farm: FarmFolder | None
-    store_if_large: Callable[[object], object]
-    root: object
+    def __init__(self, encoder: "Encoder", large: dict[int, _StoredValue]) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file, PROTOCOL)
+        self.dependencies = Dependencies()
+        self._encoder = encoder
+        self._large = large
+
+    def pickle(self, value: object) -> bytes:
+        """Pickle one value. Each value needs a new pickler."""
+        outer = pickle_context.dependencies, pickle_context.job
+        pickle_context.dependencies, pickle_context.job = self.dependencies, self._encoder.job
+        self._root = value
+        try:
+            self.dump(value)
+            return self._file.getvalue()
+        finally:
+            pickle_context.dependencies, pickle_context.job = outer
+
+    def store_large_parts(self, value: Any, depth: int = 0) -> Any:
+        """Replace the large parts of a value. Small containers are often made for each call."""
+        kind = type(value)
+        is_small = kind in (tuple, list, dict) and len(value) <= _CONTAINER_ITEMS
+        if is_small and depth < _CONTAINER_DEPTH:
+            parts = list(value.values() if kind is dict else value)
+            smaller = [self.store_large_parts(part, depth + 1) for part in parts]
+            if all(map(is_, smaller, parts)):
+                return value
+            return dict(zip(value, smaller, strict=True)) if kind is dict else kind(smaller)
+        if memmaps.backing_map(value) is not None:  # `_reduce_array` decides how it is sent.
+            return value
+        return self._stored_if_large(value) or value
+
+    def _stored_if_large(self, value: object) -> LoadedAs | None:
+        encoder = self._encoder
+        cache = encoder.immutables if type(value) in IMMUTABLE else self._large
+        entry = cache.get(id(value))
+        if entry is None:
+            pickler = _CallPickler(encoder, self._large)
+            if len(pickled := pickler.pickle(value)) < LARGE_BYTES:
+                return None
+            entry = _StoredValue(value, encoder.blobs.stand_in(pickled), pickler.dependencies)
+        with encoder.cache_lock:
+            if cache.pop(id(value), None) is None and len(cache) >= _CONTAINER_ITEMS:
+                del cache[next(iter(cache))]
+            cache[id(value)] = entry
+        self.dependencies.add(entry.dependencies)
+        return entry.stored
 
     def _reduce_array(self, array: Any) -> Any:
         whole = memmaps.backing_map(array)
         if whole is None:
             if (record := memmaps.mapped_record(array)) is not None:
                 return getitem, (record, ())
-            stored = self._stored(array)
-            return NotImplemented if stored is None else stored.__reduce__()
-        if self.farm and (reference := memmaps.reduce_to_reference(array, whole, self.farm)):
+            stored = self._stored_array(array)
+            return stored.__reduce__() if stored else NotImplemented
+        if reference := memmaps.reduce_to_reference(array, whole, self._encoder.farm):
             return reference
         if not memmaps.is_basic(array):
             return NotImplemented
-        if array is self.root:  # It is being stored, for the reduction below.
+        if array is self._root:  # It is being stored, for the reduction below.
             return memmaps.plain_copy(array).__reduce_ex__(PROTOCOL)
         why = memmaps.why_copy_is_read_only(array, whole, is_result=False)
-        data = self._stored(array) or memmaps.plain_copy(array)
+        data = self._stored_array(array) or memmaps.plain_copy(array)
         return memmaps.copy_for_call, (data, type(array), why)
 
-    def _stored(self, array: Any) -> Stored | None:
-        if array is self.root or getattr(array, "nbytes", 0) < LARGE_BYTES:
-            return None
-        stored = self.store_if_large(array)
-        return stored if isinstance(stored, Stored) else None
+    def _stored_array(self, array: Any) -> LoadedAs | None:
+        is_large = array is not self._root and getattr(array, "nbytes", 0) >= LARGE_BYTES
+        return self._stored_if_large(array) if is_large else None
 
 
 class Encoder:
-    """Encodes one job's calls. Use `pickle_function` for a function, then `encode` for a call."""
+    """It encodes one job's calls. Use `pickle_function` first, and then `encode` for each call."""
 
     def __init__(
         self,
         job: str,
         blobs: BlobWriter,
-        farm: FarmFolder | None = None,  # Without it, every memmap is sent as a copy.
+        farm: FarmFolder,
         on_new_function: Callable[[object], None] = lambda _: None,
     ) -> None:
-        self._farm = farm
+        self.farm = farm
         self.job = job
         self.blobs = blobs
         self._on_new_function = on_new_function
         self._functions: dict[int, tuple[object, PickledFunction, Callable[[], bool]]] = {}
         self._functions_seen: set[int] = set()
-        self._immutables: dict[int, _StoredValue] = {}
-        self._cache_lock = threading.Lock()
+        self.immutables: dict[int, _StoredValue] = {}
+        self.cache_lock = threading.Lock()
         self._has_warned = False
 
     def pickle_function(
@@ -186,11 +229,11 @@ class Encoder:
         if known and known[2]():
             return known[1]
         self._on_new_function(function)
-        dependencies, graph = Dependencies(), Graph(is_copy=False)
+        pickler, graph = _CallPickler(self, {}), Graph(is_copy=False)
         # Bound methods and partials are mostly made anew for each call.
         is_lasting = type(function) is FunctionType or is_pickled_by_name(function)
         is_watched = is_lasting and graph.add_function(function, _WATCHED_ITEMS)
-        pickled, pickler = self._run_pickler(function, dependencies, {})
+        pickled = pickler.pickle(function)
         repeated = repeated or hash(pickled) in self._functions_seen
         _clear_if_full(self._functions_seen)
         self._functions_seen.add(hash(pickled))
@@ -199,11 +242,10 @@ class Encoder:
             log.warning(generators.COPIED, _label(function).decode())
         is_final = repeated or len(pickled) <= REPEATED_BYTES
         if len(pickled) > (REPEATED_BYTES if repeated else LARGE_BYTES):
-            pickled = Pickler.dumps(Stored(self.blobs.store(pickled)))
+            pickled = Pickler.dumps(self.blobs.stand_in(pickled))
         length = len(pickled).to_bytes(LENGTH_BYTES, "little")
-        result = PickledFunction(
-            _label(function) + FIELD_SEPARATOR + length + pickled, dependencies
-        )
+        data = _label(function) + FIELD_SEPARATOR + length + pickled
+        result = PickledFunction(data, pickler.dependencies)
         if is_final and is_watched:
             _clear_if_full(self._functions)
             self._functions[id(function)] = function, result, graph.is_unchanged
@@ -224,81 +266,18 @@ class Encoder:
                     break
             else:
                 return function.data + pickle.dumps(args, PROTOCOL), function.dependencies
-        dependencies, large = Dependencies(), {} if unchanging is None else unchanging
-        dependencies.add(function.dependencies)
+        large = {} if unchanging is None else unchanging
         values = (*args, *kwargs.values()) if kwargs else args
-        any_known = any(id(value) in large or id(value) in self._immutables for value in values)
-        whole = [args, kwargs] if kwargs else args
-        pickled = b"" if any_known else self._pickle(whole, dependencies, large)
+        any_known = any(id(value) in large or id(value) in self.immutables for value in values)
+        pickler = _CallPickler(self, large)
+        pickled = b"" if any_known else pickler.pickle([args, kwargs] if kwargs else args)
         if any_known or len(pickled) >= LARGE_BYTES:
-            args = tuple(self._store_large_parts(value, dependencies, large) for value in args)
-            kwargs = kwargs and {
-                k: self._store_large_parts(v, dependencies, large) for k, v in kwargs.items()
-            }
-            pickled = self._pickle([args, kwargs] if kwargs else args, dependencies, large)
-        return function.data + pickled, dependencies
-
-    def _pickle(
-        self, value: object, dependencies: Dependencies, large: dict[int, _StoredValue]
-    ) -> bytes:
-        return self._run_pickler(value, dependencies, large)[0]
-
-    def _run_pickler(
-        self, value: object, dependencies: Dependencies, large: dict[int, _StoredValue]
-    ) -> tuple[bytes, _Pickler]:
-        outer = pickle_context.dependencies, pickle_context.job
-        pickle_context.dependencies, pickle_context.job = dependencies, self.job
-        try:
-            file = io.BytesIO()
-            pickler = _CallPickler(file, PROTOCOL)
-            pickler.farm = self._farm
-            pickler.root, pickler.store_if_large = (
-                value,
-                lambda v: self._store_if_large(v, dependencies, large),
-            )
-            pickler.dump(value)
-            return file.getvalue(), pickler
-        finally:
-            pickle_context.dependencies, pickle_context.job = outer
-
-    def _store_large_parts(
-        self, value: Any, dependencies: Dependencies, large: dict[int, _StoredValue], depth: int = 0
-    ) -> object:
-        """Replace the large parts of a value. Small containers are often made for each call."""
-        kind = type(value)
-        if (
-            kind in (tuple, list, dict)
-            and len(value) <= _CONTAINER_ITEMS
-            and depth < _CONTAINER_DEPTH
-        ):
-            parts = list(value.values() if kind is dict else value)
-            smaller = [
-                self._store_large_parts(part, dependencies, large, depth + 1) for part in parts
-            ]
-            if all(new is old for new, old in zip(smaller, parts, strict=True)):
-                return value
-            return dict(zip(value, smaller, strict=True)) if kind is dict else kind(smaller)
-        if memmaps.backing_map(value) is not None:  # The pickler decides how it is sent.
-            return value
-        return self._store_if_large(value, dependencies, large)
-
-    def _store_if_large(
-        self, value: object, dependencies: Dependencies, large: dict[int, _StoredValue]
-    ) -> object:
-        cache = self._immutables if type(value) in IMMUTABLE else large
-        entry = cache.get(id(value))
-        if entry is None:
-            own = Dependencies()
-            pickled = self._pickle(value, own, large)
-            if len(pickled) < LARGE_BYTES:
-                return value
-            entry = _StoredValue(value, Stored(self.blobs.store(pickled)), own)
-        with self._cache_lock:
-            if cache.pop(id(value), None) is None and len(cache) >= _CONTAINER_ITEMS:
-                del cache[next(iter(cache))]
-            cache[id(value)] = entry
-        dependencies.add(entry.dependencies)
-        return entry.stored
+            pickler = _CallPickler(self, large)
+            args = tuple(map(pickler.store_large_parts, args))
+            kwargs = {name: pickler.store_large_parts(it) for name, it in (kwargs or {}).items()}
+            pickled = pickler.pickle([args, kwargs] if kwargs else args)
+        pickler.dependencies.add(function.dependencies)
+        return function.data + pickled, pickler.dependencies
 
 
 def _label(function: object) -> bytes:

@@ -1,4 +1,4 @@
-"""The errors of Python calls, and how a call's own exception is sent to its client."""
+"""Python calls fail with these errors, or with their own exception, which is sent whole."""
 
 import io
 import pickle
@@ -31,7 +31,7 @@ class TransactionError(Exception):
 
 
 class RemoteTraceback(Exception):
-    """The `__cause__` of an exception that a call raised."""
+    """This is the `__cause__` of an exception that a call raised."""
 
 
 def pack_exception(error: BaseException, text: str) -> bytes:
@@ -88,7 +88,7 @@ def _try_loading(pickled: bytes) -> Any:
 
 
 class _PartsPickler(Pickler):
-    """Rebuilds exceptions without their own constructors, which may want other arguments."""
+    """It rebuilds exceptions without their own constructors, which may want other arguments."""
 
     within: tuple[int, ...]  # These are the ids of the exceptions that contain the value.
 

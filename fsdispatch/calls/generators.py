@@ -1,4 +1,4 @@
-"""The random generators behind the functions of `random` and `numpy.random`.
+"""The generators behind the functions of `random` and `numpy.random` are never copied.
 
 `from random import gauss` gives a method of the module's own generator. A copy of that would give
 every call the same numbers, so it is pickled by name and stands for the loader's own generator.

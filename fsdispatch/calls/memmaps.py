@@ -1,4 +1,4 @@
-"""How an array that is backed by a `numpy.memmap` is sent to a call.
+"""An array that is backed by a `numpy.memmap` goes to a call as its file, or as a copy.
 
 A writable map is sent as a reference to its file. The processes of one machine share the file's
 pages, so a call there may write. Another machine has its own copy of each page and writes it back
@@ -28,7 +28,7 @@ class MappedFile(NamedTuple):
 
 
 class _CallMaps:
-    """The maps that the running call has been given."""
+    """It notes the maps that the running call has been given."""
 
     def __init__(self) -> None:
         self.farm: FarmFolder | None = None  # It is set only in a worker.

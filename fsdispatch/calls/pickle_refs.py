@@ -1,4 +1,4 @@
-"""Pickles that refer to promises, stored objects and classes.
+"""A farm's pickles can refer to promises, stored objects and classes.
 
 `__reduce__` takes no arguments, so what it needs to know of the call is in `pickle_context`. A
 pickle names one of the functions at the end of this file, which asks the loading thread's context.
@@ -26,7 +26,6 @@ from fsdispatch.stored_names import stored_as
 from fsdispatch.system.process_id import ProcessId
 
 _FILLS_CLASS = "_class_setstate"
-_FILLS_CLASS_BYTES = _FILLS_CLASS.encode()
 _NAMES_OUR_MODULE = re.compile(rb"fsdispatch\.(?!stored_names)")
 _SMALLEST_CLASS_BYTES = 128
 _SHORTEST_SEARCH_BYTES = 32
@@ -35,7 +34,7 @@ _LONGEST_SEARCH_BYTES = 1 << 16
 
 
 class Dependencies:
-    """The promises met while pickling one call's function and arguments."""
+    """These promises were met while one call's function and arguments were pickled."""
 
     __slots__ = ("needs", "senders")
 
@@ -68,24 +67,14 @@ class _PickleContext(threading.local):
 pickle_context = _PickleContext()
 
 
-class Stored:
-    """Stands for an object that was pickled into a file, to be shared by many calls."""
+class LoadedAs:
+    """It stands in a pickle for what a function returns when that pickle is loaded."""
 
-    def __init__(self, at: Location) -> None:
-        self.at = at
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return load_stored, (self.at.file, self.at.offset, self.at.size)
-
-
-class Pickled:
-    """Stands for an object as it was when it was pickled."""
-
-    def __init__(self, pickled: bytes) -> None:
-        self._pickled = pickled
+    def __init__(self, function: Callable[..., Any], *args: object) -> None:
+        self._reduced = function, args
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return unpickle, (self._pickled,)
+        return self._reduced
 
 
 # cloudpickle keeps one class object for all the pickles of a class, and sets its attributes anew.
@@ -170,7 +159,7 @@ def unpickle(pickled: bytes) -> Any:
     size = len(pickled)
     if size > _SHORTEST_SEARCH_BYTES and (
         size > _LONGEST_SEARCH_BYTES
-        or (size > _SMALLEST_CLASS_BYTES and _FILLS_CLASS_BYTES in pickled)
+        or (size > _SMALLEST_CLASS_BYTES and _FILLS_CLASS.encode() in pickled)
         or _NAMES_OUR_MODULE.search(pickled)
     ):
         return _Unpickler(io.BytesIO(pickled)).load()

@@ -1,4 +1,4 @@
-"""Tells, without pickling it, that a function is still as it was.
+"""A graph of a function's parts shows, without pickling it, that it is still as it was.
 
 A function that is pickled by value takes along its globals, closure, defaults and attributes, and
 all that those hold. While every place in that graph holds the very same object, nothing has
@@ -68,14 +68,14 @@ def is_pickled_by_name(value: object) -> bool:
 
 
 class Variable:
-    """A global of a function, or a cell of its closure, with the value that it had."""
+    """This is a global of a function, or a cell of its closure, with the value that it had."""
 
     def __init__(self, name: str, value: object, setter: Callable[[object], None]) -> None:
         self.name, self.value, self.set = name, value, setter
 
 
 class Graph:
-    """The places that can change among some objects, and what each place held when it was added.
+    """It lists the places that can change among some objects, and what each held at first.
 
     With `is_copy` the objects were unpickled, so that only their own code can change them. What
     the graph `beside` watches is left out.

@@ -1,4 +1,4 @@
-"""Futures that other calls can depend on."""
+"""A promise is a future that other calls can depend on."""
 
 import pickle
 import time
@@ -19,7 +19,7 @@ _CANNOT_WAIT = (
 
 
 class PromiseOwner(Protocol):
-    """What a promise needs from the client that made it. A promise in a task has no owner."""
+    """A promise needs this from the client that made it. A promise in a task has no owner."""
 
     def is_running(self, promise: "Promise[Any]") -> bool: ...
     def cancel_call(self, promise: "Promise[Any]") -> None: ...
@@ -29,7 +29,7 @@ class PromiseOwner(Protocol):
 
 
 class Promise(Future[T]):
-    """A `concurrent.futures.Future` that other calls can depend on.
+    """A promise is a `concurrent.futures.Future` that other calls can depend on.
 
     If it is among a call's arguments, however deeply nested, that call starts once the promise
     is done and gets its value. If the promise fails or is cancelled, so are its dependants.

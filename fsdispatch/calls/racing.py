@@ -1,4 +1,4 @@
-"""Promises that several tasks race to deliver."""
+"""Several tasks can race to deliver one promise."""
 
 import pickle
 from typing import Any, Generic, Self, TypeVar
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Sender(Generic[T]):
-    """The right to deliver an `OpenPromise`. Pass it to each call that is to race for it."""
+    """A sender lets a call deliver an `OpenPromise`. Pass it to each call that is to race."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -31,7 +31,7 @@ class Sender(Generic[T]):
 
 
 class OpenPromise(Promise[T]):
-    """A promise that belongs to no one call: any task that holds its `sender` may deliver it.
+    """This promise belongs to no one call: any task that holds its `sender` may deliver it.
 
     It raises `BrokenPromise` once the last holder has ended without doing so. Its maker counts as
     a holder until it leaves the `with` block, waits for the promise or a dependant of it, or ends.

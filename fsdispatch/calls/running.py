@@ -1,4 +1,4 @@
-"""The call that this process is running, and what that call has created so far."""
+"""A worker notes here which call it is running, and what that call has created so far."""
 
 import threading
 from collections.abc import Callable
@@ -13,7 +13,7 @@ if TYPE_CHECKING:  # It is slow to import, and most workers never use a tuple sp
 
 
 class Worker(Protocol):
-    """What a running call needs from the process that runs it."""
+    """A running call needs this from the process that runs it."""
 
     farm: FarmFolder
     has_output: bool  # The slot must collect what this call printed or posted before the next.
@@ -32,7 +32,7 @@ worker: Worker | None = None  # It is set only in a worker process.
 
 
 class RunningCall:
-    """One attempt at a call. Nothing that it creates counts unless the master accepts it."""
+    """This is one attempt at a call. What it creates counts only if the master accepts it."""
 
     def __init__(self, owner: Worker, attempt: AttemptId, attempt_number: int) -> None:
         self.worker = owner

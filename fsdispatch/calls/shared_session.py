@@ -1,4 +1,4 @@
-"""A session that the user's own threads share, and may still hold after it has ended."""
+"""The user's own threads share this session, and may still hold it after it has ended."""
 
 import os
 import threading

@@ -1,4 +1,4 @@
-"""Tuple spaces, as in the Linda language. The ledger holds them."""
+"""Tuple spaces work as in the Linda language, and the ledger holds them."""
 
 import ast
 import math
@@ -30,7 +30,7 @@ _NUMPY_KINDS = {"bool_": bool, "integer": int, "floating": float, "str_": str, "
 
 
 class Space:
-    """A tuple space: a bag of tuples that tasks and clients write, and then find by template.
+    """A tuple space is a bag of tuples that tasks and clients write, and find by template.
 
     Get one from `Executor.space`, or in a task from `fsdispatch.space`. It can also be a call's
     argument. A tuple holds any picklable values, up to 1 MB, and lasts as long as the farm.

@@ -1,4 +1,4 @@
-"""Spares a worker from checking all of a large nested table after a call that used a few rows.
+"""A worker need not check all of a large nested table after a call that used only a few rows.
 
 If the bytecode proves that a variable is only looked into, a call can change only the items that
 its look-ups return. So the variable gets a stand-in, which watches just those.
@@ -34,7 +34,7 @@ def copy_test(function: object) -> Callable[[], bool] | None:
 
 
 class _Watcher:
-    """It goes back to checking the whole graph once a call's look-ups cost more than that."""
+    """It checks the rows that a call took, or the whole graph once that would be quicker."""
 
     def __init__(self, function: object, whole: Graph, tables: dict[Variable, int]) -> None:
         self._whole = whole

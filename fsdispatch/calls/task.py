@@ -1,4 +1,4 @@
-"""What a running task can do: add tasks and promises, report on itself, and look at the farm."""
+"""A running task can add tasks and promises, report on itself, and look at the farm."""
 
 import sys
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar, overload
 
 from fsdispatch.calls import running
 from fsdispatch.calls.encoding import pickle_result
-from fsdispatch.calls.pickle_refs import Dependencies, Pickled, pickle_context
+from fsdispatch.calls.pickle_refs import Dependencies, LoadedAs, pickle_context, unpickle
 from fsdispatch.calls.pickle_reuse import IMMUTABLE
 from fsdispatch.calls.promise import Promise
 from fsdispatch.calls.racing import OpenPromise
@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 @stored_as("TaskInfo")
 class TaskInfo(NamedTuple):
-    """The task's `id`, such as "2.17", its `attempt`, counted from 1, and its `slave`'s id."""
+    """It holds a task's `id`, such as "2.17", its `attempt`, from 1, and its `slave`'s id."""
 
     id: str
     attempt: int
@@ -96,7 +96,7 @@ def emit(value: object) -> None:
 
 
 class CallGroup:
-    """Several calls that run as one task. Each has its own copies, as if it had come alone."""
+    """These calls run as one task. Each has its own copies, as if it had come alone."""
 
     def __init__(self, inputs: list[bytes], dependencies: Dependencies) -> None:
         self._inputs = inputs
@@ -112,8 +112,8 @@ class CallGroup:
 def _run_group(inputs: list[bytes]) -> list[object]:
     """Each result is pickled at once, because a later call could change what it refers to."""
     assert running.worker is not None
-    results: list[object] = []
-    for raw in inputs:
-        value = running.worker.run_call(raw)
-        results.append(value if type(value) in IMMUTABLE else Pickled(pickle_result(value)))
-    return results
+    return [_as_it_is_now(running.worker.run_call(raw)) for raw in inputs]
+
+
+def _as_it_is_now(value: object) -> object:
+    return value if type(value) in IMMUTABLE else LoadedAs(unpickle, pickle_result(value))

@@ -9,7 +9,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from fsdispatch.calls.encoding import pickle_in
 from fsdispatch.calls.errors import BrokenPromise, TaskError, add_note, unpack_exception
 from fsdispatch.calls.promise import Promise
 from fsdispatch.client.results import Row, output
@@ -126,11 +125,11 @@ class Collector:
         if isinstance(outcome, Broken):
             self._settle_broken(job, promise, own, outcome.cause)
             return
-        stored = self._session.store.frame(job, outcome.at).outcome(outcome.task)
+        store = self._session.store
+        stored = store.outcome_behind(store.files(job), outcome)
         if stored.stdout or stored.detail is not SUCCESS:
             self._relay_output(job, outcome.task, stored)
-        pickled = pickle_in(stored, outcome)
-        if runs_no_code(pickled):
+        if runs_no_code(pickled := stored.value):
             _resolve(promise, pickle.loads(pickled), None)
         else:
             self._loader.add(pickled, partial(_resolve, promise))

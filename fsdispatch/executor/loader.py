@@ -1,4 +1,4 @@
-"""Unpickles results on a thread of their own, since a pickle can run any code.
+"""Results are unpickled on a thread of their own, since a pickle can run any code.
 
 A result whose unpickling exits, or never ends, fails alone. The others go on without it.
 """
@@ -121,7 +121,7 @@ class Loader:
 
 
 class Loading:
-    """A value on its way through the loader. It costs far less than a future."""
+    """It waits for one value from the loader, and costs far less than a future."""
 
     __slots__ = ("_error", "_pending", "_value")
 

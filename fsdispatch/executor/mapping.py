@@ -1,4 +1,4 @@
-"""`Executor.map`, with no future for each call: results are read off the packs in order."""
+"""`Executor.map` makes no future for each call, and reads the results off the packs in order."""
 
 import pickle
 import threading
@@ -110,10 +110,8 @@ class Map:
             if not self._python_job.wait_until(lambda: self._tasks_if_first_ended(calls), timeout):
                 raise TimeoutError
             with self._python_job.session.changed:
-                job, (first, stop) = (
-                    self._python_job.job,
-                    self._tasks_if_first_ended(calls) or (0, 0),
-                )
+                job = self._python_job.job
+                first, stop = self._tasks_if_first_ended(calls) or (0, 0)
                 runs, _ = finished_runs(job, first, stop)
             for start, end, completion in runs:
                 self._read_run(job, range(start, end), completion, calls.start - first)

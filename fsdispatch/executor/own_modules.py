@@ -1,4 +1,4 @@
-"""Finds the user's own modules, and stores a bundle of them in the job.
+"""The client finds the user's own modules, and stores a bundle of them in the job.
 
 A module is the user's own unless it is part of Python or of an installed package.
 """
@@ -36,7 +36,7 @@ _STANDARD = tuple(os.path.join(sysconfig.get_path(name), "") for name in ("stdli
 
 
 class CodeSender:
-    """The first bundle opens the job, so a client of tuple spaces alone has no job."""
+    """It sends the bundles. The first opens the job, so a client of tuple spaces has no job."""
 
     def __init__(
         self, farm: FarmFolder, spec: JobSpec, send_queue: SendQueue, *, has_job: bool
@@ -86,7 +86,7 @@ class CodeSender:
 
 
 class _Finder:
-    """Adds to a bundle as more modules come into use. What it has taken stays as it was."""
+    """It adds to a bundle as more modules come into use. What it has taken stays as it was."""
 
     def __init__(self, farm: FarmFolder, earlier: CodeBundle | None = None) -> None:
         self._farm = farm

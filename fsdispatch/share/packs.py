@@ -17,7 +17,16 @@ from typing import NamedTuple
 
 from fsdispatch.core import ranges
 from fsdispatch.core.job import JobState
-from fsdispatch.core.messages import FIELD_SEPARATOR, Batch, Detail, Emission, Inputs, Results, Work
+from fsdispatch.core.messages import (
+    FIELD_SEPARATOR,
+    Batch,
+    Detail,
+    Emission,
+    Inputs,
+    Results,
+    Value,
+    Work,
+)
 from fsdispatch.core.records import Completed, Emitted
 from fsdispatch.core.spec import JobSpec, Location
 from fsdispatch.share import codec
@@ -215,6 +224,13 @@ class Store:
 
     def outcome(self, job: JobState, completion: Completed, task: int) -> Outcome:
         return self.frame(job, completion.at).outcome(task)
+
+    def outcome_behind(self, files: JobFiles, value: Value) -> Outcome:
+        """Return the result that settled a promise. If a task delivered it, that is the value."""
+        outcome = self._frame(files, value.at).outcome(value.task)
+        if value.delivered:
+            return outcome._replace(value=outcome.detail.delivered[value.delivered])
+        return outcome
 
     def emissions(self, job: JobState, record: Emitted) -> list[Emission]:
         found: list[Emission] = codec.decode(self.files(job).read_frame(record.at), list[Emission])

@@ -1,4 +1,4 @@
-"""Sorts the processes that a Python call leaves running into kept ones and leftovers.
+"""A process that a Python call leaves running is either kept by its worker or a leftover.
 
 A process is kept if the worker still holds its handle, as a module does with a cached pool, or if
 an import started it. Later calls may need it, so it runs until the worker ends. Any other is a
@@ -23,7 +23,7 @@ _STARTERS = (
 
 
 class StartedProcesses:
-    """It costs nothing for a call that starts no process."""
+    """It finds the processes that a worker keeps, at no cost to a call that starts none."""
 
     def __init__(self, state: ProcessState) -> None:
         self._state = state

@@ -1,4 +1,4 @@
-"""What a slot and its Python worker say to each other.
+"""A slot and its Python worker exchange these messages.
 
 The worker goes through a chunk by itself and appends each result to a buffer, which is a file that
 both have mapped. That costs no system call, and survives a crash: the first call without a result
@@ -21,7 +21,7 @@ RESULT_HEADER = struct.Struct("<d?I")
 
 
 class CallResult(Struct):
-    """The result of a call that did more than return a value."""
+    """This is the result of a call that did more than return a value."""
 
     value: bytes
     reason: str = ""  # It is empty unless the call raised.

@@ -1,4 +1,4 @@
-"""A worker's standard output and error, which notice their use and survive a call's misuse."""
+"""A worker's standard output and error notice their use, and survive a call's misuse."""
 
 import io
 import sys

@@ -1,5 +1,6 @@
-"""The process that runs Python calls for one slot. `calls.py` is the slot's side of it."""
+"""This process runs one job's Python calls for one slot. `calls.py` is the slot's side of it."""
 
+import gc
 import os
 import pickle
 import sys
@@ -7,13 +8,13 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
+from itertools import count
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fsdispatch.calls import running, task  # noqa: F401 (It declares stored names.)
 from fsdispatch.calls.code_bundle import BundleImporter
 from fsdispatch.calls.copies import Functions, StoredValues, never
-from fsdispatch.calls.encoding import BlobWriter, Encoder, pickle_in, pickle_result, split_input
+from fsdispatch.calls.encoding import BlobWriter, Encoder, pickle_result, split_input
 from fsdispatch.calls.errors import one_line, pack_exception
 from fsdispatch.calls.memmaps import call_maps
 from fsdispatch.calls.pickle_refs import pickle_context, unpickle
@@ -24,7 +25,7 @@ from fsdispatch.core.spec import Location
 from fsdispatch.errors import FarmError
 from fsdispatch.share.append_file import read_frame
 from fsdispatch.share.locate import open_farm
-from fsdispatch.share.packs import Frame, JobFiles
+from fsdispatch.share.packs import JobFiles, Store
 from fsdispatch.share.retry import retry
 from fsdispatch.slot import call_streams
 from fsdispatch.slot.call_processes import StartedProcesses
@@ -70,28 +71,25 @@ class CallWorker:
         self.has_output = False
         self.farm = open_farm(setup.farm, setup.key_file)
         self._result_buffer = open_result_buffer(buffer_path)
-        self._host = Host()
-        self._name = self._host.new_token()[-12:]
-        self._names_made = 0
+        self._scratch = os.path.dirname(buffer_path)
+        self._name, self._serials = Host().new_token()[-12:], count(1)
+        self._files = JobFiles(self.farm, setup.token, setup.spec)
         self._position = 0
         self._call: running.RunningCall | None = None
         self._encoder: Encoder | None = None
-        self._functions = Functions()
-        self._stored = StoredValues(self._read, os.path.dirname(buffer_path))
-        self._last = _NO_FUNCTION
-        self._frame = lru_cache(8)(lambda at: Frame(self._read(at)))
         self._session: SharedSession | None = None
+        self._start_caches()
         if setup.spec.code:
             BundleImporter(self.farm, unpickle(self._read(setup.spec.code.at))).install()
         self.state = ProcessState(setup.cwd)
         self._started = StartedProcesses(self.state)
-        pickle_context.load_stored, pickle_context.value_of = self._stored.load, self._value_of
+        pickle_context.job, pickle_context.value_of = setup.token, self._value_of
         pickle_context.is_worker, call_maps.farm = True, self.farm
         pickle_context.promise_named = lambda name: Promise(pickle_context.job, name, None)
 
     @property
     def call(self) -> running.RunningCall:
-        """It is made only for a call that asks, so that the others pay nothing."""
+        """Return the running call's record, which is made only if asked for, to save time."""
         if self._call is None:
             chunk, task = self._chunk, self._chunk.items[self._position][0]
             attempt = AttemptId(chunk.setup.job, task, chunk.setup.slave, chunk.ticket)
@@ -100,16 +98,13 @@ class CallWorker:
 
     @property
     def encoder(self) -> Encoder:
-        setup = self._chunk.setup
-        if self._encoder is None or self._encoder.job != setup.token:
-            self._drop_encoder()
-            blobs = BlobWriter(JobFiles(self.farm, setup.token, setup.spec), self.new_name())
-            self._encoder = Encoder(setup.token, blobs, self.farm)
+        if self._encoder is None:
+            blobs = BlobWriter(self._files, self.new_name())
+            self._encoder = Encoder(self._files.token, blobs, self.farm)
         return self._encoder
 
     def new_name(self) -> str:
-        self._names_made += 1
-        return f"{self._name}-{self._names_made}"
+        return f"{self._name}-{next(self._serials)}"
 
     def session(self) -> "SharedSession":
         """Return the session that tuple spaces need. It is slow to import, so it starts late."""
@@ -127,21 +122,25 @@ class CallWorker:
 
     def release_caches(self) -> None:
         """Drop what is only worth keeping between calls that follow closely."""
-        session, self._session = self._session, None
-        if session:
-            session.close()
-        self._drop_encoder()
+        if self._session:
+            self._session.close()
+        if self._encoder:
+            self._encoder.blobs.close()
+        self._session = self._encoder = None
         os.chdir(os.sep)  # A working folder on the share would keep it from being unmounted.
-        self._stored.clear()
-        self._functions.clear()
-        self._last = _NO_FUNCTION
-        self._frame.cache_clear()
+        self._start_caches()
+        gc.collect()  # The old caches are in cycles, and an idle process collects none.
+
+    def _start_caches(self) -> None:
+        self._store = Store(self.farm, frames_kept=8)
+        self._functions, self._last = Functions(), _NO_FUNCTION
+        self._stored = StoredValues(self._read, self._scratch)
+        pickle_context.load_stored = self._stored.load
 
     def run_chunk(self, request: RunRequest) -> RunReply:
         """Run calls until the slot is needed. It is one loop, since each call pays for it."""
         if request.chunk:
             self._chunk, self._chunk_arrived = request.chunk, time.monotonic()
-        pickle_context.job = self._chunk.setup.token
         self.state.enter_folder()
         items, result_buffer, clock = self._chunk.items, self._result_buffer, time.perf_counter
         words, used = memoryview(result_buffer).cast("q"), FIRST_RESULT
@@ -198,11 +197,6 @@ class CallWorker:
             if call_maps.unflushed:
                 call_maps.flush()
 
-    def _drop_encoder(self) -> None:
-        encoder, self._encoder = self._encoder, None
-        if encoder:
-            encoder.blobs.close()
-
     def _result_of(self, value: object) -> CallResult | bytes:
         if isinstance(value, Promise) and value._job == pickle_context.job:
             self.call.effect.forward, value = value._name, None
@@ -222,7 +216,7 @@ class CallWorker:
 
     def _value_of(self, name: str) -> Any:
         value = self._chunk.values[self._chunk.items[self._position][0]][name]
-        return unpickle(pickle_in(self._frame(value.at).outcome(value.task), value))
+        return unpickle(self._retry(lambda: self._store.outcome_behind(self._files, value)).value)
 
     def _read(self, at: Location) -> bytes:
         return self._retry(lambda: read_frame(self.farm, at))
@@ -252,6 +246,7 @@ def serve(buffer_path: str, channel: Channel) -> None:
         requests = channel.await_messages(IDLE_SECONDS)
         if worker and not requests:
             worker.release_caches()
+            requests = channel.await_messages()
         for request in requests:
             try:
                 running.worker = worker = worker or CallWorker(buffer_path, request.chunk)

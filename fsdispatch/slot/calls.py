@@ -1,4 +1,4 @@
-"""Runs Python calls in a worker process that stays up between them."""
+"""A slot runs Python calls in a worker process that stays up between them."""
 
 import mmap
 import os
@@ -30,7 +30,7 @@ WORKER_MODULE = "fsdispatch.slot.call_worker"
 
 
 class _CallLeftovers(Leftovers):
-    """What a call left running, other than its worker and the processes that the worker keeps."""
+    """These are what a call left running, other than its worker and what that worker keeps."""
 
     def __init__(self, worker: Child, spared: Collection[int], pid: int, kept: set[int]) -> None:
         super().__init__(worker, spared)

@@ -1,4 +1,4 @@
-"""Runs the tasks of a graph, each of which carries its own command."""
+"""Each task of a graph carries its own command, and this runner runs it."""
 
 import os
 from functools import cached_property

@@ -1,4 +1,4 @@
-"""Waits for leftovers, which are the processes that a task's program leaves running.
+"""A slot waits for leftovers, which are the processes that a task's program leaves running.
 
 They are part of the task, so they may run while any of them works. Once all have been idle for a
 while, they are killed. While one holds the task's output, the least activity counts as work. After
@@ -19,7 +19,7 @@ _NAMES_SHOWN = 5
 
 
 class Leftovers:
-    """What a program that has ended left running, outside the trees of `spared`."""
+    """These are the processes that an ended program left, outside the trees of `spared`."""
 
     def __init__(self, ended: Child, spared: Collection[int]) -> None:
         self._ended, self._spared = ended, spared
@@ -65,7 +65,7 @@ def await_leftovers(
 
 
 class _IdleTimer:
-    """Finds out how long it is since any of the processes did some work."""
+    """It finds out how long it is since any of the processes did some work."""
 
     def __init__(self, leftovers: Leftovers, output_pipes: Collection[int]) -> None:
         self._leftovers, self._output_pipes = leftovers, output_pipes

@@ -1,4 +1,4 @@
-"""Undoes what a call has done to its worker's process, so that no later call depends on it.
+"""A worker undoes what a call has done to its process, so that no later call depends on it.
 
 Every call starts from a baseline, which is the state of a new worker plus what imports have
 changed since. A module is imported only once, so what it sets must last. Trivial calls pay for

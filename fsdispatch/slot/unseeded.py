@@ -1,4 +1,4 @@
-"""Notices that the generator of `random` or `numpy.random` was seeded, and makes it random again.
+"""A worker notices a seed of `random` or `numpy.random`, and makes the generator random again.
 
 Copying a generator's state takes longer than a trivial call. So two words of that state are read in
 place. They change with any seed or `setstate`, and otherwise only once in 624 draws.

@@ -1,4 +1,4 @@
-"""Finding and killing the descendants of a process, on every system."""
+"""These functions find and kill the descendants of a process, on every system."""
 
 import os
 import signal
