@@ -10,7 +10,7 @@ from python_calls import Gate, terminating
 import fsdispatch
 from fsdispatch.core.messages import AttemptId, Seek
 from fsdispatch.core.spaces import Spaces
-from fsdispatch.views.tuples import print_tuples
+from fsdispatch.views.tuples import tuple_lines
 
 
 @pytest.fixture(scope="module")
@@ -165,15 +165,13 @@ def test_bad_input_is_refused_and_loses_nothing(pool, space):
     assert pool.spaces()[space.name] == 1
 
 
-def test_the_command_lists_tuples_as_inert_text(pool, farm, capsys):
+def test_the_command_lists_tuples_as_inert_text(pool, farm):
     pool.space("shown").out("\x1b[2J\u202e", 1)
     pool.space("shown").out(Unloadable())
-    reader = fsdispatch.Farm(farm).reader
-    print_tuples(reader, None)
-    assert "shown: 2 tuples\n" in capsys.readouterr().out
-    print_tuples(reader, "shown")
-    first, second = capsys.readouterr().out.splitlines()
+    spaces = fsdispatch.Farm(farm).reader.state().spaces
+    assert "shown: 2 tuples" in tuple_lines(spaces, None)
+    first, second = tuple_lines(spaces, "shown")
     assert first == r"('\x1b[2J\u202e', 1)"
     assert second.startswith("(<test_python_spaces.Unloadable, ")
     with pytest.raises(fsdispatch.FarmError, match="no tuple space"):
-        print_tuples(reader, "missing")
+        list(tuple_lines(spaces, "missing"))
