@@ -27,6 +27,7 @@ from fsdispatch.core.messages import Role
 from fsdispatch.errors import FarmError
 from fsdispatch.share import liveness, locate, masters
 from fsdispatch.share.farm import FarmFolder
+from fsdispatch.swarm.options import SwarmOptions
 from fsdispatch.system import machine
 from fsdispatch.system.host import Host
 
@@ -38,7 +39,6 @@ if TYPE_CHECKING:
     from fsdispatch.client.job_run import JobRun
     from fsdispatch.share.session import Session
     from fsdispatch.slave.loop import SlaveSettings
-    from fsdispatch.swarm.options import SwarmOptions
     from fsdispatch.swarm.swarm import Swarm
     from fsdispatch.workflows.workflow import Workflow
 
@@ -46,7 +46,7 @@ TEMPORARY_PREFIX = "fsdispatch-farm-"
 
 
 class Farm:
-    """A farm, for running commands from Python as the command line does.
+    """A `Farm` runs commands from Python, as the command line does.
 
         with Farm("/mnt/shared/flags") as farm:
             job = farm.run(range(100), command="./simulate --seed {}", retries=1)
@@ -117,7 +117,7 @@ class Farm:
 
     @property
     def path(self) -> str:
-        """The farm's folder, which is what `--flags` takes."""
+        """This is the farm's folder, which is what `--flags` takes."""
         return self.folder.root
 
     def close(self) -> None:

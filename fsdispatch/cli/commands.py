@@ -13,7 +13,7 @@ _NAMES = [
 
 
 class _Commands(click.Group):
-    """It imports only the module of the command that was typed, to start quickly."""
+    """This group imports only the module of the command that was typed, to start quickly."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return _NAMES

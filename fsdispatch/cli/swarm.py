@@ -17,7 +17,7 @@ class _InWrittenOrder(click.Group):
 
 
 class _WithSiteOptions(click.Command):
-    """Keeps whatever follows `--` for the site's own program."""
+    """This command keeps whatever follows `--` for the site's own program."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         split = args.index("--") if "--" in args else len(args)

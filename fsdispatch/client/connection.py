@@ -38,8 +38,9 @@ class Interrupted(Exception):
 
 
 class Connection:
-    """With `slots`, a slave of that size works here on this connection's job alone.
+    """A connection owns a session, and the master and slave that run beside it in this process.
 
+    With `slots`, a slave of that size works here on this connection's job alone.
     A private farm is one that no other slave can join.
     """
 

@@ -57,7 +57,7 @@ def plan_retry(reader: FarmReader, names: Sequence[str]) -> RetryPlan:
 
 
 def has_master_for(reader: FarmReader, plan: RetryPlan) -> bool:
-    """A master inside another command stays only for the jobs whose own clients are there."""
+    """Say whether a master will run the plan. An embedded one stays only for present clients."""
     master, state = liveness.live_master(reader.folder, Host()), reader.state()
     feeds = (state.feeds[state.jobs[each.job or 0].feed] for each in plan.controls)
     return master is not None and (

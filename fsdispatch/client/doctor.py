@@ -46,26 +46,21 @@ _SMB_HAZARDS = {
 }
 
 
-class _Examination(BackgroundThread):
-    def __init__(self, findings: Iterator[Finding]) -> None:
-        super().__init__("doctor")
-        self.found: queue.SimpleQueue[Finding | None] = queue.SimpleQueue()
-        self._findings = findings
-
-    def serve(self) -> None:
-        try:
-            for finding in self._findings:
-                self.found.put(finding)
-        finally:
-            self.found.put(None)
-
-
 def examine(named: str | None, key_file: str | None) -> Iterator[Finding]:
     """Yield each finding. The work is on a thread, because a call on a hung share never returns."""
-    thread = _Examination(_examine(named, key_file))
+    found: queue.SimpleQueue[Finding | None] = queue.SimpleQueue()
+
+    def work() -> None:
+        try:
+            for finding in _examine(named, key_file):
+                found.put(finding)
+        finally:
+            found.put(None)
+
+    thread = BackgroundThread("doctor", work)
     thread.start()
     try:
-        yield from iter(lambda: thread.found.get(timeout=HANG_SECONDS), None)
+        yield from iter(lambda: found.get(timeout=HANG_SECONDS), None)
     except queue.Empty:
         remedy = "Check the file server, and this machine's network."
         yield Finding("problem", "share", f"no answer for {HANG_SECONDS} s", remedy)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Frontend:
-    """This one serves a Python program, so it prints nothing and installs no signal handler."""
+    """The default frontend is for a Python program, so it prints nothing and takes no signal."""
 
     signals: Signals | None = None
 

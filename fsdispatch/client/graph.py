@@ -25,7 +25,7 @@ NAME_CHARACTERS = 200
 
 
 class Graph(Job):
-    """A job whose tasks each have their own command, needs and prerequisites.
+    """A graph is a job whose tasks each have their own command, needs and prerequisites.
 
     `Farm.graph` makes one. A task starts as soon as it is added and its prerequisites are done,
     so a program can wait for one task, read its output, and then add more:

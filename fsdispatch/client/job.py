@@ -28,7 +28,7 @@ class _Farm(Protocol):
 
 
 class Job:
-    """A job in a farm. It is stored there, so it outlives this object and this program.
+    """A job is stored in its farm, so it outlives this object and this program.
 
     Its properties read the farm each time, so they are always up to date. `outputs` has the
     paths of a workflow's outputs, in the job that `Farm.run` returns.
@@ -52,23 +52,23 @@ class Job:
 
     @property
     def name(self) -> str:
-        """The name that the job was given, or else that of its inputs."""
+        """This is the name that the job was given, or else that of its inputs."""
         return self._read().spec.name
 
     @property
     def state(self) -> str:
-        """The word that `fsdispatch status` shows, such as "running", "done" or "failed"."""
+        """This is the word that `fsdispatch status` shows, such as "running" or "failed"."""
         job = self._read()
         return job_state(self._farm.reader.replica.state, job)
 
     @property
     def counts(self) -> Counts:
-        """How many of the job's tasks are in each state."""
+        """This counts the job's tasks that are in each state."""
         return count_tasks([self._read()])
 
     @property
     def succeeded(self) -> bool:
-        """Whether the job has ended with all of its tasks done."""
+        """This is true if the job has ended with all of its tasks done."""
         return self._has_ended(None) and has_gone_well(self._read())
 
     def wait(self, timeout: float | None = None, *, slots: int | None = None) -> Self:
@@ -194,7 +194,7 @@ class Job:
 
 
 class Task:
-    """One task of a job. Its `id`, such as "2.17", is the one that the commands take."""
+    """This is one task of a job. Its `id`, such as "2.17", is the one that the commands take."""
 
     id: str
     job: Job
@@ -209,7 +209,7 @@ class Task:
 
     @property
     def state(self) -> str:
-        """One of "waiting", "running", "done", "failed" and "cancelled"."""
+        """This is one of "waiting", "running", "done", "failed" and "cancelled"."""
         return STATE_NAMES[self.job._read().tasks[self._index]]
 
     def wait(self, timeout: float | None = None) -> Result:

@@ -32,7 +32,7 @@ _WHY_IT_LEFT = {
 
 
 class SlaveOptions(NamedTuple):
-    """What a slave offers, and for how long. None offers all that this machine has."""
+    """These say what a slave offers, and for how long. None offers all that this machine has."""
 
     slots: int | None = None
     tags: Sequence[str] = ()
@@ -124,7 +124,7 @@ def await_farm(named: str | None, signals: Signals, patience: float | None) -> N
 
 
 class DetachedSlave:
-    """A slave in a process of its own, which outlives this one.
+    """A detached slave runs in a process of its own, which outlives this one.
 
     Its log goes into the farm, or to a temporary file if there is no farm yet.
     """

@@ -11,7 +11,10 @@ from fsdispatch.master.thread import MasterThread
 
 
 class MasterRun(JobRun):
-    """With `watch`, it goes on after all jobs have ended. With `standby`, it waits its turn."""
+    """This run serves the whole farm as its master.
+
+    With `watch`, it goes on after all jobs have ended. With `standby`, it waits its turn.
+    """
 
     def __init__(self, connection: Connection, *, watch: bool, standby: bool) -> None:
         super().__init__(connection)

@@ -17,7 +17,7 @@ _TASK_ID = re.compile(r"([0-9]{1,9})\.([0-9]{1,12})")
 
 
 class FarmReader:
-    """It needs no master and writes nothing. Each call reads what the ledger has gained."""
+    """A reader needs no master and writes nothing. Each call reads what the ledger has gained."""
 
     def __init__(self, folder: FarmFolder) -> None:
         self.folder = folder

@@ -21,7 +21,7 @@ Run = tuple[int, int, Completed | None]
 
 
 class Result(Struct, frozen=True, kw_only=True):
-    """What became of one task. The fields are those of `fsdispatch results --format jsonl`.
+    """This says what became of a task, in the fields of `fsdispatch results --format jsonl`.
 
     `task` is its id, such as "2.17". `state` is "waiting", "running", "done", "failed" or
     "cancelled". `reason` says why it failed. A field that does not apply yet is None.
@@ -40,17 +40,17 @@ class Result(Struct, frozen=True, kw_only=True):
 
     @property
     def ok(self) -> bool:
-        """Whether the task has succeeded."""
+        """This is true if the task has succeeded."""
         return self.state == "done"
 
     @property
     def text(self) -> str:
-        """The standard output, read as UTF-8. A byte that is not valid there is replaced."""
+        """This is the standard output, read as UTF-8. A byte that is not valid is replaced."""
         return self.stdout.decode(errors="replace")
 
 
 class Row(NamedTuple):
-    """One task as it is stored. Output that has a file of its own is not read yet."""
+    """A row is one task as it is stored. Output that has a file of its own is not read yet."""
 
     task: int
     input: bytes
@@ -135,7 +135,7 @@ def finished_runs(job: JobState, start: int, stop: int) -> tuple[list[Run], int]
 
 
 class Cursor:
-    """Hands out the runs of ended tasks in input order, and stops at the first that has not."""
+    """A cursor hands out ended tasks in input order, and stops at the first that has not ended."""
 
     def __init__(self, feed: str) -> None:
         self._batch_file = feed_file(feed)  # Only the inputs that this feed listed count.

@@ -31,7 +31,7 @@ class Signals:
             number = getattr(signal, name, None)
             if number and (name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN):
                 signal.signal(number, self._handle)
-        thread = _Work(work)
+        thread = BackgroundThread("work", work)
         thread.start()
         while thread.is_alive():
             thread.join(0.5)
@@ -47,12 +47,3 @@ class Signals:
         if self.aborted:
             self._deadline = min(self._deadline, time.monotonic() + ABORT_SECONDS)
         self.on_signal()
-
-
-class _Work(BackgroundThread):
-    def __init__(self, work: Callable[[], object]) -> None:
-        super().__init__("work")
-        self._work = work
-
-    def serve(self) -> None:
-        self._work()

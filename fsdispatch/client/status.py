@@ -22,7 +22,7 @@ ABSENT = ("lost", "left")
 
 
 class Counts(Struct):
-    """How many tasks are in each state."""
+    """These are the numbers of tasks in each state."""
 
     total: int = 0
     waiting: int = 0
@@ -33,7 +33,7 @@ class Counts(Struct):
 
     @property
     def ended(self) -> int:
-        """How many tasks are done, have failed or were cancelled."""
+        """This counts the tasks that are done, have failed or were cancelled."""
         return self.done + self.failed + self.cancelled
 
     def __str__(self) -> str:
@@ -43,7 +43,7 @@ class Counts(Struct):
 
 
 class HeldTask(Struct):
-    """A task that a slave is running."""
+    """This is a task that a slave is running."""
 
     task: str
     job: int
@@ -54,7 +54,7 @@ class HeldTask(Struct):
 
 
 class SlaveRow(Struct, kw_only=True):
-    """A slave, what it offers, and what it is running. `note` explains an unusual state."""
+    """This says what a slave offers and what it is running. `note` explains an unusual state."""
 
     id: str
     host: str
@@ -69,7 +69,7 @@ class SlaveRow(Struct, kw_only=True):
 
 
 class JobRow(Struct):
-    """A job and how far it has come. `note` says why it waits, if it does."""
+    """This says how far a job has come. `note` says why it waits, if it does."""
 
     id: int
     name: str
@@ -80,14 +80,14 @@ class JobRow(Struct):
 
 
 class MasterRow(Struct):
-    """Where the master is running."""
+    """This says where the master is running."""
 
     host: str
     pid: int
 
 
 class Status(Struct):
-    """A farm at one moment. `master` is None if no master is running."""
+    """A status describes a farm at one moment. `master` is None if no master is running."""
 
     farm: str
     master: MasterRow | None
@@ -98,7 +98,7 @@ class Status(Struct):
 
 
 class Finding(NamedTuple):
-    """One thing that `doctor` has examined, and what to do if it is not as it should be."""
+    """A finding is one thing that `doctor` has examined, with a remedy if it needs one."""
 
     verdict: Literal["ok", "warning", "problem"]
     subject: str
@@ -107,7 +107,7 @@ class Finding(NamedTuple):
 
 
 class QuitResult(NamedTuple):
-    """The slaves that have heard `quit`, those that have not, and whether a master was told."""
+    """This says which slaves have heard `quit`, which have not, and whether a master was told."""
 
     told: list[str]
     silent: list[str]
@@ -115,7 +115,7 @@ class QuitResult(NamedTuple):
 
 
 class CleanedJob(NamedTuple):
-    """A job that `clean` was asked to remove. `why_kept` is empty if it was removed."""
+    """`clean` was asked to remove this job. `why_kept` is empty if it was removed."""
 
     id: int
     name: str
@@ -124,7 +124,7 @@ class CleanedJob(NamedTuple):
 
 
 class CleanResult(NamedTuple):
-    """What `clean` has removed, or in a dry run would remove.
+    """This says what `clean` has removed, or in a dry run would remove.
 
     `errors` says why a file could not be removed. `paths` is filled only in a dry run.
     """
@@ -160,7 +160,7 @@ def read_status(reader: FarmReader) -> Status:
 
 
 def has_gone_well(job: JobState) -> bool:
-    """Among Python calls, cancelling the losers of a race is part of succeeding."""
+    """Say whether a job has succeeded. Python calls may cancel a race's losers and still do so."""
     has_no_failure = not (job.tasks.counts[FAILED] or job.cancelled)
     return job.succeeded or (job.spec.action == "call" and has_no_failure)
 

@@ -28,7 +28,7 @@ _Ended = tuple[Promise[Any], Node, Value | Broken]
 
 
 class Collector:
-    """`step` runs on the session's thread. `watch` may be called from any."""
+    """The collector's `step` runs on the session's thread, but any thread may call `watch`."""
 
     def __init__(self, session: Session, loader: Loader) -> None:
         self._session = session

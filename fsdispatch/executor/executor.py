@@ -33,7 +33,7 @@ class ExecutorOptions(TaskOptions, total=False):
 
 
 class Executor(concurrent.futures.Executor):
-    """A `concurrent.futures.Executor` that runs calls on a farm's slaves, as one job.
+    """This `concurrent.futures.Executor` runs calls on a farm's slaves, as one job.
 
     Lambdas, closures and the functions of a script or notebook all work. Slaves need the same
     minor version of Python, and the installed packages that the calls use. Your own modules are
@@ -211,7 +211,7 @@ class Executor(concurrent.futures.Executor):
     @property
     def _max_workers(self) -> int:
         """dask and joblib keep this many calls in flight. Slaves may join, so leave room."""
-        slots = max(self.load().slots, self._python_job.slots)
+        slots = max(self.load().slots, self._python_job.connection.slots)
         return slots if self._python_job.farm.is_temporary else max(2 * slots, 16)
 
     def _begin(self, python_job: PythonJob) -> None:

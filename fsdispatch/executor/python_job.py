@@ -33,7 +33,7 @@ from fsdispatch.share.packs import JobFiles
 
 
 class PythonJob:
-    """The job behind an Executor. With `durable`, `submit` waits until the share has the call."""
+    """This is an Executor's job. With `durable`, `submit` waits until the share has the call."""
 
     def __init__(
         self,
@@ -47,7 +47,6 @@ class PythonJob:
         assert isinstance(connection.session, SharedSession)
         self.farm = farm
         self.connection = connection
-        self.slots = connection.slots
         self.session = session = connection.session
         self.feed = session.feed.name
         self.error: BaseException | None = None  # It fails every future, and every later call.

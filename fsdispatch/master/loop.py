@@ -61,7 +61,7 @@ class MasterLoop:
         self._set_aside: set[tuple[int, str]] = set()
 
     def is_finished(self, own_feed: str, serial: int) -> bool:
-        """Whether every job has ended, and only the master's own client might add to one."""
+        """Say whether every job has ended, and only the master's own client might add to one."""
         return (
             self._state_writer.is_committed
             and self.request_reader.is_caught_up
@@ -72,7 +72,7 @@ class MasterLoop:
 
     @property
     def is_at_rest(self) -> bool:
-        """Whether stopping now would leave no order undelivered and no result half published."""
+        """Say whether stopping would leave no order undelivered and no result half published."""
         return (
             self._state_writer.is_committed
             and not self.publisher.is_busy

@@ -59,7 +59,7 @@ class MasterThread(BackgroundThread):
         self._unwatch: Callable[[], None] | None = None
 
     def is_finished(self, feed: str, serial: int) -> bool:
-        """Whether every job has ended, after this request of a client that will send no more."""
+        """Say whether every job has ended, after this request of a client that sends no more."""
         loop = self.loop
         with self._stepping:
             return (

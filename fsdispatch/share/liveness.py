@@ -22,7 +22,7 @@ SLAVE_LEASE_SECONDS = 30.0  # A slave that has been seen to beat may stay silent
 
 
 class Probe(HeartbeatTimer):
-    """Watches one heartbeat. With `trusts_local`, a process that runs here need not beat."""
+    """A probe watches one heartbeat. With `trusts_local`, a local process need not beat."""
 
     def __init__(self, host: Host, *, trusts_local: bool = False) -> None:
         super().__init__()
@@ -107,7 +107,7 @@ def slave_beats(farm: FarmFolder, state: State) -> dict[str, SlaveBeat]:
 
 
 class SlaveProbes:
-    """Watches the heartbeats of all of a farm's slaves."""
+    """These probes watch the heartbeats of all of a farm's slaves."""
 
     def __init__(self, farm: FarmFolder, host: Host) -> None:
         self._farm = farm

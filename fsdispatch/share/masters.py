@@ -34,7 +34,7 @@ def look_for_master(farm: FarmFolder) -> tuple[int, bool, MasterBeat | None]:
 
 
 def try_lock(farm: FarmFolder) -> Callable[[], None] | None:
-    """The call that releases the master's lock, or None if another process holds it.
+    """Take the master's lock, and return the call that releases it, or None if it is held.
 
     The lock only saves time. Some mounts ignore locks, and others keep a dead holder's. So would
     filelock's soft lock, which it otherwise falls back on where the mount has no flock.

@@ -17,7 +17,7 @@ class Replica:
 
     @property
     def position(self) -> tuple[int, int] | None:
-        """The term and offset up to which the ledger has been read."""
+        """This is the term and offset up to which the ledger has been read."""
         return (self._reader.term, self._reader.offset) if self._reader.term else None
 
     @property
@@ -29,7 +29,7 @@ class Replica:
         return [format1.stop_record()] if self._reader.began_in_format_1 else []
 
     def read(self) -> list[Record]:
-        """New records, not yet applied, so that the caller holds no lock if the share hangs."""
+        """Return the new records unapplied, so that the caller holds no lock if the share hangs."""
         found: list[Record] = []
         try:
             for record in self._reader.read():

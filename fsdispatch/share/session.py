@@ -26,7 +26,7 @@ FARM_CHECK_SECONDS = 1.0
 
 
 class Session(BackgroundThread):
-    """Follows the ledger. Hold `changed` to read `state`; it is notified after each update."""
+    """A session follows the ledger. Hold `changed`, which each update notifies, to read `state`."""
 
     def __init__(self, farm: FarmFolder, *, read_only: bool = False) -> None:
         super().__init__("session")
@@ -109,7 +109,7 @@ class Session(BackgroundThread):
         self.wait_until(lambda: self.updates != seen, timeout)
 
     def is_answered(self, serial: int | None = None) -> bool:
-        """Whether the ledger has answered a request, which by default is the last one."""
+        """Say whether the ledger has answered a request, which by default is the last one."""
         return self.feed.is_answered(self.state, self.feed.serial if serial is None else serial)
 
     def await_answer(self, serial: int, timeout: float | None = None) -> bool:

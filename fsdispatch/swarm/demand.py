@@ -36,7 +36,7 @@ class _Room:
 def slaves_wanted(
     state: State, beats: Mapping[str, SlaveBeat], slave_spec: SlaveSpec, limit: int
 ) -> int:
-    """Beyond the living slaves, whoever started those, and at most `limit`."""
+    """Count the slaves that are wanted beyond the living ones, up to `limit`."""
     rooms = []
     for key, beat in beats.items():
         if not (beat.leaving or beat.resting):
@@ -60,7 +60,7 @@ def slaves_wanted(
 
 
 def beyond_reach(state: State, slave_spec: SlaveSpec) -> list[JobState]:
-    """The jobs with tasks due that no slave of this kind could take."""
+    """Return the jobs with tasks due that no slave of this kind could take."""
     return [
         job
         for job in state.active.values()
@@ -69,7 +69,7 @@ def beyond_reach(state: State, slave_spec: SlaveSpec) -> list[JobState]:
 
 
 def _due(state: State, job: JobState) -> list[tuple[Group, int]]:
-    """How many tasks of each group wait only for a slot, at the master or in a slave's queue.
+    """Count each group's tasks that wait only for a slot, at the master or in a slave's queue.
 
     The largest come first, so that the small ones fill the gaps that they leave.
     """

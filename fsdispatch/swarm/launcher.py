@@ -51,7 +51,7 @@ class Call(NamedTuple):
 
 
 class Member(NamedTuple):
-    """One slave of a swarm, which may not have begun yet."""
+    """A member is one slave of a swarm, which may not have begun yet."""
 
     name: str  # This is its batch job, or its SSH host.
     state: Literal["queued", "starting", "serving", "leaving", "error"]
@@ -61,7 +61,7 @@ class Member(NamedTuple):
 
 
 class Allocation(NamedTuple):
-    """What a batch job was given, as seen from inside it."""
+    """An allocation is what a batch job was given, as seen from inside it."""
 
     name: str
     slave_id: str

@@ -6,7 +6,9 @@ from fsdispatch.core.messages import SlaveBeat
 from fsdispatch.swarm.launcher import Member, origin
 
 
-def census(kind: str, listed: Sequence[Member], beats: Mapping[str, SlaveBeat]) -> list[Member]:
+def with_heartbeats(
+    kind: str, listed: Sequence[Member], beats: Mapping[str, SlaveBeat]
+) -> list[Member]:
     """Join the scheduler's list with the heartbeats of the living slaves, given by key."""
     prefix = origin(kind, "")
     ending = {member.name for member in listed if member.state == "leaving"}

@@ -20,7 +20,7 @@ from fsdispatch.share.liveness import SlaveProbes
 from fsdispatch.share.slave_logs import LOGS
 from fsdispatch.swarm.demand import beyond_reach, slaves_wanted
 from fsdispatch.swarm.launcher import Launcher, Member, origin
-from fsdispatch.swarm.members import census, in_service
+from fsdispatch.swarm.members import in_service, with_heartbeats
 from fsdispatch.system.host import Host
 
 log = logging.getLogger("fsdispatch")
@@ -49,7 +49,7 @@ class Scaler:
     ) -> None:
         self._tell_of_jobs_out_of_reach(state)
         try:
-            members = census(self._launcher.kind, self._launcher.members(), beats)
+            members = with_heartbeats(self._launcher.kind, self._launcher.members(), beats)
             self._follow_up(state, members, now)
             slave_spec, most = self._launcher.slave_spec, self._limits.most
             wanted = slaves_wanted(state, beats, slave_spec, most) if has_master else 0

@@ -10,7 +10,7 @@ SHELL = "bash"  # Sites' `module` commands, and `source`, need it.
 
 
 class SlaveSpec(NamedTuple):
-    """Describes the slaves to start. Its paths are as the slaves' machines see them."""
+    """This describes the slaves to start. Its paths are as the slaves' machines see them."""
 
     farm_id: str = ""
     root: str = ""

@@ -18,7 +18,7 @@ from fsdispatch.share.replica import Replica
 from fsdispatch.share.slaves import Incarnation
 from fsdispatch.swarm.kinds import BATCH_SYSTEMS
 from fsdispatch.swarm.launcher import Call, Launcher, Member
-from fsdispatch.swarm.members import census, in_service
+from fsdispatch.swarm.members import in_service, with_heartbeats
 from fsdispatch.swarm.options import SwarmOptions, checked
 from fsdispatch.swarm.scaling import Limits, Scaler, in_brief, keep_scaling
 from fsdispatch.swarm.slave_spec import SlaveSpec
@@ -32,7 +32,7 @@ AUTO_INTERVAL_SECONDS = 15.0
 
 
 class SwarmMember(Struct):
-    """One slave of a swarm. Its `name` is its batch job or its host.
+    """This is one slave of a swarm. Its `name` is its batch job or its host.
 
     `slave`, `host` and `slots` are None until it has started.
     """
@@ -47,7 +47,7 @@ class SwarmMember(Struct):
 
 
 class SwarmResult(NamedTuple):
-    """The members that were started or stopped, and whether all that was asked for was done.
+    """This names the members that were started or stopped, and says whether all was done.
 
     Whatever was not done is logged as a warning. A dry run fills only `commands`.
     """
@@ -58,7 +58,7 @@ class SwarmResult(NamedTuple):
 
 
 class Swarm:
-    """The slaves of one farm on Slurm, on Grid Engine or over SSH. `Farm.swarm` makes one.
+    """A swarm is one farm's slaves on Slurm, on Grid Engine or over SSH. `Farm.swarm` makes one.
 
     It stores nothing, so any program finds the same slaves again. Wherever a method takes `slaves`,
     that is a count for a scheduler. For SSH it is the hosts, or a dict of each host's slots.
@@ -112,8 +112,9 @@ class Swarm:
     ) -> SwarmResult:
         """Keep up to this many slaves at work while tasks wait for them, until KeyboardInterrupt.
 
-        It looks every `interval` seconds. Over SSH, `most` limits how many of the hosts are used.
-        With `leave_free`, it submits only while a cluster keeps that many CPUs idle for others.
+        It looks every `interval` seconds, which is 15 by default. Over SSH, `most` limits how many
+        of the hosts are used. With `leave_free`, it submits only while a cluster keeps that many
+        CPUs idle for others.
         """
         spec = self._spec
         if spec.idle_timeout is None:
@@ -203,7 +204,7 @@ class Swarm:
         if dry_run:
             return _preview(system.submissions(count))
         folder = self._prepare()
-        if top_up and (present := len(in_service(self._with_heartbeats(system.members())))):
+        if top_up and (present := len(in_service(self._members_among(system.members())))):
             log.info("The swarm has %s already, running or queued.", plural(present, "slave"))
             count -= present
         if names := system.submit(count) if count > 0 else []:
@@ -218,7 +219,7 @@ class Swarm:
         if dry_run:
             return _preview(map(ssh.submission, hosts))
         self._prepare()
-        members = in_service(self._with_heartbeats([])) if top_up else []
+        members = in_service(self._members_among([])) if top_up else []
         taken = {member.name for member in members}.intersection(hosts)
         for host in sorted(taken):
             log.info("%s: has a slave already.", host)
@@ -240,11 +241,11 @@ class Swarm:
         return SwarmResult(started, is_complete=not failures)
 
     def _names_of(self, probes: SlaveProbes) -> set[str]:
-        return {member.name for member in census(self._kind, [], probes.living)}
+        return {member.name for member in with_heartbeats(self._kind, [], probes.living)}
 
-    def _with_heartbeats(self, listed: list[Member]) -> list[Member]:
+    def _members_among(self, listed: list[Member]) -> list[Member]:
         probes = SlaveProbes(self._farm, Host()).settle(Replica(self._farm).catch_up())
-        return census(self._kind, listed, probes.living)
+        return with_heartbeats(self._kind, listed, probes.living)
 
     def _find_members(self) -> list[Member]:
         launcher = self._launcher()
@@ -253,7 +254,7 @@ class Swarm:
         except FarmError as error:
             log.warning("%s\nGoing by heartbeats alone, which queued slaves do not have.", error)
             listed, self.has_answered = [], False
-        return self._with_heartbeats(listed)
+        return self._members_among(listed)
 
 
 def _names(member: Member) -> set[str]:

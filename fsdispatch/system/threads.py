@@ -1,21 +1,22 @@
 """A thread whose failure its owner can see."""
 
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import TypeVar
 
 T = TypeVar("T")
 
 
 class BackgroundThread(threading.Thread):
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, work: Callable[[], object] | None = None) -> None:
+        """The thread runs `work`, unless a subclass overrides `serve`."""
         # A daemon, because a call on a hung share cannot be interrupted.
-        super().__init__(name=name, daemon=True)
+        super().__init__(target=work, name=name, daemon=True)
         self.error: BaseException | None = None
         self.stopping = threading.Event()
 
     def serve(self) -> None:
-        raise NotImplementedError
+        super().run()
 
     def run(self) -> None:
         try:

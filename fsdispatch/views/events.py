@@ -35,7 +35,7 @@ class _Told:
 
 
 class EventDetector:
-    """Compares jobs with what was told of them, so replaying a compacted ledger repeats nothing."""
+    """This compares jobs with what was told of them, so a compacted ledger repeats nothing."""
 
     def __init__(self, tell: Callable[[Event], None], only_feed: str | None) -> None:
         self.is_live = False  # Until then, records are history.

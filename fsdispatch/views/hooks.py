@@ -5,6 +5,8 @@ from fsdispatch.errors import FarmError
 
 
 def check_hooks(notify: str | None, report: str | None, *, stays: bool = True) -> None:
+    if not isinstance(notify, str | None):
+        raise TypeError(f"notify must be a shell command, but got {notify!r}.")
     if notify is not None and not notify.strip():
         raise FarmError("--notify is empty. Give it the command to run.")
     if notify and not stays:

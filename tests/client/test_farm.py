@@ -188,6 +188,7 @@ fsdispatch.Farm().run({tasks!r}, slots=1)
         (range(10**12), {"command": "echo"}, FarmError, "at most"),
         (None, {"sweep": {"a": "xy"}, "command": "echo"}, TypeError, "lists of values"),
         (["true"], {"memory": 4}, TypeError, "no option 'memory'.* memory_mb"),
+        (["true"], {"notify": print}, TypeError, "shell command"),
         (["true"], {"cpus": 0}, ValueError, "at least 1"),
         (["true"], {"slots": -1}, ValueError, "slots"),
         ("missing.txt", {}, FarmError, "Cannot read missing.txt"),

@@ -9,7 +9,7 @@ from fsdispatch.core.state import State
 from fsdispatch.errors import FarmError
 from fsdispatch.swarm.demand import slaves_wanted
 from fsdispatch.swarm.launcher import Member, clock_seconds
-from fsdispatch.swarm.members import census
+from fsdispatch.swarm.members import with_heartbeats
 from fsdispatch.swarm.scaling import LONGEST_PAUSE_SECONDS, Limits, Scaler
 from fsdispatch.swarm.slave_spec import SlaveSpec
 from fsdispatch.system.process_id import ProcessId
@@ -98,7 +98,7 @@ def test_slaves_that_are_there_count_unless_they_would_not_take_the_tasks():
 
 def test_an_empty_answer_does_not_outweigh_heartbeats():
     beats = {"s1-0.1": beat("slurm 1_0"), "s1-1.1": beat("slurm 1_1"), "01.1": beat("ssh lab")}
-    assert [each.name for each in census("slurm", [], beats)] == ["1_0", "1_1"]
+    assert [each.name for each in with_heartbeats("slurm", [], beats)] == ["1_0", "1_1"]
     queue = Queue()
     Scaler(queue, Limits(3, 1)).step(add_job(State(), 50), beats, 0, has_master=True)
     assert queue.asked == [1]

@@ -49,20 +49,20 @@ def throughput(spans: list[Span], axis: Axis) -> str:
     return tag("div", "chart", tag("svg", "names", *scale, height=HEIGHT), plot, axis.labels())
 
 
-def machines(stays: list[SlaveSession]) -> str:
+def machines(sessions: list[SlaveSession]) -> str:
     """Compare the machines' shares of the work, or the slaves' if there is one machine."""
-    alone = len({stay.slave.profile.process.host for stay in stays}) == 1
+    alone = len({session.slave.profile.process.host for session in sessions}) == 1
     groups: dict[str, list[SlaveSession]] = defaultdict(list)
-    for stay in stays:
-        host = stay.slave.profile.process.host
-        groups[f"{stay.slave.id} on {host}" if alone else host].append(stay)
+    for session in sessions:
+        host = session.slave.profile.process.host
+        groups[f"{session.slave.id} on {host}" if alone else host].append(session)
     work = sorted(((*_work(group), name) for name, group in groups.items()), reverse=True)
     total = sum(seconds for seconds, _, _ in work)
     if not total:
         return ""
     rows = []
     for seconds, tasks, name in work[:MACHINES_SHOWN]:
-        lost = sum(bool(stay.lost) for stay in groups[name])
+        lost = sum(bool(session.lost) for session in groups[name])
         remark = tag("small", "failed", " lost" if alone else f" {lost} lost") if lost else ""
         bar = meter(("rate", seconds / work[0][0]))
         share = f"{seconds / total:.{0 if len(work) <= MACHINES_SHOWN else 1}%}"
@@ -75,6 +75,11 @@ def machines(stays: list[SlaveSession]) -> str:
     return shown
 
 
-def _work(stays: list[SlaveSession]) -> tuple[float, int]:
-    ended = [(s.completion.seconds, s.count) for stay in stays for s in stay.spans if s.completion]
+def _work(sessions: list[SlaveSession]) -> tuple[float, int]:
+    ended = [
+        (s.completion.seconds, s.count)
+        for session in sessions
+        for s in session.spans
+        if s.completion
+    ]
     return sum(seconds for seconds, _ in ended), sum(count for _, count in ended)

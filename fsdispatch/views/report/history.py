@@ -31,7 +31,7 @@ class Span(Struct, gc=False):
 
 
 class SlaveSession:
-    """Records when one incarnation of a slave was there."""
+    """A session records when one incarnation of a slave was there."""
 
     def __init__(self, slave: Slave, joined: float) -> None:
         self.slave = slave
@@ -45,7 +45,7 @@ class SlaveSession:
 
 
 class Clock:
-    """Counts the seconds that masters have served. Two masters' clocks are never compared."""
+    """This counts the seconds that masters have served. Two masters' clocks are never compared."""
 
     def __init__(self) -> None:
         self.now = 0.0
@@ -73,7 +73,7 @@ class History:
     def __init__(self, farm: FarmFolder) -> None:
         self.replica = Replica(farm)
         self.clock = Clock()
-        self._stays: dict[str, SlaveSession] = {}
+        self._sessions: dict[str, SlaveSession] = {}
 
     @property
     def state(self) -> State:
@@ -85,21 +85,21 @@ class History:
             news = self.replica.read()
         except Rewritten:
             self.replica.start_over()
-            self.clock, self._stays = Clock(), {}
+            self.clock, self._sessions = Clock(), {}
             return self.catch_up()
         for record in news:
             self.apply(record)
         return bool(news)
 
-    def stays(self) -> list[SlaveSession]:
+    def sessions(self) -> list[SlaveSession]:
         """Return the spans, with what runs now and without the jobs that were cleaned away."""
         found, jobs = [], self.state.jobs
-        for stay in self._stays.values():
-            shown = SlaveSession(stay.slave, stay.joined)
-            shown.left = stay.left
-            shown.spans = [span for span in stay.spans if span.job in jobs]
-            shown.spans += (self._span(*held, "running") for held in _running(stay.slave))
-            if shown.spans or stay.lost or stay.left is None:
+        for session in self._sessions.values():
+            shown = SlaveSession(session.slave, session.joined)
+            shown.left = session.left
+            shown.spans = [span for span in session.spans if span.job in jobs]
+            shown.spans += (self._span(*held, "running") for held in _running(session.slave))
+            if shown.spans or session.lost or session.left is None:
                 found.append(shown)
         return found
 
@@ -114,11 +114,11 @@ class History:
         state.apply(record)
         for slave, (ticket, tasks) in at_risk:
             if cut := [task for task in tasks if not ranges.contains(ticket.open, task)]:
-                self._stays[slave.key].spans.append(self._span(ticket, cut, _fate(record)))
+                self._sessions[slave.key].spans.append(self._span(ticket, cut, _fate(record)))
         if isinstance(record, records.SlaveJoined):
-            self._stays[record.slave] = SlaveSession(state.slaves[record.slave], state.now)
-        elif isinstance(record, records.SlaveGone) and record.slave in self._stays:
-            self._stays[record.slave].left = state.now
+            self._sessions[record.slave] = SlaveSession(state.slaves[record.slave], state.now)
+        elif isinstance(record, records.SlaveGone) and record.slave in self._sessions:
+            self._sessions[record.slave].left = state.now
 
     def _disturbed(self, record: records.Record) -> list[Slave]:
         """Return the slaves whose running tasks this record may cut short."""
@@ -146,7 +146,7 @@ class History:
             task = failures[0].task if failures else record.done[0][0]
             fate: Fate = "failed" if failures else "done"
             span = Span(start, state.now, width, record.job, task, count, fate, record)
-            self._stays[record.slave].spans.append(span)
+            self._sessions[record.slave].spans.append(span)
 
     def _span(self, ticket: OpenTicket, tasks: list[int], fate: Fate) -> Span:
         count = len(tasks)

@@ -28,7 +28,7 @@ class Box:
 
 
 class Layout:
-    """Places a graph's nodes. Parts that no edge joins are set one below the other."""
+    """A layout places a graph's nodes. Parts that no edge joins are set one below the other."""
 
     def __init__(self, widths: dict[str, float], edges: Iterable[Edge]) -> None:
         self.boxes: dict[str, Box] = {}

@@ -92,45 +92,47 @@ class Report:
 
     def _sections(self, rows: list[JobRow]) -> Iterator[str]:
         history, slow_and_failed = self.history, self._slow_and_failed
-        state, stays = history.state, history.stays()
-        spans = [span for stay in stays for span in stay.spans]
+        state, sessions = history.state, history.sessions()
+        spans = [span for session in sessions for span in session.spans]
         axis = Axis(spans, history.clock) if spans else None
         if axis:
             # A slave that came and went while nothing ran had no part in this work.
-            stays = [
-                s for s in stays if s.spans or s.left is None or axis.start < s.left <= axis.end
+            sessions = [
+                s for s in sessions if s.spans or s.left is None or axis.start < s.left <= axis.end
             ]
-            yield _figures(stays, spans, axis)
-        yield from (tag("p", "warning", text(each)) for each in self._warnings(stays))
+            yield _figures(sessions, spans, axis)
+        yield from (tag("p", "warning", text(each)) for each in self._warnings(sessions))
         yield _section("Jobs", _jobs(rows))
         if axis:
-            lanes = timeline(stays, axis, lambda s: slow_and_failed.name(state.jobs[s.job], s.task))
+            lanes = timeline(
+                sessions, axis, lambda s: slow_and_failed.name(state.jobs[s.job], s.task)
+            )
             yield _section("Timeline", lanes, ("Throughput", charts.throughput(spans, axis)))
         yield _section("Failures", slow_and_failed.failures(state))
-        shares = _section("Share of the work", charts.machines(stays))
+        shares = _section("Share of the work", charts.machines(sessions))
         yield tag(
             "div", "pair", shares, _section("Slowest tasks", slow_and_failed.slowest(state, spans))
         )
         yield _section("Tasks, promises and results", self._graph(state))
 
-    def _warnings(self, stays: list[SlaveSession]) -> Iterator[str]:
+    def _warnings(self, sessions: list[SlaveSession]) -> Iterator[str]:
         state = self.history.state
         yield from self.history.replica.damage[:LOSSES_NAMED]
         yield from filter(None, [state.low_space])
         if state.term_ended and not state.all_have_ended:
             yield "No master is running, so no more tasks start."
-        if stopped := [s.slave.id for s in stays if any(t.fate == "returned" for t in s.spans)]:
+        if stopped := [s.slave.id for s in sessions if any(t.fate == "returned" for t in s.spans)]:
             names = first_few(stopped, LOSSES_NAMED)
             yield f"{plural(len(stopped), 'slave')} stopped midway and handed tasks back: {names}."
-        lost = [stay for stay in stays if stay.lost]
+        lost = [session for session in sessions if session.lost]
         if len(lost) > LOSSES_NAMED:
-            reason, count = Counter(stay.lost for stay in lost).most_common(1)[0]
+            reason, count = Counter(session.lost for session in lost).most_common(1)[0]
             yield f"{len(lost):,} slaves were lost, {count:,} of them for this reason: {reason}."
             return
-        for stay in lost:
-            who = f"Slave {stay.slave.id} on {stay.slave.profile.process.host}"
-            held = sum(span.count for span in stay.spans if span.fate == "lost")
-            yield f"{who} was lost with {plural(held, 'task')} running: {stay.lost}."
+        for session in lost:
+            who = f"Slave {session.slave.id} on {session.slave.profile.process.host}"
+            held = sum(span.count for span in session.spans if span.fate == "lost")
+            yield f"{who} was lost with {plural(held, 'task')} running: {session.lost}."
 
     def _graph(self, state: State) -> str:
         graph = self._grapher.graph(state, GRAPH_NODES[".html"])
@@ -163,10 +165,10 @@ def _progress(counts: Counts) -> str:
     return meter(*((kind, getattr(counts, kind) / max(counts.total, 1)) for kind in kinds))
 
 
-def _figures(stays: list[SlaveSession], spans: list[Span], axis: Axis) -> str:
+def _figures(sessions: list[SlaveSession], spans: list[Span], axis: Axis) -> str:
     work = sum(span.completion.seconds for span in spans if span.completion)
-    hosts = {stay.slave.profile.process.host for stay in stays}
-    slaves = {(stay.slave.id, stay.slave.profile.process.host) for stay in stays}
+    hosts = {session.slave.profile.process.host for session in sessions}
+    slaves = {(session.slave.id, session.slave.profile.process.host) for session in sessions}
     figures = [
         (duration(axis.busy), "elapsed, less idle gaps"),
         (duration(work), "of work in all"),

@@ -30,27 +30,27 @@ Namer = Callable[[Span], str]
 
 
 class Lane:
-    def __init__(self, stays: list[SlaveSession]) -> None:
-        self.stays = stays
-        self.spans = [span for stay in stays for span in stay.spans]
-        slots = {stay.slave.id: stay.slave.profile.capacity.cpus for stay in stays}
+    def __init__(self, sessions: list[SlaveSession]) -> None:
+        self.sessions = sessions
+        self.spans = [span for session in sessions for span in session.spans]
+        slots = {session.slave.id: session.slave.profile.capacity.cpus for session in sessions}
         self.slots = max(1, sum(slots.values()))
         ids = list(slots)
         self.name = ids[0] if len(ids) == 1 else f"{ids[0]} +{len(ids) - 1}"
-        profile = stays[-1].slave.profile
+        profile = sessions[-1].slave.profile
         self.host, self.origin = profile.process.host, profile.origin
-        self.lost = any(stay.lost for stay in stays)
+        self.lost = any(session.lost for session in sessions)
 
     @property
     def description(self) -> str:
-        done = sum(stay.slave.done for stay in self.stays)
+        done = sum(session.slave.done for session in self.sessions)
         origin = f" ({self.origin})" if self.origin else ""
         slots = plural(self.slots, "slot")
         return f"Slave {self.name} on {self.host}{origin}: {slots}, {done:,} done"
 
 
-def timeline(stays: list[SlaveSession], axis: Axis, name: Namer) -> str:
-    lanes = _lanes(stays)
+def timeline(sessions: list[SlaveSession], axis: Axis, name: Namer) -> str:
+    lanes = _lanes(sessions)
     roomy = len(lanes) <= ROOMY_LANES
     few = roomy and sum(span.width for lane in lanes for span in lane.spans) <= MOST_BARS
     height = (34 if len(lanes) <= 12 else 20) if roomy else max(4, 640 // len(lanes))
@@ -73,14 +73,16 @@ def timeline(stays: list[SlaveSession], axis: Axis, name: Namer) -> str:
     return chart + _legend(lanes, plot) + hint
 
 
-def _lanes(stays: list[SlaveSession]) -> list[Lane]:
+def _lanes(sessions: list[SlaveSession]) -> list[Lane]:
     by_slave: dict[tuple[str, int, str], list[SlaveSession]] = defaultdict(list)
-    for stay in stays:
-        by_slave[stay.slave.profile.process.host, len(stay.slave.id), stay.slave.id].append(stay)
+    for session in sessions:
+        by_slave[
+            session.slave.profile.process.host, len(session.slave.id), session.slave.id
+        ].append(session)
     groups = [by_slave[key] for key in sorted(by_slave)]
     size = math.ceil(len(groups) / MOST_LANES)
     return [
-        Lane([stay for group in groups[first : first + size] for stay in group])
+        Lane([session for group in groups[first : first + size] for session in group])
         for first in range(0, len(groups), size)
     ]
 
@@ -104,8 +106,11 @@ def _names(lanes: list[Lane], height: int) -> Iterator[str]:
 
 def _presence(lane: Lane, axis: Axis) -> Iterator[str]:
     extents = {
-        (round(axis.place(stay.joined), 3), 1 if stay.left is None else axis.place(stay.left))
-        for stay in lane.stays
+        (
+            round(axis.place(session.joined), 3),
+            1 if session.left is None else axis.place(session.left),
+        )
+        for session in lane.sessions
     }
     outline = "".join(f"M{low:.3f} 0H{high:.3f}V1H{low:.3f}z" for low, high in sorted(extents))
     yield _stretched(1, tag("path", "present", d=outline))
@@ -148,9 +153,9 @@ def _story(span: Span, name: Namer) -> str:
 
 def _shading(lane: Lane, axis: Axis, columns: int) -> str:
     by_kind: dict[str, list[tuple[Span, float]]] = defaultdict(list)
-    for stay in lane.stays:
+    for session in lane.sessions:
         last_end = 0.0
-        for span in stay.spans:
+        for span in session.spans:
             if span.completion:
                 last_end = span.end
                 by_kind[job_colour(span.job)].append((span, span.completion.seconds))
@@ -184,12 +189,12 @@ def _marks(lane: Lane, axis: Axis, columns: int) -> Iterator[str]:
         strokes = "".join(f"M{place:.3f} 0v1" for place in places.values())
         yield _stretched(1, tag("path", "tick", d=strokes))
     losses = {
-        int(axis.place(stay.left) * columns): (stay, percent(axis.place(stay.left)))
-        for stay in lane.stays
-        if stay.lost and stay.left is not None
+        int(axis.place(session.left) * columns): (session, percent(axis.place(session.left)))
+        for session in lane.sessions
+        if session.lost and session.left is not None
     }
-    for stay, x in losses.values():
-        tip = tag("title", "", text(f"Slave {stay.slave.id} was lost: {stay.lost}"))
+    for session, x in losses.values():
+        tip = tag("title", "", text(f"Slave {session.slave.id} was lost: {session.lost}"))
         yield tag("svg", "", tag("path", "cross", tip, d="M-4-4l8 8m0-8l-8 8"), x=x, y="50%")
 
 

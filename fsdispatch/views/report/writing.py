@@ -67,7 +67,7 @@ def write_whole(path: str, content: str) -> None:
 
 
 class ReportWriter(BackgroundThread, Observer):
-    """Keeps a report fresh. It reads the ledger itself, so a slow write holds up nothing."""
+    """This keeps a report fresh. It reads the ledger itself, so a slow write holds up nothing."""
 
     def __init__(self, farm: FarmFolder, path: str) -> None:
         super().__init__("report")
