@@ -13,11 +13,12 @@ from fsdispatch.client.job_run import JobRun
 from fsdispatch.client.local_slave import SlaveOptions
 from fsdispatch.client.options import check_slots
 from fsdispatch.client.reader import FarmReader
-from fsdispatch.client.results import Cursor, Result, Run, result_of, row_of, rows
+from fsdispatch.client.results import Cursor, Result, result_of, row_of, rows
 from fsdispatch.client.status import Counts, count_tasks, has_gone_well, job_state
 from fsdispatch.core.job import JobState
 from fsdispatch.core.tasks import DONE, FAILED, STATE_NAMES
 from fsdispatch.errors import FarmError
+from fsdispatch.share.spool import SpoolingStore
 
 
 class _Farm(Protocol):
@@ -83,18 +84,18 @@ class Job:
 
     def follow(self) -> Iterator[Result]:
         """Yield the results in the order of the inputs, waiting for each as `wait` does."""
-        store, cursor = self._farm.reader.store, Cursor(self._read().feed)
-        runs: list[Run] = []
+        store, cursor = SpoolingStore(self._farm.reader.store.farm), Cursor(self._read().feed)
+        ended: list[int] = []
 
         def has_news() -> bool:
             has_ended = self._has_ended(run)
-            runs[:] = cursor.advance(self._read(), skip_unfinished=has_ended)
-            return has_ended or bool(runs)
+            ended[:] = cursor.advance(self._read(), skip_unfinished=has_ended)
+            return has_ended or bool(ended)
 
         with self._connected(None) as run:
-            while run.wait(has_news) and runs:
+            while run.wait(has_news) and ended:
                 job = self._read()
-                for task in (task for start, stop, _ in runs for task in range(start, stop)):
+                for task in ended:
                     if job.tasks[task] >= DONE and job.tasks.is_listed(task):
                         yield result_of(store, job, row_of(store, job, task))
 

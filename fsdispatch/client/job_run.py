@@ -22,6 +22,7 @@ from fsdispatch.inputs.job_source import JobSource
 from fsdispatch.master.election import DEFAULT_LEASE_SECONDS
 from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.session import Session
+from fsdispatch.share.spool import SpoolingStore
 
 Mode = Literal["run", "master", "submit"]
 FIRST_LINE_SECONDS = 2.0  # Other news waits this long for a job's first line, if input is slow.
@@ -69,6 +70,7 @@ class JobRun:
         self._submission: Submission | None = None
         self._has_told_listing = False
         self._cursor: Cursor | None = None
+        self._store = SpoolingStore(self.session.farm)
         self._adoptable: int | None = None
         self.session.on_record = self._note
 
@@ -330,10 +332,10 @@ class JobRun:
                 job = session.job
                 if not job or job.spec.results == "beside":
                     return
-                runs = self._cursor.advance(job, skip_unfinished=skip_unfinished)
-            if not runs:
+                ended = self._cursor.advance(job, skip_unfinished=skip_unfinished)
+            if not ended:
                 return
-            self.on_output(run_output(session.store, job, runs, session.feed.name))
+            self.on_output(run_output(self._store, job, ended, session.feed.name))
 
 
 class FarmWatch(JobRun):

@@ -3,10 +3,12 @@
 import errno
 import os
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from fsdispatch.core import ranges
 from fsdispatch.core.job import JobState
 from fsdispatch.core.records import Completed
 from fsdispatch.core.slaves import slave_id
@@ -15,9 +17,12 @@ from fsdispatch.share import result_files
 from fsdispatch.share.append_file import read_pieces
 from fsdispatch.share.feeds import feed_file
 from fsdispatch.share.packs import Outcome, Store, input_text
+from fsdispatch.share.spool import SpoolingStore
 
+JOINED_BYTES = 1 << 16
 # These are neighbouring tasks, from a start to a stop, whose results were stored together.
 Run = tuple[int, int, Completed | None]
+Ended = dict[int, Completed | None]  # It has tasks in input order, each with its result.
 
 
 class Result(Struct, frozen=True, kw_only=True):
@@ -60,11 +65,9 @@ class Row(NamedTuple):
 
 def rows(store: Store, job: JobState, only: int | None = None) -> Iterator[Row]:
     """Yield every task of the job that users see, or only those in one state."""
-    for inputs in job.listing:
-        if only is not None and not job.tasks.find(
-            only, within=[t for t in inputs.tasks if t[0] >= 0]
-        ):
-            continue
+    store = SpoolingStore(store.farm)
+    batches = job.listing if only is None else job.inputs_of(ranges.each(job.tasks.find(only)))
+    for inputs in batches:
         for task, raw in store.listed(inputs):
             if job.tasks.is_hidden(task):
                 continue
@@ -140,50 +143,53 @@ class Cursor:
     def __init__(self, feed: str) -> None:
         self._batch_file = feed_file(feed)  # Only the inputs that this feed listed count.
         self._batch = 0
-        self._span = 0
-        self._task = 0
+        self._position = 0
 
-    def advance(self, job: JobState, *, skip_unfinished: bool) -> list[Run]:
-        """Return the runs of about one batch. The list is empty when there are none for now."""
-        runs: list[Run] = []
-        while self._batch < len(job.batches) and not runs:
+    def advance(self, job: JobState, *, skip_unfinished: bool) -> Ended:
+        """Return tasks of one batch, or none if none is ready for now."""
+        while self._batch < len(job.batches):
             inputs = job.batches[self._batch]
-            spans = inputs.tasks[self._span :] if self._batch_file == inputs.at.file else []
-            for start, stop in spans:
-                start = max(start, self._task, 0)
-                if skip_unfinished:
-                    found, end = list(job.result_runs(start, max(start, stop))), stop
-                else:
-                    found, end = finished_runs(job, start, max(start, stop))
-                runs += found
-                if end < stop:
-                    self._task = end
-                    return runs
-                self._span, self._task = self._span + 1, 0
-            self._batch, self._span = self._batch + 1, 0
-        return runs
+            tasks = inputs.tasks if self._batch_file == inputs.at.file else []
+            if self._position < ranges.count(tasks):
+                rest = islice(ranges.each(tasks), self._position, None)
+                # While a new listing is under way, a task that it lacks so far may yet run.
+                ended = (
+                    list(rest)
+                    if skip_unfinished
+                    else job.tasks.until_unfinished(rest, or_unlisted=not job.complete)
+                )
+                self._position += len(ended)
+                return dict(zip(ended, job.completions_of(ended), strict=True))
+            self._batch, self._position = self._batch + 1, 0
+        return {}
 
 
 def run_output(
-    store: Store, job: JobState, runs: list[Run], feed: str
+    store: SpoolingStore, job: JobState, ended: Ended, feed: str
 ) -> Iterator[tuple[str, bytes]]:
     """Yield both streams of these tasks. Short outputs of neighbours are joined, for speed.
 
     The standard error of a result that `feed` only kept is left out, since it is no news.
     """
-    for start, stop, completion in runs:
+    joined, previous, plain = bytearray(), None, dict[int, bytes]()
+    for task, completion in ended.items():
         if completion is None:
             continue
-        frame = store.frame(job, completion.at)
-        stdout, details, positions = frame.results.stdout, frame.results.details, frame.positions
-        plain: list[bytes] = []
-        for task in range(start, stop):
-            if task not in details or not (details[task].stderr or details[task].output_files):
-                plain.append(stdout[positions[task]])
-                continue
-            yield "out", b"".join(plain)
-            plain = []
-            row = Row(task, store.input_of(job, task), completion, frame.outcome(task))
-            for stream in ("out",) if job.is_kept(task, feed) else ("out", "err"):
-                yield from ((stream, data) for data in output(store, job, row, stream))
-        yield "out", b"".join(plain)
+        if completion is not previous:
+            if len(joined) > JOINED_BYTES:
+                yield "out", bytes(joined)
+                joined.clear()
+            previous, plain = completion, store.plain_outputs(job, completion)
+        if task in plain:
+            joined += plain[task]
+            continue
+        outcome = store.outcome(job, completion, task)
+        if not (outcome.detail.stderr or outcome.detail.output_files):
+            joined += outcome.stdout
+            continue
+        yield "out", bytes(joined)
+        joined.clear()
+        row = Row(task, store.input_of(job, task), completion, outcome)
+        for stream in ("out",) if job.is_kept(task, feed) else ("out", "err"):
+            yield from ((stream, data) for data in output(store, job, row, stream))
+    yield "out", bytes(joined)

@@ -58,23 +58,31 @@ def job_opened(state: StateBase, record: records.JobOpened) -> None:
 
 
 def tasks_listed(state: StateBase, job: JobState, record: records.TasksListed) -> None:
-    known = record.tasks and min(record.tasks)[0] < len(job.tasks)
+    size_if_all_new = len(job.tasks) + ranges.count(record.tasks)
     job.add_batch(record.at, record.tasks)
     state.submissions[job.token].behind.update(record.behind)
-    if known:
-        attempts.revoke(state, job, record.rerun)
-        job.reset(record.rerun)
-        again = job.tasks.find(FAILED, CANCELLED, REFUSED, within=record.tasks)
-        if job.spec.options.at_most_once:  # Only `retry` runs again what was lost midway.
-            lost = (t for t in job.failures if job.earlier[t] and not job.completion_of(t))
-            again = ranges.split(again, ranges.of(sorted(lost)))[1]
-        job.reset(again)
-        job.kept += ranges.count(job.tasks.find(DONE, within=record.tasks))
-        job.adopted += ranges.count(job.tasks.find(HELD, within=record.tasks))
+    if len(job.tasks) < size_if_all_new:
+        _list_again(state, job, record)
     if job.promises:
-        job.promises.add_calls(record.feed, record.tasks, record.links)
+        job.promises.add_calls(record.feed, ranges.unpacked(record.tasks), record.links)
     if job.cancelled:
         attempts.cancel(state, job, record.tasks)
+
+
+def _list_again(state: StateBase, job: JobState, record: records.TasksListed) -> None:
+    tasks = job.tasks
+    done, held = tasks.count(DONE), tasks.count(HELD)
+    tasks.relist(record.tasks)
+    attempts.revoke(state, job, tasks.find(HELD, within=record.rerun))
+    job.reset(record.rerun)
+    again = tasks.find(FAILED, CANCELLED, REFUSED, within=record.tasks)
+    if job.spec.options.at_most_once:  # Only `retry` runs again what was lost midway.
+        lost = (t for t in job.failures if job.earlier[t] and not job.completion_of(t))
+        again = ranges.split(again, ranges.of(sorted(lost)))[1]
+    job.reset(ranges.compact(list(ranges.each(again))))
+    if not job.complete:
+        job.kept += tasks.count(DONE) - done
+        job.adopted += tasks.count(HELD) - held
 
 
 def listing_closed(state: StateBase, job: JobState, _: records.ListingClosed) -> None:

@@ -3,7 +3,7 @@
 from fsdispatch.core import ranges
 from fsdispatch.core.job import JobState, OpenTicket
 from fsdispatch.core.messages import Failure
-from fsdispatch.core.ranges import Ranges
+from fsdispatch.core.ranges import Numbers, Ranges
 from fsdispatch.core.state_base import StateBase
 from fsdispatch.core.tasks import CANCELLED, UNFINISHED, WAITING
 
@@ -44,7 +44,7 @@ def requeue(job: JobState, tasks: Ranges, *, started: bool, why: str) -> None:
             job.fail(Failure(task, None, f"{why}, and --at-most-once forbids another try"))
 
 
-def cancel(state: StateBase, job: JobState, tasks: Ranges | None) -> None:
+def cancel(state: StateBase, job: JobState, tasks: Numbers | None) -> None:
     unfinished = job.tasks.find(*UNFINISHED, within=tasks, hidden=True)
     revoke(state, job, unfinished)
     job.end(unfinished, CANCELLED)

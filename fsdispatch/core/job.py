@@ -8,7 +8,7 @@ from fsdispatch.core import ranges
 from fsdispatch.core.groups import Group, Groups
 from fsdispatch.core.messages import Failure, Inputs
 from fsdispatch.core.promises import Promises
-from fsdispatch.core.ranges import Ranges
+from fsdispatch.core.ranges import Numbers, Ranges
 from fsdispatch.core.records import Allocated, Completed, Emitted, JobOpened, TasksListed
 from fsdispatch.core.spec import Location
 from fsdispatch.core.tasks import CANCELLED, DONE, FAILED, HELD, WAITING, TaskTable, first_of
@@ -176,29 +176,31 @@ class JobState:
     def follows_on(self, record: TasksListed) -> bool:
         """Check that the record does not number its new tasks past some lost to damage."""
         size = len(self.tasks)
-        for start, stop in record.tasks:
+        for start, stop in ranges.unpacked(record.tasks) if ranges.end(record.tasks) > size else ():
             if start > size:
                 return False
             size = max(size, stop)
         return True
 
-    def add_batch(self, at: Location, tasks: Ranges) -> None:
+    def add_batch(self, at: Location, tasks: Numbers) -> None:
         """List these tasks, with their inputs at `at`."""
-        index = array("i", [len(self.batches)])
+        index, batch_of = len(self.batches), self._batch_of
         self.batches.append(Inputs(at, tasks))
-        for start, stop in tasks:
-            if start < 0:
-                continue
-            if start < len(self.tasks):
-                self.tasks.relist([(start, stop)])
-            if (new := stop - len(self.tasks)) > 0:
-                self.tasks.append(new)
-                self.earlier += bytes(new)
-                self._completion_of += array("i", [-1]) * new
-            self._batch_of[start:stop] = index * (stop - start)
+        if (new := ranges.end(tasks) - len(self.tasks)) > 0:
+            self.tasks.append(new)
+            self.earlier += bytes(new)
+            for column in (batch_of, self._completion_of):
+                column.extend(array("i", [-1]) * new)
+        if isinstance(tasks, bytes):
+            for task in ranges.each(tasks):
+                batch_of[task] = index
+        else:
+            for start, stop in tasks:
+                if start >= 0:
+                    batch_of[start:stop] = array("i", [index]) * (stop - start)
 
-    def inputs_of(self, tasks: Ranges) -> list[Inputs]:
-        indexes = {index for start, stop in tasks for index in self._batch_of[start:stop]}
+    def inputs_of(self, tasks: Iterable[int]) -> list[Inputs]:
+        indexes = set(map(self._batch_of.__getitem__, tasks))
         return [self.batches[index] for index in sorted(indexes)]
 
     def batch_of(self, task: int) -> Inputs:
@@ -209,8 +211,12 @@ class JobState:
         index = self._completion_of[task]
         return None if index < 0 else self._completions[index]
 
+    def completions_of(self, tasks: Iterable[int]) -> list[Completed | None]:
+        indexes = map(self._completion_of.__getitem__, tasks)
+        return [None if index < 0 else self._completions[index] for index in indexes]
+
     def is_kept(self, task: int, feed: str) -> bool:
-        """Whether the task had its result before this feed submitted the job."""
+        """Say whether the task had its result before this feed submitted the job."""
         return 0 <= self._completion_of[task] < self._completions_before.get(feed, 0)
 
     def result_runs(self, start: int, stop: int) -> Iterator[tuple[int, int, Completed | None]]:
@@ -261,7 +267,7 @@ class JobState:
         self.tasks.set_hidden(failure.task, hidden=False)
         self.end([(failure.task, failure.task + 1)], FAILED)
 
-    def reset(self, tasks: Ranges) -> None:
+    def reset(self, tasks: Numbers) -> None:
         """Let tasks that no slave holds run afresh."""
         self.tasks.move(tasks, WAITING)
         for task in ranges.each(tasks):
@@ -280,7 +286,7 @@ class JobState:
             for task in ranges.each(tasks):
                 self.promises.admit(task)
 
-    def _forget_setbacks(self, tasks: Ranges) -> None:
+    def _forget_setbacks(self, tasks: Numbers) -> None:
         if self.losses or self.refusals or self.outlasted:
             for task in ranges.each(tasks):
                 for notes in (self.losses, self.refusals, self.outlasted):

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from fsdispatch.core.ranges import Ranges
+from fsdispatch.core.ranges import Numbers, Ranges
 from fsdispatch.core.spec import Code, JobSpec, Location, Resources
 from fsdispatch.system.process_id import ProcessId
 
@@ -164,7 +164,7 @@ class Inputs(Message, array_like=True, gc=False):
     """A stored batch, and the task that each of its inputs became (negative: none)."""
 
     at: Location
-    tasks: Ranges
+    tasks: Numbers
 
 
 class Value(Struct, frozen=True, array_like=True, gc=False):

@@ -1,10 +1,14 @@
 """Sets of task numbers as half-open ranges, so that a run of short tasks costs one entry."""
 
+import struct
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from itertools import chain, starmap
 
 Ranges = list[tuple[int, int]]
+# Scattered numbers, such as the tasks of a shuffled list, are packed at four bytes each.
+Numbers = Ranges | bytes
+MOST_UNPACKED = 64
 
 
 def of(numbers: Iterable[int]) -> Ranges:
@@ -26,16 +30,51 @@ def of(numbers: Iterable[int]) -> Ranges:
     return ranges
 
 
-def each(ranges: Ranges) -> Iterator[int]:
-    return chain.from_iterable(starmap(range, ranges))
+def compact(numbers: list[int]) -> Numbers:
+    """Keep the numbers in their given order, and pack them if they would take many ranges."""
+    ranges = of(numbers)
+    return ranges if len(ranges) <= MOST_UNPACKED else struct.pack(f">{len(numbers)}i", *numbers)
 
 
-def count(ranges: Ranges) -> int:
-    return sum(stop - start for start, stop in ranges)
+def each(numbers: Numbers) -> Iterator[int]:
+    if isinstance(numbers, bytes):
+        return iter(struct.unpack(f">{count(numbers)}i", numbers))
+    return chain.from_iterable(starmap(range, numbers))
+
+
+def count(numbers: Numbers) -> int:
+    if isinstance(numbers, bytes):
+        return len(numbers) // 4
+    return sum(stop - start for start, stop in numbers)
+
+
+def unpacked(numbers: Numbers) -> Ranges:
+    return of(each(numbers)) if isinstance(numbers, bytes) else numbers
+
+
+def end(numbers: Numbers) -> int:
+    """Return one more than the highest of the numbers."""
+    if isinstance(numbers, bytes):
+        return max(each(numbers)) + 1
+    return max((stop for _, stop in numbers), default=0)
 
 
 def contains(ranges: Ranges, number: int) -> bool:
     return any(start <= number < stop for start, stop in ranges)
+
+
+def index(numbers: Numbers, number: int) -> int:
+    """Count the numbers that come before this one."""
+    position = 0
+    if isinstance(numbers, bytes):
+        while (position := numbers.index(number.to_bytes(4, "big"), position)) % 4:
+            position += 1
+        return position // 4
+    for start, stop in numbers:
+        if start <= number < stop:
+            return position + number - start
+        position += stop - start
+    raise ValueError(number)
 
 
 def overlap(ranges: Ranges, start: int, stop: int) -> Ranges:

@@ -15,7 +15,7 @@ from fsdispatch.core.messages import (
     Running,
     SpaceRequest,
 )
-from fsdispatch.core.ranges import Ranges
+from fsdispatch.core.ranges import Numbers, Ranges
 from fsdispatch.core.spec import JobSpec, Location
 
 
@@ -65,8 +65,8 @@ class JobOpened(FromFeed, kw_only=True, tag="job_opened"):
 class TasksListed(FromFeed, kw_only=True, tag="tasks_listed"):
     job: int
     at: Location
-    tasks: Ranges  # It has a task for each input, in order. Unknown numbers are new tasks.
-    rerun: Ranges = []  # The results of these known tasks are out of date.
+    tasks: Numbers  # It has a task for each input, in order. Unknown numbers are new tasks.
+    rerun: Numbers = []  # The results of these known tasks are out of date.
     links: list[Link] = []
     behind: list[int] = []  # These earlier jobs are at work beside some of the same files.
 

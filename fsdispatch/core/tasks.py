@@ -30,14 +30,15 @@ The tests replay the ledgers that they make, and check each move against TRANSIT
 """
 
 from collections import Counter
-from itertools import islice
+from collections.abc import Iterable
+from itertools import islice, takewhile
 
 from fsdispatch.core import ranges
 from fsdispatch.core.groups import Group, Groups
 from fsdispatch.core.messages import Link
-from fsdispatch.core.ranges import Ranges
+from fsdispatch.core.ranges import Numbers, Ranges
 
-WAITING, HELD, BLOCKED, REFUSED, DONE, FAILED, CANCELLED = range(7)
+WAITING, HELD, BLOCKED, REFUSED, DONE, FAILED, CANCELLED = STATES = range(7)
 UNFINISHED = (WAITING, HELD, BLOCKED, REFUSED)
 STATE_NAMES = ("waiting", "running", "waiting", "waiting", "done", "failed", "cancelled")
 TRANSITIONS = {
@@ -121,23 +122,28 @@ class TaskTable:
         if hidden != self.is_hidden(task):
             self._translate([(task, task + 1)], _HIDE if hidden else _SHOW)
 
-    def move(self, tasks: Ranges, state: int) -> None:
+    def move(self, tasks: Numbers, state: int) -> None:
         self._translate(tasks, _MOVE_TO[state])
 
     def unlist_all(self) -> None:
         self._translate([(0, len(self))], _UNLIST)
 
-    def relist(self, tasks: Ranges) -> None:
+    def relist(self, tasks: Numbers) -> None:
         self._translate(tasks, _RELIST)
 
     def find(
-        self, *states: int, within: Ranges | None = None, listed: bool = True, hidden: bool = False
+        self, *states: int, within: Numbers | None = None, listed: bool = True, hidden: bool = False
     ) -> Ranges:
         """The tasks in any of these states, in order. `hidden` includes the hidden ones."""
         wanted = {state if listed else state | _UNLISTED for state in states}
         if hidden:
             wanted |= {state | _HIDDEN for state in wanted}
         return self._find(wanted, within)
+
+    def until_unfinished(self, tasks: Iterable[int], *, or_unlisted: bool) -> list[int]:
+        """Return the tasks before the first that users see and that has not ended."""
+        states, flags = self._states, _HIDDEN if or_unlisted else _HIDDEN | _UNLISTED
+        return list(takewhile(lambda t: states[t] & _STATE >= DONE or states[t] & flags, tasks))
 
     def find_hidden(self, *states: int) -> Ranges:
         return self._find({state | _HIDDEN for state in states}, None)
@@ -159,12 +165,14 @@ class TaskTable:
             low = states.find(WAITING, low + length) if count else -1
         return found
 
-    def _find(self, wanted: set[int], within: Ranges | None) -> Ranges:
+    def _find(self, wanted: set[int], within: Numbers | None) -> Ranges:
         if not any(self.counts[code] for code in wanted):
             return []
         marker = bytearray(256)
         for code in wanted:
             marker[code] = marker[code | _GROUPED] = 1
+        if isinstance(within, bytes):
+            return ranges.of(sorted(t for t in ranges.each(within) if marker[self._states[t]]))
         found: Ranges = []
         for start, stop in [(0, len(self))] if within is None else sorted(within):
             marks = self._states[start:stop].translate(marker) + b"\0"
@@ -174,7 +182,10 @@ class TaskTable:
                 found.append((start + low, start + high))
         return found
 
-    def _translate(self, tasks: Ranges, table: bytes) -> None:
+    def _translate(self, tasks: Numbers, table: bytes) -> None:
+        if isinstance(tasks, bytes):
+            self._translate_packed(tasks, table)
+            return
         states, groups = self._states, self._groups
         for start, stop in tasks:
             before = states[start:stop]
@@ -192,6 +203,18 @@ class TaskTable:
                 if old & _GROUPED:
                     self._recount(groups.of(task), old, table[old], 1)
                     groups.of(task).mark(task, waits=self.is_in(task, WAITING))
+
+    def _translate_packed(self, tasks: bytes, table: bytes) -> None:
+        """Only a job that resumes has packed tasks, and all of them are in the plain group."""
+        states, tally = self._states, [0] * _GROUPED
+        for task in ranges.each(tasks):
+            old = states[task]
+            states[task] = table[old]
+            tally[old] += 1
+        for old, times in enumerate(tally):
+            if times:
+                self._recount(self._groups.plain, old, table[old], times)
+        self._first_waiting = 0
 
     def _recount(self, group: Group, old: int, new: int, times: int) -> None:
         if old & _STATE != new & _STATE:

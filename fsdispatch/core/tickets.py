@@ -3,8 +3,9 @@
 from msgspec import structs
 
 from fsdispatch.core import ranges
-from fsdispatch.core.job import OpenTicket
-from fsdispatch.core.messages import Ticket, Work
+from fsdispatch.core.job import JobState, OpenTicket
+from fsdispatch.core.messages import Inputs, Ticket, Work
+from fsdispatch.core.ranges import Ranges
 from fsdispatch.core.slaves import Slave
 from fsdispatch.core.state import State
 from fsdispatch.core.tasks import FAILED
@@ -34,7 +35,7 @@ def _work(state: State, ticket: OpenTicket) -> Work:
         spec=structs.replace(job.spec, options=group.options),
         group=group.number,
         tasks=tasks,
-        inputs=job.inputs_of(tasks),
+        inputs=_inputs(job, tasks),
         at_once=ticket.record.at_once,
         refill_at=ticket.record.refill_at,
         earlier={task: job.earlier[task] for task in ranges.each(tried) if job.earlier[task]},
@@ -43,3 +44,22 @@ def _work(state: State, ticket: OpenTicket) -> Work:
         unattended=all(state.feeds[feed].closed for feed in job.feeds),
         load=state.load(),
     )
+
+
+def _inputs(job: JobState, tasks: Ranges) -> list[Inputs]:
+    """Return the tasks' batches. A packed one names no other task, to keep the ticket small."""
+    batches = job.inputs_of(ranges.each(tasks))
+    places = {each.at: dict[int, int]() for each in batches if isinstance(each.tasks, bytes)}
+    for task in ranges.each(tasks) if places else ():
+        if (batch := job.batch_of(task)).at in places:
+            places[batch.at][ranges.index(batch.tasks, task)] = task
+    return [Inputs(b.at, _with_gaps(places[b.at])) if b.at in places else b for b in batches]
+
+
+def _with_gaps(task_at: dict[int, int]) -> Ranges:
+    """Return ranges that have each task at its position, and negative numbers between them."""
+    spans, filled = Ranges(), 0
+    for position, task in sorted(task_at.items()):
+        spans += (filled - position, 0), (task, task + 1)
+        filled = position + 1
+    return spans

@@ -1,16 +1,27 @@
-"""Matching the inputs of a command typed again to the tasks that its job already has."""
+"""Matching the inputs of a command typed again to the tasks that its job already has.
+
+A list may come in any order, so no step reads a stored batch or frame once for each task.
+"""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import cache
+from hashlib import blake2b
+from itertools import repeat
 
 from fsdispatch.core import ranges
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Batch, Inputs
-from fsdispatch.core.ranges import Ranges
+from fsdispatch.core.ranges import Numbers
 from fsdispatch.core.records import Completed
-from fsdispatch.core.tasks import DONE
+from fsdispatch.core.spec import Location
+from fsdispatch.core.tasks import DONE, STATES
 from fsdispatch.share.packs import Store
 from fsdispatch.share.result_files import is_intact
+
+LONG_INPUT_BYTES = 48  # The index holds only a digest of a longer input.
+# These are the tasks of a batch that the job already has, each with its position in the batch.
+Known = dict[int, int]
 
 
 class InputMatcher:
@@ -20,28 +31,40 @@ class InputMatcher:
         self._store = store
         self._job = job
         self._names_are_unique = job.spec.source == "folder"
-        self._index: dict[bytes, list[int]] | None = None
+        self._index: dict[bytes, int] | None = None  # It has each input's first task not yet taken.
+        self._next_repeat = dict[int, int]()  # It has the next task with the same input, by task.
         # While the inputs come exactly as they did last time, no index is needed.
         last_feed = job.batches[job.listing_start - 1].at.file if job.listing_start else None
         self._last_listing = [b for b in job.batches[: job.listing_start] if b.at.file == last_feed]
         self._in_step = not job.listing
         self._matched = 0
+        self._outdated = set(ranges.each(job.outdated))
+        # These two have what each task was last listed with, if its batch is among `_recalled`.
+        self._stamps: list[str] = []
+        self._files: list[str] = []
+        self._recalled: set[Location] = set()
+        self._shared_stamp_at = cache(lambda at: _shared_stamp(job, store.batch(at)))
+        self._readable: dict[Location, bool] = {}  # The keys are frames of results.
 
-    def match(self, batch: Batch) -> tuple[Ranges, Ranges]:
-        """Each input's task, and those among them that must run again."""
+    def match(self, batch: Batch) -> tuple[Numbers, Numbers]:
+        """Return each input's task, and those among them that must run again."""
         tasks = self._as_last_time(batch) or self._by_index(batch)
         self._matched += 1
-        known = ranges.overlap(sorted(tasks), 0, len(self._job.tasks))
+        size = len(self._job.tasks)
+        known = {task: at for at, task in enumerate(ranges.each(tasks)) if task < size}
         if self._job.spec.again:
-            return tasks, known
+            return tasks, ranges.compact(sorted(known))
         stale = {
             *self._named_by_client(known),
-            *self._changed_programs(batch, tasks),
-            *self._lost_or_outdated(batch, tasks, known),
+            *self._listed_otherwise(batch, known),
+            *self._lost(known),
+            *self._changed_since_result(batch, known),
         }
-        return tasks, ranges.of(sorted(stale))
+        return tasks, ranges.compact(sorted(stale))
 
-    def _as_last_time(self, batch: Batch) -> Ranges | None:
+    # ---- Which task each input is
+
+    def _as_last_time(self, batch: Batch) -> Numbers | None:
         if self._in_step and self._matched < len(self._last_listing):
             earlier = self._last_listing[self._matched]
             if self._has_inputs(earlier) and self._store.batch(earlier.at).inputs == batch.inputs:
@@ -49,78 +72,116 @@ class InputMatcher:
         self._in_step = False
         return None
 
-    def _by_index(self, batch: Batch) -> Ranges:
+    def _by_index(self, batch: Batch) -> Numbers:
         index = self._index = self._build_index() if self._index is None else self._index
         next_new = len(self._job.tasks)
         tasks = []
-        for raw in batch.inputs:
-            candidates = index.get(raw)
-            if candidates:
-                tasks.append(candidates[-1] if self._names_are_unique else candidates.pop())
-                continue
+        for key in _keys(batch):
+            task = index.pop(key, next_new)
+            if task == next_new:
+                next_new += 1
             if self._names_are_unique:
-                index[raw] = [next_new]
-            tasks.append(next_new)
-            next_new += 1
-        return ranges.of(tasks)
+                index[key] = task
+            elif task in self._next_repeat:
+                index[key] = self._next_repeat.pop(task)
+            tasks.append(task)
+        return ranges.compact(tasks)
 
-    def _build_index(self) -> dict[bytes, list[int]]:
-        job, index = self._job, dict[bytes, list[int]]()
-        for inputs in filter(self._has_inputs, job.inputs_of([(0, len(job.tasks))])):
-            for task, raw in self._store.listed(inputs):
-                taken = job.tasks.is_listed(task) and not self._names_are_unique
-                if job.batch_of(task) is inputs and not taken:
-                    index.setdefault(raw, []).append(task)
-        for candidates in index.values():
-            candidates.sort(reverse=True)
+    def _build_index(self) -> dict[bytes, int]:
+        job, size = self._job, len(self._job.tasks)
+        key_of: list[bytes | None] = [None] * size
+        for inputs in job.inputs_of(range(size)):  # A task's latest listing comes last.
+            keys = _keys(self._store.batch(inputs.at)) if self._has_inputs(inputs) else repeat(None)
+            for task, key in zip(ranges.each(inputs.tasks), keys, strict=False):
+                key_of[task] = key
+        for task in () if self._names_are_unique else ranges.each(job.tasks.find(*STATES)):
+            key_of[task] = None  # This listing has taken it.
+        index: dict[bytes, int] = {}
+        for task in reversed(range(size)):
+            if (known := key_of[task]) is not None:
+                if known in index:
+                    self._next_repeat[task] = index[known]
+                index[known] = task
         return index
 
-    def _named_by_client(self, known: Ranges) -> list[int]:
-        outdated = [] if self._job.complete else self._job.outdated  # A late batch is newer.
-        return [task for span in known for task in ranges.each(ranges.overlap(outdated, *span))]
+    # ---- Which of them must run again
 
-    def _changed_programs(self, batch: Batch, tasks: Ranges) -> list[int]:
-        job, changed = self._job, []
-        is_script = job.spec.action == "script"
-        inputs, earlier, positions = None, batch, {}
-        for position, task in enumerate(ranges.each(tasks)):
-            if task >= len(job.tasks):
-                continue
-            if job.batch_of(task) is not inputs:
-                inputs = job.batch_of(task)
-                earlier = self._store.batch(inputs.at)
-                is_as_before = inputs.tasks == tasks and _same_stamps(earlier, batch)
-                if is_as_before and job.inputs_of(tasks) == [inputs]:  # None was listed since.
-                    return []
-                positions = {each: at for at, each in enumerate(ranges.each(inputs.tasks))}
-            at = positions[task]
-            if earlier.stamp(at) != batch.stamp(position) or (
-                is_script and job.tasks[task] != DONE and earlier.files[at] != batch.files[position]
+    def _named_by_client(self, known: Known) -> set[int]:
+        return (
+            set() if self._job.complete else known.keys() & self._outdated
+        )  # Late ones are newer.
+
+    def _listed_otherwise(self, batch: Batch, known: Known) -> list[int]:
+        earlier = self._job.inputs_of(known)
+        shared = _shared_stamp(self._job, batch)
+        if shared is not None and all(self._shared_stamp_at(b.at) == shared for b in earlier):
+            return []
+        for inputs in earlier:
+            self._recall(inputs)
+        return [*self._with_other_stamps(batch, known), *self._with_other_scripts(batch, known)]
+
+    def _recall(self, inputs: Inputs) -> None:
+        if inputs.at in self._recalled:
+            return
+        job, batch = self._job, self._store.batch(inputs.at)
+        for column in (self._stamps, self._files):
+            column += [""] * (len(job.tasks) - len(column))
+        files = batch.files if job.spec.action == "script" else []
+        for at, task in enumerate(ranges.each(inputs.tasks)):
+            if job.batch_of(task) is inputs:
+                self._stamps[task] = batch.stamp(at)
+                if files:
+                    self._files[task] = files[at]
+        self._recalled.add(inputs.at)
+
+    def _with_other_stamps(self, batch: Batch, known: Known) -> list[int]:
+        return [task for task, at in known.items() if self._stamps[task] != batch.stamp(at)]
+
+    def _with_other_scripts(self, batch: Batch, known: Known) -> Iterator[int]:
+        job = self._job
+        for task, at in known.items() if job.spec.action == "script" else ():
+            if job.tasks[task] != DONE and self._files[task] != batch.files[at]:
+                yield task
+
+    def _lost(self, known: Known) -> list[int]:
+        """Find the tasks whose stored results cannot be read."""
+        completions = self._job.completions_of(known)
+        distinct = dict(zip(map(id, completions), completions, strict=True))
+        lost = {key for key, each in distinct.items() if each and not self._is_stored(each)}
+        pairs = zip(known, completions, strict=True) if lost else ()
+        return [task for task, completion in pairs if id(completion) in lost]
+
+    def _changed_since_result(self, batch: Batch, known: Known) -> Iterator[int]:
+        for task in sorted(known) if batch.files else ():
+            completion, at = self._job.completion_of(task), known[task]
+            if (
+                completion
+                and self._is_stored(completion)
+                and (
+                    self._saw_other_files(task, completion, batch.files[at])
+                    or self._lacks_files_beside(task, completion, batch.inputs[at])
+                )
             ):
-                changed.append(task)
-        return changed
+                yield task
 
-    def _lost_or_outdated(self, batch: Batch, tasks: Ranges, known: Ranges) -> list[int]:
-        job, stale = self._job, list[int]()
-        files = dict(zip(ranges.each(tasks), batch.files, strict=False))
-        for span in known:
-            for start, stop, completion in job.result_runs(*span):
-                if completion is None:
-                    continue
-                if not self._is_stored(completion):
-                    stale += range(start, stop)
-                elif files:
-                    stale += (
-                        t for t in range(start, stop) if self._is_outdated(t, completion, files[t])
-                    )
-        return stale
+    def _saw_other_files(self, task: int, completion: Completed, files_now: str) -> bool:
+        seen = self._store.outcome(self._job, completion, task).detail.seen
+        return bool(seen and files_now and seen != files_now)
+
+    def _lacks_files_beside(self, task: int, completion: Completed, raw: bytes) -> bool:
+        job, store = self._job, self._store
+        if job.spec.results != "beside" or task in job.unpublished:
+            return False
+        return not is_intact(store.farm, store.files(job), os.fsdecode(raw), completion)
 
     def _has_inputs(self, inputs: Inputs) -> bool:
         """Say whether a batch can be read. If not, new tasks take the place of its tasks."""
         return self._can(lambda: self._store.batch(inputs.at))
 
     def _is_stored(self, completion: Completed) -> bool:
-        return self._can(lambda: self._store.frame(self._job, completion.at))
+        if (at := completion.at) not in self._readable:
+            self._readable[at] = self._can(lambda: self._store.files(self._job).read_frame(at))
+        return self._readable[at]
 
     def _can(self, read: Callable[[], object]) -> bool:
         try:
@@ -131,16 +192,14 @@ class InputMatcher:
             return False
         return True
 
-    def _is_outdated(self, task: int, completion: Completed, files_now: str) -> bool:
-        job, store = self._job, self._store
-        seen = store.outcome(job, completion, task).detail.seen
-        if seen and files_now and seen != files_now:
-            return True
-        if job.spec.results != "beside" or task in job.unpublished:
-            return False
-        name = os.fsdecode(store.input_of(job, task))
-        return not is_intact(store.farm, store.files(job), name, completion)
+
+def _keys(batch: Batch) -> list[bytes]:
+    return [
+        raw if len(raw) <= LONG_INPUT_BYTES else blake2b(raw, digest_size=16).digest()
+        for raw in batch.inputs
+    ]
 
 
-def _same_stamps(one: Batch, other: Batch) -> bool:
-    return (one.version, one.stamps, one.files) == (other.version, other.stamps, other.files)
+def _shared_stamp(job: JobState, batch: Batch) -> str | None:
+    """Return the stamp that all of a batch's tasks have, or None if each must be compared."""
+    return None if batch.stamps or job.spec.action == "script" else batch.version

@@ -145,7 +145,7 @@ class GarbageScan:
         return accepted is None or (accepted.slave, accepted.ticket) != (key, ticket)
 
     def _task_names(self, job: JobState) -> Iterator[tuple[int, str]]:
-        for inputs in job.inputs_of([(0, len(job.tasks))]):
+        for inputs in job.inputs_of(range(len(job.tasks))):
             try:
                 listed = list(self._store.listed(inputs))
             except OSError as error:  # A killed clean had removed the feed, or it is damaged.

@@ -11,9 +11,10 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from hashlib import blake2b
-from typing import NamedTuple
+
+from msgspec import Struct, structs
 
 from fsdispatch.core import ranges
 from fsdispatch.core.job import JobState
@@ -155,7 +156,7 @@ def input_text(spec: JobSpec, raw: bytes) -> str:
     return raw.replace(FIELD_SEPARATOR, b" ").decode(sys.getfilesystemencoding(), "surrogateescape")
 
 
-class Outcome(NamedTuple):
+class Outcome(Struct, array_like=True, gc=False):
     """One attempt's stored result."""
 
     seconds: float
@@ -169,7 +170,18 @@ class Frame:
 
     def __init__(self, payload: bytes) -> None:
         self.results: Results = codec.decode(payload, Results)
-        self.positions = dict(zip(self.results.tasks, range(len(self.results.tasks)), strict=True))
+
+    @cached_property
+    def positions(self) -> dict[int, int]:
+        return dict(zip(self.results.tasks, range(len(self.results.tasks)), strict=True))
+
+    @cached_property
+    def plain_outputs(self) -> dict[int, bytes]:
+        """This has the standard output of each task that has no details."""
+        outputs = dict(zip(self.results.tasks, self.results.stdout, strict=True))
+        for task in self.results.details:
+            outputs.pop(task, None)
+        return outputs
 
     def outcome(self, task: int) -> Outcome:
         results, position = self.results, self.positions[task]
@@ -205,14 +217,14 @@ class Store:
     def ticket_label(self, work: Work) -> str:
         """Name a ticket's first task. An unreadable input is left for the slave to report."""
         task = work.tasks[0][0]
-        inputs = next(each for each in reversed(work.inputs) if ranges.contains(each.tasks, task))
+        inputs = next(each for each in reversed(work.inputs) if task in ranges.each(each.tasks))
         try:
             return input_text(work.spec, self._input_in(inputs, task)[:24])
         except OSError:
             return ""
 
     def _input_in(self, inputs: Inputs, task: int) -> bytes:
-        return self.batch(inputs.at).inputs[position_in(inputs, task)]
+        return self.batch(inputs.at).inputs[ranges.index(inputs.tasks, task)]
 
     def listed(self, inputs: Inputs) -> Iterator[tuple[int, bytes]]:
         """Each task of a batch, with its input."""
@@ -229,7 +241,7 @@ class Store:
         """Return the result that settled a promise. If a task delivered it, that is the value."""
         outcome = self._frame(files, value.at).outcome(value.task)
         if value.delivered:
-            return outcome._replace(value=outcome.detail.delivered[value.delivered])
+            return structs.replace(outcome, value=outcome.detail.delivered[value.delivered])
         return outcome
 
     def emissions(self, job: JobState, record: Emitted) -> list[Emission]:
@@ -240,15 +252,5 @@ class Store:
         batch: Batch = codec.decode(read_frame(self.farm, at), Batch)
         return batch
 
-    @staticmethod
-    def _read_frame(files: JobFiles, at: Location) -> Frame:
+    def _read_frame(self, files: JobFiles, at: Location) -> Frame:
         return Frame(files.read_frame(at))
-
-
-def position_in(inputs: Inputs, task: int) -> int:
-    position = 0
-    for start, stop in inputs.tasks:
-        if start <= task < stop:
-            return position + task - start
-        position += stop - start
-    raise KeyError(task)

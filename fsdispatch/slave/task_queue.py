@@ -38,7 +38,7 @@ class Assignment:
 
     def load(self, items: dict[int, Item]) -> None:
         self.items = items
-        self.queue.extend(self.items)
+        self.queue.extend(sorted(items))
         if self.work.spec.results == "beside":
             self.names = {task: os.fsdecode(item[1]) for task, item in items.items()}
 

@@ -38,8 +38,8 @@ def read_items(store: Store, work: Work) -> dict[int, Item]:
                 raise
             continue
         position = 0
-        for start, stop in inputs.tasks:
-            for low, high in ranges.overlap(work.tasks, start, stop):
+        for start, stop in ranges.unpacked(inputs.tasks):
+            for low, high in ranges.overlap(work.tasks, start, stop) if start >= 0 else ():
                 places = range(position + low - start, position + high - start)
                 part = slice(places.start, places.stop)
                 columns = zip(
