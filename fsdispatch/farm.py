@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import atexit
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Literal, NamedTuple, Self, Unpack
 
@@ -135,10 +135,9 @@ class Farm:
             if self.is_temporary and self._pid == os.getpid():
                 shutil.rmtree(self.path, ignore_errors=True)
 
-    @staticmethod
-    def preview(inputs: Inputs | None = None, **options: Unpack[SubmitOptions]) -> list[str]:
-        """Return what `submit` would run, as `--dry-run` prints it. It needs no farm."""
-        return list(_prepared(inputs, options).preview())
+    def preview(self, inputs: Inputs | None = None, **options: Unpack[SubmitOptions]) -> list[str]:
+        """Return what `run` would run and why, as `--dry-run` prints it."""
+        return list(preview(Prepared(_prepared(inputs, options)), self.path, self.folder.key_file))
 
     def submit(
         self,
@@ -160,7 +159,6 @@ class Farm:
         Without, the job is left to the farm's slaves. With `wait`, it returns only once the job
         has ended, and may run `notify` as `run` does. Unlike `Job.wait`, that needs a master.
         """
-        from fsdispatch.client.job_request import JobSource
         from fsdispatch.client.job_run import JobRun
         from fsdispatch.views.hooks import check_hooks
 
@@ -171,8 +169,8 @@ class Farm:
         if wait:
             self._observe(run, notify)
         stored = run.start_in_background(work) if slots else run.send(work, stay=wait)
-        if isinstance(work, JobSource):
-            self.frontend.submitted(stored, work.skipped)
+        if run.submission:
+            self.frontend.submitted(stored, run.submission)
         if wait:
             self.frontend.stay(lambda: self._wait_for_the_end(run))
             stored = stored or run.session.job
@@ -262,11 +260,14 @@ class Farm:
 
         return log_lines(self.reader, as_json=as_json)
 
-    def show(self, name: Name) -> str:
-        """Describe a task's attempts and output, and why it failed or waits. Or describe a job."""
+    def show(self, name: Name, *, code: bool = False) -> str:
+        """Describe a task's attempts, origin and output, and why it failed or waits. Or a job.
+
+        A script that has changed since is printed as it was. With `code`, every script is.
+        """
         from fsdispatch.views.task import describe
 
-        return "\n".join(describe(self.reader, name_of(name)))
+        return "\n".join(describe(self.reader, name_of(name), code=code))
 
     def tuples(self, space: str | None = None) -> list[str]:
         """Describe each tuple space, or each tuple in one. `Executor.space` gives their values."""
@@ -544,6 +545,19 @@ def prepare(
     if runs_here:
         source.check_interpreter_is_here()
     return Prepared(source)
+
+
+def preview(prepared: Prepared, folder: str | None, key_file: str | None) -> Iterable[str]:
+    """Return the lines of `--dry-run`. A missing farm is not created."""
+    from fsdispatch.client import resuming
+    from fsdispatch.client.job_request import JobSource
+
+    work, root = prepared.work, locate.locate(folder)
+    if not (isinstance(work, JobSource) and root and locate.is_farm(root)):
+        return work.preview()
+    reader = FarmReader(locate.open_farm(folder, key_file))
+    spec = work.spec(reader.folder, attached=True, waits_for_slaves=False)
+    return resuming.preview(reader.state(), reader.store, work, spec)
 
 
 def _prepared(

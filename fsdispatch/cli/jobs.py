@@ -2,7 +2,8 @@
 
 import math
 
-from fsdispatch.cli.options import JobArguments
+from fsdispatch import farm
+from fsdispatch.cli.options import FarmArguments, JobArguments
 from fsdispatch.client.job_request import JobOptions, JobRequest, JobSource, Resources
 from fsdispatch.errors import FarmError
 from fsdispatch.farm import Prepared
@@ -31,9 +32,9 @@ def request_from(job: JobArguments) -> JobRequest:
     return JobRequest(options=options, **same_name)
 
 
-def preview(prepared: Prepared) -> int:
+def preview(prepared: Prepared, where: FarmArguments) -> int:
     work = prepared.work
-    print_lines(work.preview())
+    print_lines(farm.preview(prepared, where.flags, where.key_file))
     if isinstance(work, JobSource):
         if work.request.filter:
             say(f"Each line would go to: {escape_controls(work.request.filter)}")

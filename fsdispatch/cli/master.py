@@ -33,7 +33,7 @@ def master(
     check_hooks(notify, report)
     request = jobs.request_from(job)._replace(watch=watch)
     if job.dry_run:
-        return jobs.preview(prepare(request, None))
+        return jobs.preview(prepare(request, None), where)
     work = prepare(request, report) if request.has_inputs else None
     terminal = Terminal(where)
     farm = where.open(terminal, create=True, group=job.group)

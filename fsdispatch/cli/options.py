@@ -60,7 +60,10 @@ class JobArguments(NamedTuple):
     preload: tuple[str, ...]
     name: str | None
     env: tuple[str, ...]
+    depends: tuple[str, ...]
+    creates: tuple[str, ...]
     again: bool
+    keep: bool
     shuffle: bool
     dry_run: bool
     retries: int
@@ -250,9 +253,24 @@ job_options = all_of(
     click.option(
         "--env", multiple=True, metavar="NAME[=VALUE]", help="Pass a variable to the tasks."
     ),
+    click.option(
+        "--depends",
+        multiple=True,
+        metavar="PATH",
+        help="Run again when this file, folder or pattern changes, though nothing names it.",
+    ),
+    click.option(
+        "--creates",
+        multiple=True,
+        metavar="PATH",
+        help="Each task must make this file, and runs again if it is gone. It may hold {}.",
+    ),
+    click.option("--keep", is_flag=True, help="Keep what has succeeded, whatever has changed."),
     click.option("--again", is_flag=True, help="Run everything, also what has succeeded before."),
     click.option("--shuffle", is_flag=True, help="Run in random order. Results keep theirs."),
-    click.option("--dry-run", is_flag=True, help="Print what would run, and touch nothing."),
+    click.option(
+        "--dry-run", is_flag=True, help="Print what would run and why, and touch nothing."
+    ),
     click.option(
         "--retries", type=COUNT, default=0, metavar="N", help="Try a failed task N more times."
     ),

@@ -41,7 +41,7 @@ def run(
         request, None if job.dry_run else report, runs_here=slots != 0 and not job.dry_run
     )
     if job.dry_run:
-        return jobs.preview(work)
+        return jobs.preview(work, where)
     terminal = Terminal(where)
     farm = where.open(terminal, create=True, group=job.group)
 

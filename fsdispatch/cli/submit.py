@@ -26,7 +26,7 @@ def submit(
     check_hooks(notify, None, stays=wait)
     work = prepare(jobs.request_from(job), None, only_waits=wait)
     if job.dry_run:
-        return jobs.preview(work)
+        return jobs.preview(work, where)
     farm = where.open(terminal, create=True, group=job.group)
     with suppress(Unanswered):  # The terminal has said that the job is stored.
         stored = farm.submit(work, wait=wait, notify=notify)

@@ -9,6 +9,7 @@ from fsdispatch.cli.options import FarmArguments
 from fsdispatch.client.frontend import Frontend, JobState
 from fsdispatch.client.job_run import JobRun
 from fsdispatch.client.signals import Signals
+from fsdispatch.client.submission import Submission
 from fsdispatch.views import job_lines
 from fsdispatch.views.reporter import Reporter
 from fsdispatch.views.text import is_terminal, route_messages, say
@@ -52,7 +53,6 @@ class Terminal(Frontend):
                 run.connection.say(line)
         self._has_failures = not run.has_gone_well
 
-    def submitted(self, job: JobState | None, skipped: dict[str, list[str]]) -> None:
-        say(job_lines.first_line(job) if job else "The job is stored, for the next master.")
-        for line in job_lines.skipped_lines(skipped):
+    def submitted(self, job: JobState | None, submission: Submission) -> None:
+        for line in job_lines.opening_lines(job, submission):
             say(line)

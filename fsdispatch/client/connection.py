@@ -59,6 +59,8 @@ class Connection:
         self._task = enclosing_task(self.folder)
         self._slave_lock = threading.Lock()
         self._is_closed = False
+        self._role = Role.LEDGER_ONLY
+        self._starter: threading.Thread | None = None
         self._stuck_since: float | None = None
         self._next_stuck_check = 0.0
         self._last_warning = ""
@@ -78,7 +80,26 @@ class Connection:
         """Start a master, which with `standby` waits for its turn if another one is up."""
         self.master = MasterThread(self.folder, MasterSettings(role, lease, standby))
         self.master.start()
+        self._role = role
+        if role != Role.LEDGER_ONLY:
+            self.session.after_step = self._start_due_jobs
         return self.master
+
+    def _start_due_jobs(self) -> None:
+        """As the master, start the jobs that ran after others and whose commands have left."""
+        master, state = self.master, self.session.state
+        if not (master and master.loop) or (self._starter and self._starter.is_alive()):
+            return
+        for job in filter(state.is_due_to_start, state.active.values()):
+            has_left = master.loop.request_reader.present.isdisjoint(job.feeds)
+            if not job.spec.attached or (has_left and self._role == Role.DEDICATED):
+                from fsdispatch.client.late_start import start_for_submitter
+
+                self._starter = threading.Thread(
+                    target=start_for_submitter, args=(self.folder, job.number), daemon=True
+                )
+                self._starter.start()
+                return
 
     def start_slave(self, options: SlaveOptions) -> None:
         """Start a slave for this connection's job alone, unless it has one already."""

@@ -12,6 +12,7 @@ from fsdispatch.errors import FarmError
 if TYPE_CHECKING:
     from fsdispatch.client.job_run import JobRun
     from fsdispatch.client.signals import Signals
+    from fsdispatch.client.submission import Submission
 
 
 class Frontend:
@@ -32,7 +33,7 @@ class Frontend:
     def conclude(self, run: JobRun) -> None:
         """Tell the user how the jobs of a run have ended."""
 
-    def submitted(self, job: JobState | None, skipped: dict[str, list[str]]) -> None:
+    def submitted(self, job: JobState | None, submission: Submission) -> None:
         """Tell the user that a job's inputs are stored, and which files were left out."""
 
 

@@ -10,9 +10,9 @@ from typing import Self, Unpack, cast
 from fsdispatch.client.job import Job, Task, _Farm
 from fsdispatch.client.job_run import JobRun
 from fsdispatch.client.options import Options, StrPath, TaskOptions, job_options, refuse_unknown
-from fsdispatch.commands.programs import ProgramStamps
-from fsdispatch.commands.shell import named_programs
+from fsdispatch.commands.programs import NamedDigests
 from fsdispatch.commands.task_command import TaskCommand
+from fsdispatch.commands.words import words_of_line
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Batch, Link, Listed, Submit
 from fsdispatch.core.promises import call_name
@@ -111,7 +111,7 @@ class Graph(Job):
         line = command if isinstance(command, str) else shlex.join(map(os.fsdecode, words))
         stamp = ""
         if self._connection.folder.key_file:  # Slaves then refuse a program that was altered.
-            stamp = ProgramStamps(os.fspath(cwd or self._cwd)).of(named_programs(line))
+            stamp = NamedDigests(os.fspath(cwd or self._cwd)).of(words_of_line(line, os.environ))
         raw = TaskCommand(
             command=words[0] if isinstance(command, str) else words,
             folder=None if cwd is None else self._connection.folder.place(os.fspath(cwd)),

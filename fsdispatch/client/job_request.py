@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence, Sized
 from itertools import product
 from numbers import Number
 
-from fsdispatch.client.options import Inputs, SubmitOptions, job_options
+from fsdispatch.client.options import Inputs, StrPath, SubmitOptions, job_options
 from fsdispatch.core.spec import JobOptions as JobOptions
 from fsdispatch.core.spec import Resources as Resources
 from fsdispatch.inputs.job_source import JobRequest as JobRequest
@@ -50,7 +50,10 @@ def request_from(inputs: Inputs | None, options: SubmitOptions) -> JobRequest:
         name=options.get("name"),
         env=[f"{name}={value}" for name, value in env.items()],
         preload=_words(options.get("preload", ())),
+        depends=_words(options.get("depends", ())),
+        creates=_words(options.get("creates", ())),
         again=options.get("again", False),
+        keep=options.get("keep", False),
         options=stored,
     )
 
@@ -101,5 +104,5 @@ def _text(value: object) -> str:
     return text
 
 
-def _words(given: str | Sequence[str]) -> list[str]:
-    return [given] if isinstance(given, str) else list(map(_text, given))
+def _words(given: StrPath | Sequence[StrPath]) -> list[str]:
+    return list(map(_text, [given] if isinstance(given, str | os.PathLike) else given))

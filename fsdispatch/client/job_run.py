@@ -43,7 +43,7 @@ class Observer:
     def note(self, record: Record) -> None:
         """This record has just been applied to the state."""
 
-    def listed(self, job: JobState, skipped: dict[str, list[str]]) -> None:
+    def listed(self, job: JobState, submission: Submission) -> None:
         """The ledger holds all the inputs of this client's job."""
 
     def look(self, jobs: list[JobState]) -> None:
@@ -67,7 +67,7 @@ class JobRun:
         # It is handed the tasks' "out" and "err", in the order of the inputs.
         self.on_output: Callable[[Iterator[tuple[str, bytes]]], None] | None = None
         self.began = time.monotonic()
-        self._submission: Submission | None = None
+        self.submission: Submission | None = None
         self._has_told_listing = False
         self._cursor: Cursor | None = None
         self._store = SpoolingStore(self.session.farm)
@@ -100,7 +100,7 @@ class JobRun:
             if isinstance(error, Interrupted):
                 return False
             raise
-        if self.on_output and self._submission:
+        if self.on_output and self.submission:
             self._cursor = Cursor(self.session.feed.name)
         self._work_until_the_end(keep_slaves=keep_slaves)
         return True
@@ -170,21 +170,21 @@ class JobRun:
         return self.connection.poll(step, timeout)
 
     def has_ended(self) -> bool:
-        session, submission = self.session, self._submission
+        session, submission = self.session, self.submission
         with session.changed:
             jobs, state = self.connection.jobs(), session.state
             if not session.is_answered():
                 return False
             if not all(state.has_ended(job) or (job.cancelled and not job.running) for job in jobs):
                 return False
-            is_stopped = any(job.tasks.unfinished or job.cancelled for job in jobs)
+            is_stopped = any(job.has_work_left or job.cancelled for job in jobs)
         if submission is None or is_stopped:
             return True
         return submission.listed is not None and not submission.pick_up_files(at_once=True)
 
     def close(self, *, finished: bool = False, keep_slaves: bool = True) -> None:
-        if self._submission:
-            self._submission.stopping.set()
+        if self.submission:
+            self.submission.stopping.set()
         self.connection.close(finished=finished, dismiss_slaves=finished and not keep_slaves)
         self._look()
         for observer in self.observers:
@@ -209,8 +209,8 @@ class JobRun:
         connection = self.connection
         if isinstance(job, JobSource):
             spec = job.spec(connection.folder, attached=True, waits_for_slaves=mode != "run")
-            self._submission = Submission(self.session, job, spec)
-            self._submission.start()
+            self.submission = Submission(self.session, job, spec)
+            self.submission.start()
             return
         number = job.begin(connection, mode).number
         with self.session.changed:  # It may have opened a job of its own, and given that up.
@@ -220,7 +220,7 @@ class JobRun:
     def _send_inputs(self, source: JobSource, *, stay: bool) -> None:
         session = self.session
         spec = source.spec(session.farm, attached=False, waits_for_slaves=not self.connection.slots)
-        submission = self._submission = Submission(session, source, spec)
+        submission = self.submission = Submission(session, source, spec)
         try:
             submission.serve()
             while submission.pick_up_files():  # Nobody will be there to see a copy finish.
@@ -258,9 +258,9 @@ class JobRun:
     def _interrupt(self) -> None:
         """Interrupt the jobs themselves, wherever they run. A signal handler may call it."""
         aborted, slave = self.signals.aborted, self.connection.slave
-        if self._submission:
-            self._submission.stopping.set()
-        for number in [None] if self._submission else list(self.connection.followed):
+        if self.submission:
+            self.submission.stopping.set()
+        for number in [None] if self.submission else list(self.connection.followed):
             self.session.send_later(Control("abort" if aborted else "interrupt", number))
         if slave:
             slave.stop(at_once=aborted)
@@ -281,7 +281,7 @@ class JobRun:
             observer.note(record)
 
     def _tick(self) -> None:
-        submission = self._submission
+        submission = self.submission
         if submission:
             submission.check()
             self._tell_of_listing()
@@ -302,7 +302,7 @@ class JobRun:
                 observer.look(jobs)
 
     def _tell_of_listing(self) -> None:
-        submission, session = self._submission, self.session
+        submission, session = self.submission, self.session
         if self._has_told_listing or submission is None or submission.listed is None:
             return
         with session.changed:
@@ -310,7 +310,7 @@ class JobRun:
         if job:
             self._has_told_listing = True
             for observer in self.observers:
-                observer.listed(job, submission.source.skipped)
+                observer.listed(job, submission)
 
     def _adopt_if_needed(self) -> None:
         """Attach to a followed job if the slave or the master here would otherwise ignore it."""
@@ -318,7 +318,7 @@ class JobRun:
             state = self.session.state
             job = state.jobs.get(self._adoptable or 0)
             # Attaching would end the listing of a job that its client still adds tasks to.
-            if not (job and job.tasks.unfinished) or (job.promises and state.is_listing(job)):
+            if not (job and job.has_work_left) or (job.promises and state.is_listing(job)):
                 return
             is_orphan = job.spec.attached and all(state.feeds[feed].closed for feed in job.feeds)
         if is_orphan or self.connection.slave:
@@ -330,8 +330,9 @@ class JobRun:
         while self._cursor and self.on_output:
             with session.changed:
                 job = session.job
-                if not job or job.spec.results == "beside":
+                if not job or job.spec.results == "beside" or job.awaits_start:
                     return
+                self._cursor.skip_to(self.submission.first_batch if self.submission else 0)
                 ended = self._cursor.advance(job, skip_unfinished=skip_unfinished)
             if not ended:
                 return

@@ -68,7 +68,7 @@ class MasterRun(JobRun):
             is_idle = not self._watch and bool(session.state.jobs) and session.state.all_have_ended
         self._finished = (self._other_master_finished and not master.loop) or (
             is_idle
-            and (self._submission is None or self.has_ended())
+            and (self.submission is None or self.has_ended())
             and master.is_finished(session.feed.name, session.feed.serial)
         )
         return self._finished

@@ -78,7 +78,10 @@ class SubmitOptions(Options, total=False):
     null: The inputs in the list end with a zero byte, and not with a newline.
     preload: Python scripts are forked from a parent that has imported these modules.
     name: This is what the job is called.
+    depends: A task runs again when one of these files, folders or patterns has changed.
+    creates: Each task must make these files, and runs again if one is gone.
     again: Every task runs, even one that has succeeded before.
+    keep: A task that has succeeded is kept, whatever has changed.
     """
 
     command: str
@@ -93,7 +96,10 @@ class SubmitOptions(Options, total=False):
     null: bool
     preload: Sequence[str]
     name: str
+    depends: StrPath | Sequence[StrPath]
+    creates: StrPath | Sequence[StrPath]
     again: bool
+    keep: bool
 
 
 def check_slots(slots: int) -> int:

@@ -145,6 +145,10 @@ class Cursor:
         self._batch = 0
         self._position = 0
 
+    def skip_to(self, batch: int) -> None:
+        """Leave out the batches of a listing that has been replaced before any task ran."""
+        self._batch = max(self._batch, batch)
+
     def advance(self, job: JobState, *, skip_unfinished: bool) -> Ended:
         """Return tasks of one batch, or none if none is ready for now."""
         while self._batch < len(job.batches):

@@ -181,8 +181,8 @@ def count_tasks(jobs: Iterable[JobState]) -> Counts:
 
 def job_state(state: State, job: JobState) -> str:
     counts = job.tasks.counts
-    if job.tasks.unfinished and (obstacle := state.obstacle(job)):
-        return job.paused or obstacle.partition(":")[0].partition(" ")[0]
+    if job.has_work_left and (obstacle := state.obstacle(job)):
+        return job.paused.partition(":")[0] or obstacle.partition(":")[0].partition(" ")[0]
     if not state.has_ended(job):
         return "running" if job.running or job.unpublished else "waiting"
     if counts[FAILED]:
@@ -194,7 +194,7 @@ def job_state(state: State, job: JobState) -> str:
 
 def job_row(state: State, job: JobState, *, has_master: bool = True) -> JobRow:
     name = job_state(state, job)
-    is_waiting = job.tasks.unfinished and not job.running
+    is_waiting = job.has_work_left and not job.running
     note = health.why_waiting(state, job, has_master=has_master) if is_waiting else ""
     if name == "incomplete":
         note = "its submitter stopped before all the inputs were in"
@@ -207,7 +207,12 @@ def why_stuck(state: State, jobs: Iterable[JobState]) -> str:
     """Say why one of the jobs can start no task, unless it only waits for a busy slave."""
     for job in jobs:
         if job.tasks.unfinished and not job.running and not state.has_ended(job):
-            if job.paused or state.prerequisites(job) or health.jobs_ahead(state, job):
+            if (
+                job.paused
+                or job.awaits_start
+                or state.prerequisites(job)
+                or health.jobs_ahead(state, job)
+            ):
                 why = health.why_waiting(state, job)
             else:
                 why = health.lack_of_slaves(state, job) if state.has_master else health.NO_MASTER

@@ -1,56 +1,63 @@
-"""Stamps of the script and program files that a command names.
+"""In a farm with a key, the digests of the files that a command names, which a slave checks.
 
-A stamp has a line `DIGEST PATH` for each, so a slave can also check that none was altered.
+They are lines of `DIGEST PATH`. Any named file below the job's folder may be what runs, whatever
+wrapper starts it, so each one is covered unless the job itself is known to write it.
 """
 
 import os
-import stat
 from collections.abc import Iterable
-from hashlib import blake2b, file_digest
+from functools import lru_cache
+from glob import iglob
 
+from fsdispatch.commands.stamps import MAX_PROGRAM_BYTES, digest_of, read_version, stamp_at
+from fsdispatch.commands.words import Words
+from fsdispatch.core.origin import GONE
 from fsdispatch.errors import FarmError
 
 
-def _digest(path: str) -> str | None:
-    try:
-        if not stat.S_ISREG(os.stat(path).st_mode):
-            return None
-        with open(path, "rb") as file:
-            return file_digest(file, lambda: blake2b(digest_size=12)).hexdigest()
-    except (OSError, ValueError):
-        return None
-
-
-class ProgramStamps:
+class NamedDigests:
     """Reads each file once, however many tasks name it."""
 
     def __init__(self, folder: str = "") -> None:
-        self._folder = folder
-        self._lines: dict[str, str] = {}
+        self._folder = os.path.abspath(folder)
+        self._written = set[str]()
+        self._line = lru_cache(100_000)(self._read_line)
 
-    def of(self, paths: Iterable[str]) -> str:
-        return "".join(map(self._line, paths))
+    def exempt(self, paths: Iterable[str]) -> None:
+        """Leave out from now on these files, which the job writes."""
+        self._written.update(map(self._relative, paths))
 
-    def _line(self, path: str) -> str:
-        line = self._lines.get(path)
-        if line is None:
-            digest = _digest(os.path.join(self._folder, path)) if path.isprintable() else None
-            line = f"{digest} {path}\n" if digest else ""
-            if len(self._lines) < 100_000:
-                self._lines[path] = line
-        return line
+    def of(self, words: Words) -> str:
+        self.exempt(words.replaced + words.appended)
+        matches = (path for each in words.patterns for path in iglob(each, root_dir=self._folder))
+        paths = dict.fromkeys(map(self._relative, (*words.plain, *matches)))
+        return "".join(self._line(path) for path in paths if path not in self._written)
+
+    def _relative(self, word: str) -> str:
+        return os.path.normpath(word).removeprefix(os.path.join(self._folder, ""))
+
+    def _read_line(self, path: str) -> str:
+        here = os.path.join(self._folder, path)
+        if os.path.isabs(path) or not path.isprintable() or (stamp := stamp_at(here)) == GONE:
+            return ""
+        is_covered = stamp.size <= MAX_PROGRAM_BYTES or read_version(here, stamp).stamp.is_code
+        return f"{digest} {path}\n" if is_covered and (digest := digest_of(here)) else ""
+
+
+def listed_digests(stamp: str) -> dict[str, str]:
+    """Return the digests in a task's stamp, by path."""
+    return {line.partition(" ")[2]: line.partition(" ")[0] for line in stamp.split("\n")[:-1]}
 
 
 def verify_programs(stamp: str) -> None:
-    """Raise FarmError if a program was altered. One with an absolute path is trusted."""
-    for line in stamp.split("\n")[:-1]:
-        digest, _, path = line.partition(" ")
-        if not os.path.isabs(path) and _digest(path) != digest:
+    """Raise FarmError if a file was altered. One with an absolute path is trusted."""
+    for path, digest in listed_digests(stamp).items():
+        if not os.path.isabs(path) and digest_of(path) != digest:
             raise altered(path)
 
 
 def altered(path: str) -> FarmError:
     return FarmError(
-        f"{path} is not what was submitted, and this farm has a key. "
-        "If the change is yours, submit it again"
+        f"{path} is not what was submitted, and this farm has a key. If the change is yours, "
+        "submit it again. If the job itself writes that file, name it with --creates"
     )

@@ -40,6 +40,13 @@ def is_script(name: str, head: bytes) -> bool:
     return name.lower().endswith(SCRIPT_EXTENSIONS) or head.startswith((b"#!", BOM_UTF8 + b"#!"))
 
 
+def is_shell_script(name: str, head: bytes) -> bool:
+    first_line = head.removeprefix(BOM_UTF8).partition(b"\n")[0]
+    if first_line.startswith(b"#!"):
+        return not POSIX_SHELLS.isdisjoint(map(program_name, os.fsdecode(first_line).split()))
+    return name.lower().endswith((".sh", ".bash", ".zsh", ".bat", ".cmd"))
+
+
 def default_python(env: Mapping[str, str]) -> str:
     """Return the Python of the active venv or conda environment, or else the one that runs us."""
     prefixes = filter(None, map(env.get, ("VIRTUAL_ENV", "CONDA_PREFIX")))

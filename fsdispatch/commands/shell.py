@@ -1,13 +1,11 @@
 """Decides how a command line starts: directly if a shell would add nothing, else by a shell."""
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from fsdispatch.commands.scripts import SCRIPT_EXTENSIONS
 from fsdispatch.system import shells
-from fsdispatch.system.shells import KEYWORDS, PLAIN_CHARACTER, PLAIN_QUOTATION, word_set
+from fsdispatch.system.shells import PLAIN_CHARACTER, PLAIN_QUOTATION
 
 
 class Invocation(NamedTuple):
@@ -17,20 +15,12 @@ class Invocation(NamedTuple):
     arrays: Mapping[str, Sequence[str]] = {}  # The script expects these. See `strict_shell`.
 
 
-_WRAPPERS = KEYWORDS | word_set(". source exec command env nice nohup timeout stdbuf mpirun srun")
-
 _UNQUOTED_LINE = re.compile(rf"(?:{PLAIN_CHARACTER}++| )*+")
 _WORD = re.compile(rf"(?:{PLAIN_CHARACTER}++|{PLAIN_QUOTATION})++")
 _SIMPLE_LINE = re.compile(rf"(?:{_WORD.pattern}|[ \t])*+")
 _QUOTED_PART = re.compile(PLAIN_QUOTATION)
 # After `;` or `||` the line goes on without its first program, which therefore is not needed.
 _NEEDED_PROGRAM = re.compile(rf"[ \t]*+({_WORD.pattern})[ \t]++(?!\()(?:[^;|\n]++|\|(?!\|))*+")
-_TOKEN = re.compile(
-    r"""(?:[<>]++[&|]?[ \t]*+)?(?:[^\s|&;<>()`'"\\]++|'[^']*+'|"(?:[^"\\]|\\.)*+"|\\.)++"""
-    r"|[|&;(`\n]"
-)
-_SHELL_SYNTAX = re.compile(r"""[|&;<>()`'"\\$#\n]""")
-_SEPARATORS = frozenset("|&;(`\n")
 
 
 def line_invocation(line: str) -> Invocation:
@@ -52,39 +42,6 @@ def direct_words(line: str) -> list[str] | None:
     else:
         return None
     return words if words and shells.is_program(words[0]) else None
-
-
-def named_programs(line: str) -> list[str]:
-    """Return the words that may name a script or program file. Nothing is looked up on disk."""
-    if "." not in line and "/" not in line:
-        return []
-    words = _TOKEN.findall(line) if _SHELL_SYNTAX.search(line) else line.split()
-    found = []
-    folder = previous = ""
-    at_command = True
-    for word in words:
-        if word in _SEPARATORS:
-            at_command = True
-            continue
-        if not at_command and "." not in word and previous != "cd" and word != "#":
-            continue
-        if word[0] == "#":
-            break
-        if word[0] in "<>":
-            continue
-        if "'" in word or '"' in word or "\\" in word:
-            word = _unquoted(word).replace("\\ ", " ")
-        if previous == "cd":
-            folder, previous = os.path.join(folder, word), ""
-        elif at_command:
-            if word in _WRAPPERS or "=" in word or word.startswith("-") or word.isdigit():
-                continue
-            at_command, previous = False, word
-            if "/" in word or word.lower().endswith(SCRIPT_EXTENSIONS):
-                found.append(os.path.join(folder, word) if folder else word)
-        elif word.lower().endswith(SCRIPT_EXTENSIONS):
-            found.append(os.path.join(folder, word) if folder else word)
-    return found
 
 
 def _unquoted(word: str) -> str:

@@ -100,6 +100,7 @@ def controlled(state: StateBase, job: JobState, record: records.Controlled) -> N
             attempts.cancel(state, job, control.tasks)
         case "retry":
             job.paused, job.cancelled = "", False
+            job.retry_count += 1
             states = (FAILED,) if control.tasks is None else job.retriable_states
             named = job.tasks.find(*states, within=control.tasks)
             # Users cannot name hidden tasks. One whose prerequisite is still failed fails again.
@@ -118,6 +119,13 @@ def controlled(state: StateBase, job: JobState, record: records.Controlled) -> N
             job.feeds.append(record.feed)
             state.feeds[record.feed].job = job.number
             job.complete = job.complete and not job.promises
+        case "start":
+            outdated = job.tasks.find(DONE, within=control.tasks or [])
+            job.reset(outdated)
+            job.kept -= ranges.count(outdated)
+            job.awaits_start = False
+        case "decline":
+            job.paused = f"not started: {control.reason}"
         case "upgrade":
             job.spec = structs.replace(job.spec, code=control.code)
         case "republish" if job.spec.results == "beside":

@@ -56,6 +56,8 @@ def jobs_ahead(state: State, job: JobState) -> list[JobState]:
 def why_waiting(
     state: State, job: JobState, task: int | None = None, *, has_master: bool = True
 ) -> str:
+    if job.paused.startswith("not started"):
+        return f"its job was {job.paused.removesuffix('.')}"
     if obstacle := state.obstacle(job):
         remedy = "resume" if job.paused else "retry"
         return f"its job is {obstacle}; see `fsdispatch {remedy}`"

@@ -82,6 +82,9 @@ class JobState:
         self.followers: set[str] = set()  # These feeds have jobs that run after this one.
         self.opened_time = self.last_time = opened.time
         self.complete = False  # Every input is listed.
+        self.awaits_start = bool(opened.spec.later)  # Its inputs have yet to be judged.
+        self.accepted_time = 0.0  # With `--keep`, a user accepted the files as they were then.
+        self.retry_count = 0
         self.paused = ""  # It is empty, "paused" or "interrupted".
         self.cancelled = False  # Inputs that still arrive are cancelled too.
         self.groups = Groups(opened.spec.options)
@@ -110,7 +113,7 @@ class JobState:
         self.promises = Promises(self) if opened.spec.has_promises else None
         self.just_ended: Ranges = []  # `State.apply` takes them away after each record.
         self._batch_of = array("i")
-        self._completions: list[Completed] = []
+        self.completions: list[Completed] = []
         self._completion_of = array("i")
         self._completions_before: dict[str, int] = {}  # A feed found this many as it resumed.
 
@@ -118,8 +121,12 @@ class JobState:
     def succeeded(self) -> bool:
         tasks = self.tasks
         return self.complete and not (
-            tasks.unfinished or tasks.count(FAILED) or tasks.count(CANCELLED)
+            self.awaits_start or tasks.unfinished or tasks.count(FAILED) or tasks.count(CANCELLED)
         )
+
+    @property
+    def has_work_left(self) -> bool:
+        return bool(self.tasks.unfinished) or (self.awaits_start and not self.cancelled)
 
     @property
     def too_many_failures(self) -> bool:
@@ -162,10 +169,12 @@ class JobState:
         self.spec, self.after, self.feed = opened.spec, opened.after, opened.feed
         self.opened_time = opened.time
         self.complete = self.cancelled = False
+        self.awaits_start = bool(opened.spec.later)
+        self.accepted_time = opened.time if opened.spec.keep else self.accepted_time
         self.paused = ""
         self.kept = self.adopted = 0
         self.outdated = opened.outdated
-        self._completions_before[opened.feed] = len(self._completions)
+        self._completions_before[opened.feed] = len(self.completions)
         self.listing_start = len(self.batches)
         self.tasks.unlist_all()
         self.groups.plain.options = opened.spec.options  # A job that resumes has no other group.
@@ -209,11 +218,11 @@ class JobState:
     def completion_of(self, task: int) -> Completed | None:
         """The record that accepted the task's result."""
         index = self._completion_of[task]
-        return None if index < 0 else self._completions[index]
+        return None if index < 0 else self.completions[index]
 
     def completions_of(self, tasks: Iterable[int]) -> list[Completed | None]:
         indexes = map(self._completion_of.__getitem__, tasks)
-        return [None if index < 0 else self._completions[index] for index in indexes]
+        return [None if index < 0 else self.completions[index] for index in indexes]
 
     def is_kept(self, task: int, feed: str) -> bool:
         """Say whether the task had its result before this feed submitted the job."""
@@ -223,15 +232,15 @@ class JobState:
         """Neighbouring tasks whose results were stored together, or that have none."""
         for index, run in groupby(self._completion_of[start:stop]):
             end = start + len(list(run))
-            yield start, end, None if index < 0 else self._completions[index]
+            yield start, end, None if index < 0 else self.completions[index]
             start = end
 
     def attempts_of(self, task: int) -> int:
         return self.earlier[task] + (self._completion_of[task] >= 0 or self.tasks[task] == HELD)
 
     def accept(self, record: Completed, tasks: Ranges) -> None:
-        index = array("i", [len(self._completions)])
-        self._completions.append(record)
+        index = array("i", [len(self.completions)])
+        self.completions.append(record)
         for start, stop in tasks:
             self._completion_of[start:stop] = index * (stop - start)
 

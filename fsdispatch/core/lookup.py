@@ -34,7 +34,7 @@ def job_to_resume(state: State, spec: JobSpec, present: set[str]) -> JobState | 
         if spec.path is not None:
             if same or stopped:
                 return job
-        elif job.succeeded:
+        elif job.succeeded and not spec.keep:
             if same:
                 return None  # Nothing can show that its answers are still good.
         elif same or (stopped and not set(spec.sample).isdisjoint(job.spec.sample)):

@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from fsdispatch.core.origin import Origin
 from fsdispatch.core.ranges import Numbers, Ranges
 from fsdispatch.core.spec import Code, JobSpec, Location, Resources
 from fsdispatch.system.process_id import ProcessId
@@ -60,6 +61,7 @@ class Alive(Request, tag="alive"):
 class Submit(Request, tag="submit"):
     spec: JobSpec
     outdated: dict[int, Ranges] = {}  # By job, these tasks run again if that job is resumed.
+    job: int = 0  # It lists this job's inputs anew, unless that job has started meanwhile.
 
 
 class Batch(Request, tag="batch"):
@@ -67,9 +69,12 @@ class Batch(Request, tag="batch"):
 
     inputs: list[bytes]
     first: int = 0  # This many inputs came before.
-    version: str = ""  # It stamps the programs that every task runs.
-    stamps: list[str] = []  # They stamp the programs that each task alone runs.
-    files: list[str] = []  # They stamp the files that each task reads, as they are now.
+    # A task's stamp is `version` and its entry in `stamps`. In a farm with a key, it starts with a
+    # line for each file that the slave must check. The rest is what the command takes from the
+    # input's place: its number, and its table's columns.
+    version: str = ""
+    stamps: list[str] = []
+    files: list[str] = []  # These are the digests of scripts, as they are now.
     links: list[Link] = []
 
     def stamp(self, position: int) -> str:
@@ -91,6 +96,8 @@ Verb = Literal[
     "forget",
     "upgrade",
     "republish",
+    "start",
+    "decline",
 ]
 
 
@@ -100,6 +107,7 @@ class Control(Request, tag="control"):
     tasks: Ranges | None = None  # None is every task that the verb applies to.
     calls: Ranges | None = None  # It names tasks by their place in this feed.
     code: Code | None = None
+    reason: str = ""  # It says why a job's start was declined.
 
 
 class Hold(Request, tag="hold"):
@@ -178,7 +186,7 @@ class Value(Struct, frozen=True, array_like=True, gc=False):
 class Work(Message, kw_only=True):
     job: int
     token: str
-    edition: str  # This feed submitted the job last.
+    edition: str  # It changes when the job is submitted again or retried, often after an edit.
     spec: JobSpec  # Its options are those of the tasks' group.
     group: int = 0
     tasks: Ranges
@@ -317,7 +325,7 @@ class Detail(Message, gc=False):
     exit_code: int | None = 0
     reason: str = ""  # It is empty unless the task failed.
     stderr: bytes = b""
-    seen: str = ""  # It stamps the files that the task read.
+    seen: str = ""  # In format 1, this stamped the task's script or input files.
     # It has the checksum of "out" or "err", if that stream went to a file of its own.
     output_files: dict[str, str] = field(default_factory=dict, name="spilled")
     delivered: dict[str, bytes] = {}
@@ -332,6 +340,8 @@ class Results(Message):
     stdout: list[bytes] = []
     values: list[bytes] = []  # In a job with promises, each task returned or raised these.
     details: dict[int, Detail] = {}
+    origins: list[Origin] = []
+    scripts: dict[str, bytes] = {}  # It has the text of small scripts, by digest.
 
     def extend(self, more: "Results") -> None:
         self.tasks += more.tasks
@@ -339,6 +349,8 @@ class Results(Message):
         self.stdout += more.stdout
         self.values += more.values
         self.details.update(more.details)
+        self.origins += more.origins
+        self.scripts.update(more.scripts)
 
 
 class Emission(Message):

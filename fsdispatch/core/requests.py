@@ -45,8 +45,10 @@ def answer(
 
 def _open(state: State, feed: str, request: Submit, present: set[str]) -> records.FromFeed:
     spec = request.spec
-    job = job_to_resume(state, spec, present)
-    if job and spec.results == "farm" != job.spec.results:
+    job = state.jobs.get(request.job) if request.job else job_to_resume(state, spec, present)
+    if request.job and not (job and state.is_due_to_start(job)):
+        return records.Answered()
+    if job and len(job.tasks) and spec.results == "farm" != job.spec.results and not spec.later:
         job = None  # The folder that holds its results has become read-only.
     after = []
     for name in spec.options.after:
@@ -60,7 +62,8 @@ def _open(state: State, feed: str, request: Submit, present: set[str]) -> record
         after.append(earlier.number)
     if job is None:
         return records.JobOpened(job=state.last_job + 1, token=feed, spec=spec, after=after)
-    spec = structs.replace(spec, results=job.spec.results)
+    if len(job.tasks):
+        spec = structs.replace(spec, results=job.spec.results)
     outdated = sorted(request.outdated.get(job.number, []))
     return records.JobOpened(
         job=job.number, token=job.token, spec=spec, after=after, outdated=outdated
@@ -71,6 +74,11 @@ def _control(state: State, feed: str, control: Control, present: set[str]) -> re
     job = state.job_of(feed) if control.job is None else state.jobs.get(control.job)
     if job is None:
         return records.Answered(refusal=f"There is no job {control.job}." if control.job else "")
+    if control.verb in ("start", "decline"):
+        # Another client may have listed the job's inputs since, or started it.
+        is_own_listing = control.tasks is not None or control.verb == "decline" or job.feed == feed
+        if not (state.is_due_to_start(job) and is_own_listing):
+            return records.Answered()
     interrupts_own = control.verb in ("interrupt", "abort") and control.job is None
     if interrupts_own and any(other != feed and other in present for other in job.feeds):
         return records.Answered()  # The same command still runs elsewhere.

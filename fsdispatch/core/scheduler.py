@@ -111,7 +111,7 @@ class Scheduler:
     def _may_start(self, job: JobState) -> bool:
         state = self._state
         return not (
-            state.low_space or state.obstacle(job) or state.prerequisites(job)
+            state.low_space or state.obstacle(job) or state.prerequisites(job) or job.awaits_start
         ) and self._serves(job)
 
     # ---- Whose turn it is

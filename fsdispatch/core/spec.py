@@ -1,5 +1,6 @@
 """What a job is: where its inputs came from, what to do with them, and with which options."""
 
+import os
 from typing import Literal
 
 from msgspec import Struct, field
@@ -94,6 +95,15 @@ class JobOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     shuffle: bool = False
 
 
+class Listing(Struct, frozen=True, omit_defaults=True):
+    """How to list a job's inputs again, once the jobs that it runs after have succeeded."""
+
+    globs: tuple[str, ...] = ()
+    recursive: bool = False
+    null: bool = False
+    table_has: tuple[str, ...] = ()
+
+
 class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: str
     source: Source
@@ -108,7 +118,12 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     preload: tuple[str, ...] = ()
     results: Literal["beside", "packed", "farm"] = "farm"
     options: JobOptions = field(default=JobOptions(), name="terms")
+    depends: tuple[str, ...] = ()
+    creates: tuple[str, ...] = ()
     again: bool = False
+    keep: bool = False
+    # If it has this, no task starts until its inputs have been listed and judged once more.
+    later: Listing | None = None
     attached: bool = False  # Its submitter stays to watch it.
     # It waits for a healthy slave rather than fail for lack of one.
     waits_for_slaves: bool = field(default=True, name="patient")
@@ -126,6 +141,12 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def is_workflow(self) -> bool:
         """A workflow is a graph that came from a file. In format 1 it was made of Python calls."""
         return self.has_promises and self.path is not None
+
+    def values_of(self, raw: bytes, source: str) -> list[str]:
+        """Return a task's input as arguments. `source` is where this machine has the job's path."""
+        if self.source != "folder":
+            return list(map(os.fsdecode, raw.split(b"\0")))
+        return [os.path.join(source if self.prefix is None else self.prefix, os.fsdecode(raw))]
 
     @property
     def identity(self) -> tuple[object, ...]:

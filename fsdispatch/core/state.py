@@ -77,7 +77,7 @@ class State(StateBase):
             promises.just_settled.clear()
 
     def _note_activity(self, job: JobState) -> None:
-        busy = job.tasks.unfinished or job.unpublished or job.running
+        busy = job.has_work_left or job.unpublished or job.running
         if job.number in self.jobs and (busy or self.is_listing(job)):
             self.active[job.number] = job
         else:

@@ -67,6 +67,11 @@ class StateBase:
         earlier = filter(None, map(self.jobs.get, job.after))
         return [each for each in earlier if not each.succeeded or each.unpublished]
 
+    def is_due_to_start(self, job: JobState) -> bool:
+        """Say whether the time has come to list and judge the inputs of a job with `--after`."""
+        is_ready = job.awaits_start and not job.cancelled
+        return is_ready and not (self.obstacle(job) or self.prerequisites(job))
+
     def earlier_jobs_beside_files(self, job: JobState) -> list[JobState]:
         """The active jobs that were submitted before this one, if both write beside files."""
         own = self.submissions[job.token].serial
@@ -75,16 +80,16 @@ class StateBase:
         return [other for other in beside if self.submissions[other.token].serial < own]
 
     def held_back_by(self, job: JobState) -> list[JobState]:
-        waiting = (other for other in self.active.values() if other.tasks.unfinished)
+        waiting = (other for other in self.active.values() if other.has_work_left)
         return [other for other in waiting if job in self.prerequisites(other)]
 
     def has_ended(self, job: JobState) -> bool:
         """Say whether nothing more will happen to the job unless someone acts."""
         if job.running or job.unpublished:
             return False
-        if job.paused != "paused" and job.tasks.unfinished and self.obstacle(job):
+        if job.paused != "paused" and job.has_work_left and self.obstacle(job):
             return True
-        return not job.tasks.unfinished and not self.is_listing(job)
+        return not job.has_work_left and not self.is_listing(job)
 
     @property
     def all_have_ended(self) -> bool:

@@ -31,7 +31,7 @@ def _work(state: State, ticket: OpenTicket) -> Work:
     return Work(
         job=job.number,
         token=job.token,
-        edition=job.feed,
+        edition=f"{job.feed}.{job.retry_count}",
         spec=structs.replace(job.spec, options=group.options),
         group=group.number,
         tasks=tasks,

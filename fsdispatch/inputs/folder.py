@@ -44,6 +44,10 @@ _UNREADABLE = "unreadable"
 _HUGE = "over 1 GiB, the limit for a script"
 
 
+class NoTasks(FarmError):
+    """The folder holds nothing to run."""
+
+
 class FoundFile(NamedTuple):
     name: str  # relative to the folder, with forward slashes
     stamp: str
@@ -93,6 +97,10 @@ class FolderScan:
             names_by_reason.setdefault(self._skip_reasons[name], []).append(name)
         return names_by_reason
 
+    def is_candidate(self, name: str) -> bool:
+        name = name.replace(os.sep, "/")
+        return name in self._candidates and name not in self._skip_reasons
+
     def first(self, allow_empty: bool = False) -> list[FoundFile]:
         try:
             names = in_natural_order(self._new_candidates(""))
@@ -109,7 +117,7 @@ class FolderScan:
             time.sleep(SECOND_LOOK_SECONDS)
         found = [file for name in names if (file := self._first_take(name, states.get(name, ())))]
         if not (found or self.pending or allow_empty):
-            raise FarmError(self._no_tasks_message())
+            raise NoTasks(self._no_tasks_message())
         return found
 
     def later(self, now: float) -> list[FoundFile]:

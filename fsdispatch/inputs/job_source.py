@@ -8,22 +8,26 @@ import shlex
 import shutil
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from glob import iglob
 from hashlib import file_digest
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
 from typing import Literal, NamedTuple
 from zlib import crc32
 
+from msgspec import structs
+
+from fsdispatch.commands.declared import Declared, as_pattern
 from fsdispatch.commands.placeholders import Columns
 from fsdispatch.commands.scripts import is_script, script_command
 from fsdispatch.commands.stamps import content_stamp
 from fsdispatch.commands.template import Template
 from fsdispatch.core.messages import FIELD_SEPARATOR, Batch
-from fsdispatch.core.spec import Action, JobOptions, JobSpec, Source
+from fsdispatch.core.spec import Action, JobOptions, JobSpec, Listing, Source
 from fsdispatch.errors import FarmError
 from fsdispatch.inputs import sweeps
 from fsdispatch.inputs.commands import DIRECTIVE, read_commands
-from fsdispatch.inputs.folder import FolderScan, FoundFile
+from fsdispatch.inputs.folder import FolderScan, FoundFile, NoTasks
 from fsdispatch.inputs.lines import (
     BATCH_BYTES,
     BATCH_LINES,
@@ -32,8 +36,7 @@ from fsdispatch.inputs.lines import (
     opened,
     read_lines,
 )
-from fsdispatch.inputs.named_files import NamedFiles
-from fsdispatch.inputs.program_stamps import ProgramStamper
+from fsdispatch.inputs.task_stamps import TaskStamps
 from fsdispatch.share.farm import FarmFolder
 from fsdispatch.system.files import can_create_files_in, is_smb, list_afresh
 
@@ -56,7 +59,10 @@ class JobRequest(NamedTuple):
     name: str | None = None
     env: Sequence[str] = ()
     preload: Sequence[str] = ()
+    depends: Sequence[str] = ()
+    creates: Sequence[str] = ()
     again: bool = False
+    keep: bool = False
     watch: bool = False
     options: JobOptions = JobOptions()
     values: Sequence[tuple[str, ...]] = ()  # These rows come from Python, in place of inputs.
@@ -73,26 +79,59 @@ class JobRequest(NamedTuple):
 
 
 class JobSource:
-    def __init__(self, request: JobRequest) -> None:
+    def __init__(self, request: JobRequest, cwd: str = "") -> None:
         self.request = request
         self.path: str | None = None
         self.scan: FolderScan | None = None
         self.columns: tuple[str, ...] = ()
         self.width = 1
         self.count = 0  # This many inputs have been put into batches.
+        self.found_names: list[str] = []  # The folder held these at the first look.
+        self.is_product: Callable[[str], bool] | None = None  # It is asked about each file.
+        self._cwd = cwd or os.getcwd()
         self._env = parse_environment(request.env)
-        self._file_stamps: dict[bytes, str] = {}
+        self._script_digests: dict[bytes, str] = {}
         self._subfolders: set[str] = set()  # These are the ones that hold inputs.
-        self._named_files = NamedFiles()
-        self.kind, self._groups = self._open()
+        self._products: list[str] = []  # These files of the folder were left out.
+        self._lack: FarmError | None = None  # An earlier job may yet make the inputs.
+        self.kind, self._groups = self._open_or_await()
         self.action = self._choose_action()
         columns = Columns(self.columns, self.width)
-        self.template = Template(request.command, columns) if request.command else None
-        command = request.command or request.filter or ""
-        self._stamper = ProgramStamper(command, self.template, self.columns, self.values)
+        is_known = not (self._lack and self.kind == "table")
+        self.template = Template(request.command, columns) if request.command and is_known else None
+        self._stamps = TaskStamps(self.template, self.columns, self.values)
         self._first_group = next(self._groups, [])
-        if not self._first_group and self.kind not in ("folder", "stdin"):
-            raise FarmError(f"{self.path} holds no tasks. Add some, or name another file.")
+        if not (self._first_group or self._lack) and self.kind not in ("folder", "stdin"):
+            self._lack = FarmError(f"{self.path} holds no tasks. Add some, or name another file.")
+        if not request.options.after:
+            self.require_inputs()
+
+    def require_inputs(self) -> None:
+        """Raise FarmError if the inputs, or the files of `--depends`, are not there."""
+        if self._lack:
+            raise self._lack
+        check_declared(self.request, self._cwd)
+
+    @property
+    def listing(self) -> Listing:
+        request = self.request
+        has = tuple(request.table_has)
+        return Listing(tuple(request.globs), request.recursive, request.null, has)
+
+    @property
+    def may_find_products(self) -> bool:
+        """Whether what the tasks write into the folder would look like inputs."""
+        is_plain = self.action == "script" and self.request.interpreter is None
+        return self.scan is not None and not is_plain
+
+    def holds(self, path: str) -> bool:
+        """Say whether a file is the list or table itself, or one of the folder's inputs."""
+        name = os.path.relpath(path, os.path.realpath(self.path)) if self.path else ""
+        return name == "." or (self.scan is not None and self.scan.is_candidate(name))
+
+    def exempt_from_checks(self, products: Iterable[str]) -> None:
+        """In a farm with a key, let the tasks change the files that they wrote last time."""
+        self._stamps.exempt(products)
 
     @property
     def picks_up_files(self) -> bool:
@@ -104,7 +143,8 @@ class JobSource:
     @property
     def skipped(self) -> dict[str, list[str]]:
         """The names in the folder that are not tasks are listed here, by reason."""
-        return self.scan.skipped if self.scan else {}
+        skipped = self.scan.skipped if self.scan else {}
+        return skipped | ({"made by this job": self._products} if self._products else {})
 
     def spec(self, farm: FarmFolder, *, attached: bool, waits_for_slaves: bool) -> JobSpec:
         request, path = self.request, self.path
@@ -113,34 +153,51 @@ class JobSource:
             typed += (*request.inputs, request.array, content_stamp(b"\n".join(self._first_group)))
         if request.values:
             typed += (content_stamp(ascii((request.columns, request.values)).encode()),)
-        return JobSpec(
+        spec = JobSpec(
             name=request.name or self._default_name(),
             source=self.kind,
             action=self.action,
-            cwd=farm.place(os.getcwd()),
+            cwd=farm.place(self._cwd),
             path=farm.place(path) if path else None,
             prefix=self._prefix(),
             command=request.command or request.filter or request.interpreter or "",
-            columns=self.columns,
-            width=self.width,
             env=self._env,
             preload=tuple(name for names in request.preload for name in names.split(",")),
-            results=self._results_place(),
             options=request.options,
+            depends=tuple(request.depends),
+            creates=tuple(request.creates),
             again=request.again,
+            keep=request.keep,
             attached=attached,
             waits_for_slaves=waits_for_slaves,
             signature=content_stamp(ascii(typed).encode()),
+        )
+        return self.respecified(farm, spec)
+
+    def respecified(self, farm: FarmFolder, spec: JobSpec) -> JobSpec:
+        """Put into a job's specification all that depends on what its inputs hold now."""
+        spec = structs.replace(
+            spec,
+            source=self.kind,
+            action=self.action,
+            columns=self.columns,
+            width=self.width,
+            results=self._results_place(),
             sample=self._sample(),
         )
+        if not self._lack:
+            Declared(spec)  # It raises if a placeholder is mistyped.
+        if farm.key_file:
+            self._stamps.add_digests(spec, self._cwd)
+        return spec
 
     def batches(self) -> Iterator[Batch]:
-        return map(self._batch, filter(None, chain([self._first_group], self._groups)))
+        return self._batches(chain([self._first_group], self._groups))
 
     def late_batches(self, now: float) -> list[Batch]:
         """Return the batches of the files that have been dropped into the folder since."""
         found = self.scan.later(now) if self.scan and self.picks_up_files else []
-        return [self._batch(group) for group in self._note_found(found)]
+        return list(self._batches(self._note_found(found)))
 
     def values(self, raw: bytes) -> list[str]:
         if self.kind == "folder":
@@ -149,18 +206,20 @@ class JobSource:
         return [os.fsdecode(value) for value in raw.split(FIELD_SEPARATOR)]
 
     def preview(self) -> Iterator[str]:
-        """Yield the command that each task would run, or the line that a filter would get."""
         for batch in self.batches():
-            for number, raw in enumerate(batch.inputs, batch.first + 1):
-                values = self.values(raw)
-                line = " ".join(values)
-                if self.template:
-                    line = self.template.preview(values, number)
-                elif self.action == "script":
-                    with open(line, "rb") as script:
-                        command = script_command(line, script.read(4096), self.request.interpreter)
-                    line = shlex.join([*command, line])
-                yield line
+            yield from map(self.command_line, batch.inputs, count(batch.first + 1))
+
+    def command_line(self, raw: bytes, number: int) -> str:
+        """Return the command that a task would run, or the line that a filter would get."""
+        values = self.values(raw)
+        line = " ".join(values)
+        if self.template:
+            return self.template.preview(values, number)
+        if self.action != "script":
+            return line
+        with open(line, "rb") as script:
+            command = script_command(line, script.read(4096), self.request.interpreter)
+        return shlex.join([*command, line])
 
     def check_interpreter_is_here(self) -> None:
         if self.request.interpreter:
@@ -177,6 +236,22 @@ class JobSource:
             return False
         tasks, folder = Path(str(self.path)).resolve(), Path(file).parent.resolve()
         return folder == tasks or (self.request.recursive and folder.is_relative_to(tasks))
+
+    def _open_or_await(self) -> tuple[Source, Iterator[list[bytes]]]:
+        request = self.request
+        path = request.table or (request.inputs[0] if len(request.inputs) == 1 else "-")
+        try:
+            return self._open()
+        except FarmError as error:
+            is_empty = isinstance(error, NoTasks) or not os.path.exists(path)
+            if not (request.options.after and is_empty and path != "-"):
+                raise
+            self.path, self._lack = path, error
+        is_folder = self.scan or request.globs or request.recursive or request.interpreter
+        return (
+            "table" if request.table else "folder" if is_folder or request.preload else "list",
+            iter(()),
+        )
 
     def _open(self) -> tuple[Source, Iterator[list[bytes]]]:
         request = self.request
@@ -242,8 +317,9 @@ class JobSource:
             list_folder=list_afresh,
         )
         found = self.scan.first(allow_empty=request.watch)
+        self.found_names = [file.name for file in found]
         if not request.filter:
-            _refuse_case_twins(path, [file.name for file in found])
+            _refuse_case_twins(path, self.found_names)
         return "folder", self._note_found(found)
 
     def _lines(self, path: str) -> Iterator[list[bytes]]:
@@ -256,7 +332,8 @@ class JobSource:
 
     def _note_found(self, found: list[FoundFile]) -> Iterator[list[bytes]]:
         self._subfolders.update(file.name.rpartition("/")[0] for file in found)
-        self._file_stamps.update((os.fsencode(file.name), file.stamp) for file in found)
+        if not self.request.has_program:
+            self._script_digests.update((os.fsencode(file.name), file.stamp) for file in found)
         return _grouped((file.name,) for file in found)
 
     def _choose_action(self) -> Action:
@@ -270,6 +347,12 @@ class JobSource:
             raise FarmError("--glob, --recursive and --interpreter go with a folder. Name one.")
         if request.interpreter:
             script_command("", b"", request.interpreter)  # Raises if it cannot be split into words.
+        if request.again and request.keep:
+            raise FarmError("--again runs everything, and --keep keeps it. Give only one of them.")
+        if request.filter and any("{" in path for path in (*request.depends, *request.creates)):
+            raise FarmError(
+                "With --filter, --depends and --creates take no placeholders. Use --command."
+            )
         runs_scripts = self.kind == "folder" and not request.has_program
         if request.preload and not runs_scripts:
             raise FarmError("--preload goes with a folder of Python scripts. Name one.")
@@ -279,22 +362,33 @@ class JobSource:
             raise FarmError("Say what to do with these values, as in --command './simulate {}'.")
         return "script" if runs_scripts else "shell"
 
+    def _batches(self, groups: Iterable[list[bytes]]) -> Iterator[Batch]:
+        for group in groups:
+            made = (
+                {raw for raw in group if self.is_product and self.is_product(os.fsdecode(raw))}
+                if self.scan
+                else ()
+            )
+            self._products += (os.fsdecode(raw) for raw in group if raw in made) if made else ()
+            if inputs := [raw for raw in group if raw not in made] if made else group:
+                yield self._batch(inputs)
+
     def _batch(self, inputs: list[bytes]) -> Batch:
         batch = Batch(inputs, self.count)
         self.count += len(inputs)
         sweeps.check_count(self.count, self.path or "The input")
         if self.action == "filter" and b"\n" in b"".join(inputs):
             raise FarmError("An input holds a newline, which a filter cannot take. Use --command.")
-        if self.kind == "folder":
-            batch.files = [self._file_stamps.pop(raw) for raw in inputs]
-        elif self.action != "shell":
-            batch.files = self._named_files.stamps(inputs)
-        self._stamper.stamp(batch, as_shell_lines=self.action == "shell")
+        if self.action == "script":
+            batch.files = [self._script_digests.pop(raw) for raw in inputs]
+        self._stamps.stamp(batch)
         return batch
 
     def _results_place(self) -> Literal["beside", "packed", "farm"]:
         """Inputs in a folder that cannot be written to get their results in the farm."""
         path = str(self.path)
+        if self._lack and not os.path.exists(path):
+            return "farm"
         if self.kind == "folder" and self.action != "filter":
             folders = (os.path.join(path, name) for name in self._subfolders or [""])
             return "beside" if all(map(can_create_files_in, folders)) else "farm"
@@ -307,7 +401,7 @@ class JobSource:
     def _sample(self) -> tuple[int, ...]:
         if self.path is None:
             return tuple(map(crc32, self._first_group[:SAMPLE_SIZE]))
-        if self.kind == "folder":
+        if self.kind == "folder" or self._lack:
             return ()
         with open(self.path, "rb") as file:
             return (crc32(file_digest(file, "sha256").digest()),)
@@ -329,7 +423,7 @@ class JobSource:
             )
 
     def _prefix(self) -> str | None:
-        if self.kind != "folder" or os.path.isabs(str(self.path)):
+        if not (self.kind == "folder" or self._lack) or os.path.isabs(str(self.path)):
             return None
         folder = os.path.normpath(str(self.path)).replace(os.sep, "/")
         return f"./{folder}" if folder.startswith("-") else folder
@@ -369,6 +463,14 @@ def _grouped(
             group, size = [], 0
     if group:
         yield group
+
+
+def check_declared(request: JobRequest, cwd: str) -> None:
+    for path in request.depends:
+        if "{" not in path and not next(
+            iglob(as_pattern(path, cwd), root_dir=cwd, recursive=True), None
+        ):
+            raise FarmError(f"--depends {path}: there is no such file. Correct the path.")
 
 
 def parse_environment(settings: Sequence[str]) -> dict[str, str]:

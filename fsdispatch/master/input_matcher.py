@@ -58,7 +58,7 @@ class InputMatcher:
             *self._named_by_client(known),
             *self._listed_otherwise(batch, known),
             *self._lost(known),
-            *self._changed_since_result(batch, known),
+            *self._lacking_files_beside(batch, known),
         }
         return tasks, ranges.compact(sorted(stale))
 
@@ -134,13 +134,20 @@ class InputMatcher:
                     self._files[task] = files[at]
         self._recalled.add(inputs.at)
 
-    def _with_other_stamps(self, batch: Batch, known: Known) -> list[int]:
-        return [task for task, at in known.items() if self._stamps[task] != batch.stamp(at)]
+    def _with_other_stamps(self, batch: Batch, known: Known) -> Iterator[int]:
+        for task, at in known.items():
+            before, now = self._stamps[task], batch.stamp(at)
+            if before != now and self._job.tasks[task] == DONE:  # Its record covers the digests.
+                before, now = before.rpartition("\n")[2], now.rpartition("\n")[2]
+            if before != now:
+                yield task
 
     def _with_other_scripts(self, batch: Batch, known: Known) -> Iterator[int]:
+        """The client has judged the finished scripts, unless they were saved again since."""
         job = self._job
         for task, at in known.items() if job.spec.action == "script" else ():
-            if job.tasks[task] != DONE and self._files[task] != batch.files[at]:
+            is_judged = job.tasks[task] == DONE and not job.complete
+            if not is_judged and self._files[task] != batch.files[at]:
                 yield task
 
     def _lost(self, known: Known) -> list[int]:
@@ -151,28 +158,12 @@ class InputMatcher:
         pairs = zip(known, completions, strict=True) if lost else ()
         return [task for task, completion in pairs if id(completion) in lost]
 
-    def _changed_since_result(self, batch: Batch, known: Known) -> Iterator[int]:
-        for task in sorted(known) if batch.files else ():
-            completion, at = self._job.completion_of(task), known[task]
-            if (
-                completion
-                and self._is_stored(completion)
-                and (
-                    self._saw_other_files(task, completion, batch.files[at])
-                    or self._lacks_files_beside(task, completion, batch.inputs[at])
-                )
-            ):
-                yield task
-
-    def _saw_other_files(self, task: int, completion: Completed, files_now: str) -> bool:
-        seen = self._store.outcome(self._job, completion, task).detail.seen
-        return bool(seen and files_now and seen != files_now)
-
-    def _lacks_files_beside(self, task: int, completion: Completed, raw: bytes) -> bool:
+    def _lacking_files_beside(self, batch: Batch, known: Known) -> Iterator[int]:
         job, store = self._job, self._store
-        if job.spec.results != "beside" or task in job.unpublished:
-            return False
-        return not is_intact(store.farm, store.files(job), os.fsdecode(raw), completion)
+        for task in sorted(known.keys() - job.unpublished) if job.spec.results == "beside" else ():
+            completion, name = job.completion_of(task), os.fsdecode(batch.inputs[known[task]])
+            if completion and not is_intact(store.farm, store.files(job), name, completion):
+                yield task
 
     def _has_inputs(self, inputs: Inputs) -> bool:
         """Say whether a batch can be read. If not, new tasks take the place of its tasks."""

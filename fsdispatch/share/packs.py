@@ -10,7 +10,7 @@ import errno
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
 from hashlib import blake2b
 
@@ -28,6 +28,7 @@ from fsdispatch.core.messages import (
     Value,
     Work,
 )
+from fsdispatch.core.origin import Origin
 from fsdispatch.core.records import Completed, Emitted
 from fsdispatch.core.spec import JobSpec, Location
 from fsdispatch.share import codec
@@ -193,6 +194,12 @@ class Frame:
         )
 
 
+class _OnlyOrigins(Struct):
+    """Decoding a frame into this skips its outputs."""
+
+    origins: list[Origin] = []
+
+
 class Store:
     """Reads stored inputs and results, and keeps the latest few frames. Any thread may use it."""
 
@@ -243,6 +250,32 @@ class Store:
         if value.delivered:
             return structs.replace(outcome, value=outcome.detail.delivered[value.delivered])
         return outcome
+
+    def origins(self, job: JobState, completion: Completed) -> list[Origin] | None:
+        """Return the records in a frame of results, or None if that frame is lost."""
+        with self.unless_damaged():
+            payload = self.files(job).read_frame(completion.at)
+            stored: _OnlyOrigins = codec.decode(payload, _OnlyOrigins)
+            return stored.origins
+        return None
+
+    @contextmanager
+    def unless_damaged(self) -> Iterator[None]:
+        """Leave the block if what it reads is lost for good. A passing error is raised."""
+        try:
+            yield
+        except OSError as error:
+            if self.farm.will_pass(error):
+                raise
+
+    def number_of(self, job: JobState, task: int) -> int:
+        """Return the task's number among the job's inputs, from 1."""
+        inputs = job.batch_of(task)
+        return self.batch(inputs.at).first + ranges.index(inputs.tasks, task) + 1
+
+    def stamp_of(self, job: JobState, task: int) -> str:
+        inputs = job.batch_of(task)
+        return self.batch(inputs.at).stamp(ranges.index(inputs.tasks, task))
 
     def emissions(self, job: JobState, record: Emitted) -> list[Emission]:
         found: list[Emission] = codec.decode(self.files(job).read_frame(record.at), list[Emission])

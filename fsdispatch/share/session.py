@@ -39,6 +39,7 @@ class Session(BackgroundThread):
         self.on_changes: Callable[[Changes], None] | None = None
         self.answers: dict[str, Fields | None] = {}  # These answer its own requests for tuples.
         self.on_step: Callable[[], None] = lambda: None
+        self.after_step: Callable[[], None] = lambda: None  # The connection sets this one.
         self.has_caught_up = False
         self.updates = 0  # This counts the groups of records that have been applied.
         self.trouble: OSError | None = None
@@ -176,6 +177,7 @@ class Session(BackgroundThread):
         except OSError as error:
             self._note(error)
         self.on_step()
+        self.after_step()
         if self._feed and self._feed_lock.acquire(blocking=False):
             try:
                 self._add_queued()

@@ -9,9 +9,9 @@ import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from fsdispatch.core.messages import Detail, Effect, Emission
+from fsdispatch.core.messages import Detail, Effect, Emission, Results
 from fsdispatch.slot.channel import Channel
 from fsdispatch.slot.protocol import Chunk, Stop, Update
 from fsdispatch.system import processes
@@ -44,6 +44,18 @@ class Stderr(NamedTuple):
     is_in_file: bool
 
 
+class Recording(Protocol):
+    """Adds to each result the record of what it was made from."""
+
+    def tick(self) -> None: ...
+
+    def count_output(self, size: int) -> None: ...
+
+    def task_ended(self, results: Results, task: int) -> None: ...
+
+    def sending(self, results: Results, *, is_idle: bool) -> None: ...
+
+
 class ChunkRun:
     def __init__(self, channel: Channel, progress_file: ProgressFile, chunk: Chunk) -> None:
         self.setup = chunk.setup
@@ -58,6 +70,7 @@ class ChunkRun:
         # starting more, and bring `position` up to date.
         self.catch_up: Callable[[], None] | None = None
         self.is_muted = False
+        self.recording: Recording | None = None  # A runner of programs sets this.
         self._channel = channel
         self._progress_file = progress_file
         self._next_tick = self.started + (FIRST_TICK_SECONDS if self.limit > 1 else TICK_SECONDS)
@@ -107,6 +120,8 @@ class ChunkRun:
         """Add to the running task's "out" or "err"."""
         buffer = self._output[stream]
         buffer += data
+        if self.recording:
+            self.recording.count_output(len(data))
         if stream == "err":
             self._stderr_tail = (self._stderr_tail + data)[-4 * REASON_CHARACTERS :]
         if len(buffer) >= INLINE_BYTES:
@@ -123,7 +138,6 @@ class ChunkRun:
         exit_code: int | None = 0,
         reason: str = "",
         *,
-        seen: str = "",
         seconds: float | None = None,
         value: bytes = b"",
     ) -> None:
@@ -136,9 +150,11 @@ class ChunkRun:
         stdout, stderr = bytes(self._output["out"]), bytes(self._output["err"])
         if exit_code and not reason:
             reason = describe_exit(exit_code, self.last_error_line)
-        if reason or stderr or seen or self._output_files:
+        if reason or stderr or self._output_files:
             reason = reason[:REASON_CHARACTERS].encode(errors="backslashreplace").decode()
-            results.details[task] = Detail(exit_code, reason, stderr, seen, self._output_files)
+            results.details[task] = Detail(exit_code, reason, stderr, "", self._output_files)
+        if self.recording:
+            self.recording.task_ended(results, task)
         results.tasks.append(task)
         results.seconds.append(now - self.started if seconds is None else seconds)
         results.stdout.append(stdout)
@@ -213,6 +229,8 @@ class ChunkRun:
 
     def send(self, *, idle: bool = False) -> None:
         update, self.update = self.update, Update()
+        if self.recording:
+            self.recording.sending(update.results, is_idle=idle)
         update.idle = idle
         if self.has_more:
             update.running, update.running_seconds = self.task, time.monotonic() - self.started
@@ -237,6 +255,8 @@ class ChunkRun:
         if not self.has_more:
             return
         self._collect_progress()
+        if self.recording:
+            self.recording.tick()
         if now - self.started >= INLINE_SECONDS:
             for stream in (name for name, buffer in self._output.items() if buffer):
                 self._send_output(stream)

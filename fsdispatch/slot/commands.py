@@ -5,14 +5,16 @@ import re
 import time
 from functools import cache
 
+from fsdispatch.commands.declared import Declared
 from fsdispatch.commands.programs import verify_programs
 from fsdispatch.commands.shell import Invocation, line_invocation
-from fsdispatch.commands.stamps import files_stamp
+from fsdispatch.commands.words import Words, words_of_arguments, words_of_line
 from fsdispatch.errors import FarmError
 from fsdispatch.share.mount import leaves_mount
 from fsdispatch.slot.chunk_run import ChunkRun, Interrupted
 from fsdispatch.slot.leftovers import Leftovers
 from fsdispatch.slot.protocol import Setup
+from fsdispatch.slot.recorder import Recorder
 from fsdispatch.slot.runner import (
     EXIT_POLL_SECONDS,
     Outputs,
@@ -36,10 +38,34 @@ class ProcessRunner(Runner):
 
     def __init__(self, slot_context: SlotContext, setup: Setup, gpus: tuple[str, ...]) -> None:
         super().__init__(slot_context, setup, gpus)
+        self.recorder = Recorder(slot_context.watch, setup)
+        self._declared = Declared(setup.spec)
+        self._creates: list[str] = []
         self._outputs = Outputs()
 
     def close(self) -> None:
         self._outputs.close()
+
+    def begin_record(self, run: ChunkRun, words: Words) -> None:
+        """Start the record of the current task, in the folder that was entered last."""
+        run.recording = self.recorder
+        self.recorder.begin(self.env["PWD"], words)
+        if self._declared:
+            _, raw, number, *_ = run.chunk.items[run.position]
+            depends, self._creates = self._declared.filled(self.values_of(raw), number)
+            self.recorder.declare(depends, self._creates)
+        run.started = time.monotonic()  # Our own work does not count toward --timeout.
+
+    def words_of(self, line: str, invocation: Invocation) -> Words:
+        if _is_direct(invocation):
+            return words_of_arguments(invocation.argv)
+        return words_of_line(line, self.env)
+
+    def finish(self, run: ChunkRun, exit_code: int) -> None:
+        """End the current task, which fails if it has not made what `--creates` names."""
+        paths = (path for path in self._creates if not exit_code)
+        lack = next((p for p in paths if not os.path.exists(os.path.join(self.setup.cwd, p))), "")
+        run.finish(exit_code, lack and f"it did not make {lack}, which --creates names")
 
     def execute(self, run: ChunkRun, invocation: Invocation) -> int:
         """Run one process, and all that it starts, to the end. Raises Interrupted."""
@@ -99,18 +125,22 @@ class CommandRunner(ProcessRunner):
     def run(self, run: ChunkRun) -> None:
         self.enter(self.setup.cwd)
         while run.has_more:
-            _, raw, number, files, programs = run.chunk.items[run.position]
+            _, raw, number, _, programs = run.chunk.items[run.position]
             values = self.values_of(raw)
             if self.setup.cwd != self.setup.spec.cwd.absolute:
                 self._refuse_paths_off_the_share(values)
             if self._template:
                 invocation = self._template.fill(values, number, self.slot_context.slot)
+                line = "" if _is_direct(invocation) else self._template.preview(values, number)
             else:
-                invocation = line_invocation(" ".join(values))
+                invocation = line_invocation(line := " ".join(values))
+            words = self.words_of(line, invocation)
+            if self._template:  # An input counts even if the command takes only a part of its name.
+                words.plain += (value for value in values if value not in words.plain)
+            self.begin_record(run, words)
             if self.setup.key_file:
                 verify_programs(programs)
-            exit_code = self.execute(run, invocation)
-            run.finish(exit_code, seen=files_stamp(values) if files else "")
+            self.finish(run, self.execute(run, invocation))
 
     def _refuse_paths_off_the_share(self, values: list[str]) -> None:
         """The share has another mount point here, so what lies beside it is not the same."""
@@ -122,3 +152,8 @@ class CommandRunner(ProcessRunner):
                     f"{path} lies outside the share, which this machine has mounted elsewhere. "
                     "Move it onto the share, or give a full path that holds on every machine"
                 )
+
+
+def _is_direct(invocation: Invocation) -> bool:
+    """Say whether the program starts with no shell, so that its arguments are all its words."""
+    return invocation.program == invocation.argv[0] and invocation.argv[1:2] != ["-c"]

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from fsdispatch.commands.programs import verify_programs
 from fsdispatch.commands.shell import line_invocation
-from fsdispatch.commands.stamps import files_stamp
 from fsdispatch.core.messages import FIELD_SEPARATOR
 from fsdispatch.slot.chunk_run import TICK_SECONDS, ChunkRun, Stderr
 from fsdispatch.slot.filter_answers import Answers, Line
 from fsdispatch.slot.filter_program import BufferingMode, FilterProgram
+from fsdispatch.slot.filter_record import FilterRecord
 from fsdispatch.slot.protocol import Setup
 from fsdispatch.slot.runner import Runner, SlotContext
 from fsdispatch.system.line_streams import line_buffered
@@ -31,7 +31,6 @@ _QUICK_MILLISECONDS = 10
 class _Held(NamedTuple):
     line: Line
     stderr: Stderr
-    seen: str
 
 
 class FilterRunner(Runner):
@@ -39,11 +38,13 @@ class FilterRunner(Runner):
         super().__init__(slot_context, setup, gpus)
         self._answers = Answers(self._start)
         self._held: dict[int, _Held] = {}
+        self._record = FilterRecord(self)
         self._held_bytes = 0
         self._unproven_seconds = 0.0
 
     def run(self, run: ChunkRun) -> None:
         self.enter(self.setup.cwd)
+        self._record.begin(run)
         if self._held and not (run.chunk.holds or run.position):  # They were cancelled.
             self._answers.forget()
             self._held.clear()
@@ -98,14 +99,13 @@ class FilterRunner(Runner):
             self._run_quick_lines(run, program)
 
     def _conclude(self, run: ChunkRun, line: Line) -> None:
-        _, raw, _, files, _ = run.chunk.items[run.position]
-        seen, task = files_stamp(self.values_of(raw)) if files else "", run.task
+        task = run.task
         if line.is_decided:
-            _finish(run, line, seen)
+            _finish(run, line)
         else:
             if len(self._answers.unproven) == 1:
                 self._held_bytes, self._unproven_seconds = 0, 0.0
-            held = self._held[task] = _Held(line, run.hold(line.seconds), seen)
+            held = self._held[task] = _Held(line, run.hold(line.seconds))
             self._held_bytes += len(line.text) + line.answer.size + len(held.stderr.unsent)
             self._held_bytes += _BYTES_PER_HELD_LINE
             self._unproven_seconds += line.seconds
@@ -116,7 +116,7 @@ class FilterRunner(Runner):
         if not held.line.is_decided:
             self._answers.prove(run)
         run.resume(held.stderr)
-        _finish(run, held.line, held.seen)
+        _finish(run, held.line)
 
     def _run_quick_lines(self, run: ChunkRun, program: FilterProgram) -> None:
         """Do what `_run_line` does in one tight loop, while lines are short and quick."""
@@ -133,9 +133,9 @@ class FilterRunner(Runner):
         deadline, known = last + TICK_SECONDS, len(answers)
         unfinished: bytes | None = None
         os.lseek(progress, 0, os.SEEK_SET)
-        for _, raw, _, files, _ in run.chunk.items[first : run.limit]:
+        for _, raw, _, _, _ in run.chunk.items[first : run.limit]:
             text = raw.replace(FIELD_SEPARATOR, b"\t") + b"\n"
-            if files or len(text) > _QUICK_BYTES or last > deadline:
+            if len(text) > _QUICK_BYTES or last > deadline:
                 break
             sent = write(stdin, text)
             if sent < len(text) or not await_output(_QUICK_MILLISECONDS) or not is_starved():
@@ -163,7 +163,7 @@ class FilterRunner(Runner):
             self._conclude(run, line)
 
 
-def _finish(run: ChunkRun, line: Line, seen: str) -> None:
+def _finish(run: ChunkRun, line: Line) -> None:
     for piece in () if line.reason else line.answer.pieces():
         run.output("out", piece)
-    run.finish(line.exit_code, line.reason, seen=seen, seconds=line.seconds)
+    run.finish(line.exit_code, line.reason, seconds=line.seconds)

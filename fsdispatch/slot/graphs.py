@@ -6,6 +6,7 @@ from functools import cached_property
 from fsdispatch.commands.programs import verify_programs
 from fsdispatch.commands.shell import Invocation, line_invocation
 from fsdispatch.commands.task_command import TaskCommand
+from fsdispatch.commands.words import words_of_arguments
 from fsdispatch.errors import FarmError
 from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.locate import open_farm
@@ -31,16 +32,21 @@ class GraphRunner(ProcessRunner):
     def run(self, run: ChunkRun) -> None:
         _, raw, _, _, programs = run.chunk.items[run.position]
         task = TaskCommand.decode(raw)
+        if run.chunk.values.get(run.task):  # Its prerequisites may have run on other machines.
+            self.recorder.folders.refresh_all(is_deep=not task.step)
         if task.step:
             run_step_task(self, run, task.step, self._step_results)
             return
         self.enter(self.farm.find(task.folder) if task.folder else self.setup.cwd)
         if task.timeout_seconds is not None:
             run.timeout_seconds = task.timeout_seconds
-        if self.setup.key_file:
-            verify_programs(programs)
         if isinstance(task.command, bytes):
-            invocation = line_invocation(os.fsdecode(task.command))
+            invocation = line_invocation(line := os.fsdecode(task.command))
+            words = self.words_of(line, invocation)
         else:
             invocation = Invocation(list(map(os.fsdecode, task.command)), {}, None)
+            words = words_of_arguments(invocation.argv)
+        self.begin_record(run, words)
+        if self.setup.key_file:
+            verify_programs(programs)
         run.finish(self.execute(run, invocation))

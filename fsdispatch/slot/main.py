@@ -11,6 +11,7 @@ from fsdispatch.slot.runner import Runner, SlotContext
 from fsdispatch.slot.scripts import ScriptRunner
 from fsdispatch.slot.spawn import CannotStart
 from fsdispatch.system import processes
+from fsdispatch.system.file_watch import FileWatch
 from fsdispatch.system.limits import limit_behind
 from fsdispatch.system.progress_file import ProgressFile
 
@@ -36,9 +37,9 @@ def _runner_class(setup: Setup) -> type[Runner]:
 
 
 class Slot:
-    def __init__(self, channel: Channel, scratch: str) -> None:
+    def __init__(self, channel: Channel, scratch: str, watch: FileWatch | None) -> None:
         self._channel = channel
-        self._slot_context = SlotContext(scratch)
+        self._slot_context = SlotContext(scratch, watch)
         self._progress_file = ProgressFile(self._slot_context.progress_path)
         self._runners: dict[object, Runner] = {}
 
@@ -105,11 +106,13 @@ class Slot:
         return runner
 
 
-def serve_slot(channel: Channel, scratch: str) -> bool:
+def serve_slot(channel: Channel, scratch: str, watch: FileWatch | None) -> bool:
     """Be a slot. Return True if it ended for lack of work, so that its pipes can be reused."""
     os.makedirs(scratch, exist_ok=True)
     processes.become_parent_of_orphans()
-    slot = Slot(channel, scratch)
+    if watch:
+        watch.join()
+    slot = Slot(channel, scratch, watch)
     try:
         slot.serve()
     except (EOFError, BrokenPipeError):

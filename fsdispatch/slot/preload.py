@@ -32,20 +32,23 @@ def serve(modules: list[str], requests: BinaryIO, replies: BinaryIO) -> None:
     sys.path[:] = [os.getcwd(), *(each for each in sys.path if each != _OWN_FOLDER)]
     problem = _preload(modules)
     gc.freeze()  # The collector would otherwise touch, and so copy, every page in each child.
+    _reply(replies, problem)
     while length := requests.read(_LENGTH_BYTES):
         path, content, variables = pickle.loads(requests.read(int.from_bytes(length, "little")))
-        if problem:
-            reply = pickle.dumps(problem)
-        elif pid := os.fork():
+        if pid := os.fork():
             status = os.waitpid(pid, 0)[1]
             signalled = os.WIFSIGNALED(status)
-            reply = pickle.dumps(-os.WTERMSIG(status) if signalled else os.WEXITSTATUS(status))
+            _reply(replies, -os.WTERMSIG(status) if signalled else os.WEXITSTATUS(status))
         else:
             requests.close()
             replies.close()
             os._exit(_run_script(path, content, variables))
-        replies.write(len(reply).to_bytes(_LENGTH_BYTES, "little") + reply)
-        replies.flush()
+
+
+def _reply(replies: BinaryIO, message: object) -> None:
+    reply = pickle.dumps(message)
+    replies.write(len(reply).to_bytes(_LENGTH_BYTES, "little") + reply)
+    replies.flush()
 
 
 def _preload(modules: list[str]) -> str:

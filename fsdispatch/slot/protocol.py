@@ -20,8 +20,8 @@ class Setup(Struct, kw_only=True):
     key_file: str | None
 
 
-# An item holds a task, its input, its number among the job's inputs (from 1), and the stamps that
-# its files and its programs had when it was submitted. Plain tuples are the quickest to pickle.
+# An item holds a task, its input, its number among the job's inputs (from 1), and what `Batch` has
+# for it in `files` and as its stamp. Plain tuples are the quickest to pickle.
 Item = tuple[int, bytes, int, str, str]
 
 

@@ -6,7 +6,6 @@ import sys
 import time
 from collections.abc import Sequence
 
-from fsdispatch.core.messages import FIELD_SEPARATOR
 from fsdispatch.core.slaves import slave_id
 from fsdispatch.slot.channel import Channel
 from fsdispatch.slot.chunk_run import ChunkRun
@@ -14,6 +13,7 @@ from fsdispatch.slot.leftovers import SAMPLE_SECONDS, Leftovers, await_leftovers
 from fsdispatch.slot.protocol import Setup
 from fsdispatch.slot.spawn import CannotStart, find_program
 from fsdispatch.system import processes
+from fsdispatch.system.file_watch import FileWatch
 from fsdispatch.system.processes import Child
 from fsdispatch.system.progress_file import POSTS_VARIABLE
 
@@ -41,7 +41,8 @@ _RUN_MODULE = (
 class SlotContext:
     """What outlasts any one job in a slot."""
 
-    def __init__(self, scratch: str) -> None:
+    def __init__(self, scratch: str, watch: FileWatch | None) -> None:
+        self.watch = watch
         self.slot = 0  # The slot's number within the slave comes with the first chunk.
         self.scratch = scratch  # This is a private folder on the local disk.
         self.progress_path = os.path.join(scratch, "progress")
@@ -85,11 +86,7 @@ class Runner:
 
     def values_of(self, raw: bytes) -> list[str]:
         """Return a task's input as arguments. A folder's file gets the path that it has here."""
-        spec = self.setup.spec
-        if spec.source != "folder":
-            return list(map(os.fsdecode, raw.split(FIELD_SEPARATOR)))
-        folder = self.setup.source if spec.prefix is None else spec.prefix
-        return [os.path.join(folder, os.fsdecode(raw))]
+        return self.setup.spec.values_of(raw, self.setup.source)
 
 
 class Outputs:

@@ -4,9 +4,11 @@ import os
 from io import FileIO
 
 from fsdispatch.commands import scripts
+from fsdispatch.commands.environment import PYTHON
 from fsdispatch.commands.programs import altered
 from fsdispatch.commands.shell import Invocation
 from fsdispatch.commands.stamps import content_stamp, pieces_of
+from fsdispatch.commands.words import words_of_arguments
 from fsdispatch.slot.chunk_run import ChunkRun, Interrupted
 from fsdispatch.slot.commands import ProcessRunner
 from fsdispatch.slot.leftovers import Leftovers
@@ -36,18 +38,22 @@ class ScriptRunner(ProcessRunner):
         path = os.path.join(self.setup.source, os.fsdecode(raw))
         folder, name = os.path.split(path)
         self.enter(folder)
+        self.begin_record(run, words_of_arguments([os.path.join(os.curdir, name)]))
         try:
             command, content, stamp = self._read(path)
         except OSError as error:
             raise CannotStart(f"cannot read {path}: {error.strerror}") from None
         if self.setup.key_file and stamp != submitted:
             raise altered(name)
+        if command[0] == self._python:
+            self.recorder.add_program(PYTHON)
+        self.recorder.add(words_of_arguments(command[command[0] == self._python :]))
         if self._is_preloaded(command):
             exit_code = self._fork_from_preloader(run, path, content)
         else:
             argv = self._arguments(command, path, content)
             exit_code = self.execute(run, Invocation(argv, {}, None))
-        run.finish(exit_code, seen=stamp)
+        self.finish(run, exit_code)
 
     def close(self) -> None:
         super().close()
@@ -92,14 +98,19 @@ class ScriptRunner(ProcessRunner):
         return same_folder and os.path.samefile(program, self._python)
 
     def _fork_from_preloader(self, run: ChunkRun, path: str, content: bytes) -> int:
+        is_new = self._preloader is None
         if self._preloader is None:
             modules = ",".join(self.setup.spec.preload)
             self._preloader = WorkerProcess(self, _PRELOADER, modules, python=self._python)
         preloader = self._preloader
         variables = task_variables(self.setup, run.task, run.chunk.earlier)
         try:
-            preloader.channel.send((path, content, variables))
-            reply = preloader.await_reply(run)
+            reply = preloader.await_reply(run) if is_new else ""
+            if reply == "":  # The modules are loaded.
+                if is_new:
+                    self.recorder.keep_reads_so_far()
+                preloader.channel.send((path, content, variables))
+                reply = preloader.await_reply(run)
             if isinstance(reply, int):
                 leftovers = Leftovers(preloader.child, self.slot_context.long_lived)
                 preloader.outputs.await_leftovers(run, leftovers)
@@ -122,6 +133,7 @@ class ScriptRunner(ProcessRunner):
         preloader, self._preloader = self._preloader, None
         if preloader:
             preloader.kill(run)
+            self.recorder.forget_kept()
 
 
 def _open(path: str) -> FileIO:

@@ -4,10 +4,13 @@ import os
 from collections.abc import Callable
 from functools import lru_cache, partial
 
+from fsdispatch.commands.changes import Changes, Evidence, Present
 from fsdispatch.commands.programs import verify_programs
 from fsdispatch.commands.shell import Invocation
 from fsdispatch.commands.strict_shell import noted_failures, strict
+from fsdispatch.commands.words import words_of_line
 from fsdispatch.core.messages import Effect, Value
+from fsdispatch.core.origin import Origin
 from fsdispatch.core.spec import Location
 from fsdispatch.errors import FarmError
 from fsdispatch.share import codec
@@ -17,7 +20,7 @@ from fsdispatch.share.retry import retry
 from fsdispatch.slot.chunk_run import ChunkRun, describe_exit
 from fsdispatch.slot.commands import CANNOT_EXECUTE, ProcessRunner
 from fsdispatch.slot.spawn import CannotStart
-from fsdispatch.steps.cache import StepCache, step_key
+from fsdispatch.steps.cache import Kept, StepCache, step_key
 from fsdispatch.steps.copies import Copies
 from fsdispatch.steps.file_sets import StampedPath
 from fsdispatch.steps.layout import encode_tasks, lay_out
@@ -115,12 +118,12 @@ class _StepRun:
 
     def perform(self, action: Run, needed: dict[str, StepResult]) -> StepResult:
         inputs = {
-            name: [
-                file
+            name: {
+                piece: file
                 if isinstance(file, StampedPath)
                 else needed[file.promise].outputs[file.output].whole[0]
-                for file in pieces.values()
-            ]
+                for piece, file in pieces.items()
+            }
             for name, pieces in action.arguments.items()
         }
         step = action.step
@@ -128,8 +131,7 @@ class _StepRun:
             return self._run_step(step, action.piece, inputs)
         self._runner.enter(self._setup.cwd)
         self._run.timeout_seconds = None  # The limit is for the user's programs.
-        sources = (self._path(file.path) for file in inputs[step.file])
-        pieces = dict(zip(action.arguments[step.file], sources, strict=True))
+        pieces = {piece: self._path(file.path) for piece, file in inputs[step.file].items()}
         Copies(self._results, self._setup.token).add(step.file, pieces)
         return StepResult()
 
@@ -138,23 +140,43 @@ class _StepRun:
             return os.path.join(self._mounted[folder], os.path.relpath(path, folder))
         return os.path.join(self._setup.cwd, path)
 
-    def _run_step(self, step: Step, piece: str, inputs: dict[str, list[StampedPath]]) -> StepResult:
-        run, setup = self._run, self._setup
+    def _run_step(
+        self, step: Step, piece: str, inputs: dict[str, dict[str, StampedPath]]
+    ) -> StepResult:
+        run, setup, recorder = self._run, self._setup, self._runner.recorder
         self._runner.enter(self._path(step.folder))
         self._runner.env["PWD"] = os.getcwd()
-        if setup.key_file:
-            verify_programs(step.programs)
         key = step_key(step, inputs, setup.spec.env)
         cache = StepCache(self._results, setup.token, step, piece)
-        if not setup.spec.again and (kept := cache.find(key)):
-            line = f"Kept from an earlier run: {self._results.name}/{kept[0]}\n"
+        found = "--again" if setup.spec.again else cache.find(key, self._why_outdated)
+        if isinstance(found, Kept):
+            line = f"Kept from an earlier run: {self._results.name}/{found.attempt}\n"
             run.output("out", os.fsencode(line))
-            return StepResult(kept[1], is_kept=True)
-        values = {name: [self._path(file.path) for file in each] for name, each in inputs.items()}
+            recorder.store(run.update.results, found.origin, [run.task])
+            return StepResult(found.outputs, is_kept=True)
+        values = {
+            name: [self._path(file.path) for file in each.values()] for name, each in inputs.items()
+        }
+        words = words_of_line(step.command, self._runner.env)
+        results = self._results.path()
+        words.plain += (p for each in values.values() for p in each if not p.startswith(results))
+        self._runner.begin_record(run, words)
+        if setup.key_file:
+            verify_programs(step.programs)
         with cache.new_attempt(key, run.chunk.earlier.get(run.task, 0) + 1) as attempt:
             self._make_outputs(step, values, self._results.path(attempt))
             run.timeout_seconds = None  # The limit is for the user's programs.
-            return StepResult(cache.commit(attempt))
+            origin = recorder.end()
+            outputs = cache.commit(attempt, origin)
+            recorder.store(run.update.results, origin, [run.task])
+            return StepResult(outputs, reason=found)
+
+    def _why_outdated(self, origin: Origin) -> str:
+        if self._setup.spec.keep:
+            return ""
+        recorder = self._runner.recorder
+        present = Present(recorder.folders.base, recorder.environment)
+        return Changes(present, lambda: [Evidence(origin, [0])]).reasons.get(0, "")
 
     def _make_outputs(self, step: Step, values: dict[str, list[str]], folder: str) -> None:
         for name, file in step.outputs.items():

@@ -17,6 +17,7 @@ from fsdispatch.slot.channel import Channel
 from fsdispatch.slot.main import serve_slot
 from fsdispatch.slot.protocol import Chunk, Update
 from fsdispatch.system import processes
+from fsdispatch.system.file_watch import FileWatch
 from fsdispatch.system.limits import limit_behind
 from fsdispatch.system.process_id import is_being_killed
 from fsdispatch.system.user_locale import restore_locale
@@ -30,6 +31,7 @@ class Supervisor:
         self._scratch = scratch
         self._vacant = {channel.reader: channel for channel in channels}
         self._working: dict[int, tuple[int, Channel]] = {}  # The key closes as its slot ends.
+        self._watch: FileWatch | None = None
 
     def serve(self) -> None:
         while self._vacant or self._working:
@@ -42,8 +44,13 @@ class Supervisor:
                     self._fork(self._vacant.pop(fd))
                 else:
                     self._reap(fd)
+            if self._watch and not self._working:  # An idle slave holds no watches.
+                self._watch.close()
+                self._watch = None
 
     def _fork(self, channel: Channel) -> None:
+        with suppress(OSError):  # Without a watch, each record says that reads went unseen.
+            self._watch = self._watch or FileWatch(self._scratch)
         exit_pipe, held = os.pipe()
         try:
             pid = processes.fork()
@@ -60,7 +67,8 @@ class Supervisor:
         try:
             for other in (*self._vacant.values(), *(each for _, each in self._working.values())):
                 other.close()
-            reusable = serve_slot(channel, os.path.join(self._scratch, str(channel.reader)))
+            scratch = os.path.join(self._scratch, str(channel.reader))
+            reusable = serve_slot(channel, scratch, self._watch)
         except BaseException:
             traceback.print_exc()
         finally:
@@ -99,7 +107,7 @@ def main() -> None:
         if processes.CAN_FORK:
             Supervisor(slave_pipe, channels, scratch).serve()
         else:
-            while serve_slot(channels[0], scratch):
+            while serve_slot(channels[0], scratch, None):
                 pass
     finally:
         processes.kill_leftovers()

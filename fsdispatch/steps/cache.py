@@ -2,40 +2,46 @@
 
 An attempt's folder is called `SERIAL.ATTEMPT-KEY-NONCE`. That name was never used before, and
 others learn it from a promise or a fresh listing, so no machine has cached its absence. KEY covers
-the command, its programs and its inputs. SERIAL is one more than any that the attempt found, and
-ATTEMPT is its number within its task. Of several committed attempts with one key, the last counts.
+the command and its inputs. SERIAL is one more than any that the attempt found, and
+ATTEMPT is its number within its task. Of the committed attempts with one key, the last one
+counts whose record still holds.
 """
 
 import json
 import os
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
-from fsdispatch.commands.programs import ProgramStamps
-from fsdispatch.commands.shell import named_programs
+import msgspec
+
+from fsdispatch.core.origin import Origin
 from fsdispatch.steps.file_sets import FOLDER, FileSet, StampedPath, folder_files, stamp_of, walk
 from fsdispatch.steps.results_folder import MANIFEST, STEPS, ResultsFolder
 from fsdispatch.steps.tasks import Step
 from fsdispatch.system import files
 
-_FORMAT = 1
+_FORMAT = 2
+_ATTEMPTS_TRIED = 5  # An edit that was undone makes an earlier attempt hold again.
 _ATTEMPT = re.compile(r"([0-9]+)\.([0-9]+)-(\w+)-\w+")
 
 
-def step_key(step: Step, inputs: dict[str, list[StampedPath]], env: dict[str, str]) -> str:
-    """Return a stamp of all that decides a step's outputs. Call it in the step's folder."""
-    # A program on the share is taken as it is now, since `retry` follows a repair. One with an
-    # absolute path may differ between machines, so it is taken as the submitter has it.
-    relative = (path for path in named_programs(step.command) if not os.path.isabs(path))
-    absolute = [each for each in step.programs.split("\n") if os.path.isabs(each.partition(" ")[2])]
+class Kept(NamedTuple):
+    attempt: str
+    outputs: dict[str, FileSet]
+    origin: Origin
+
+
+def step_key(step: Step, inputs: dict[str, dict[str, StampedPath]], env: dict[str, str]) -> str:
+    """Return a stamp of all that the workflow says about a step. Its record has the rest."""
     stamps = {
-        name: [(os.path.basename(file.path), file.stamp) for file in each]
+        name: [(piece, os.path.basename(file.path), file.stamp) for piece, file in each.items()]
         for name, each in inputs.items()
     }
     tables = [sorted(table.items()) for table in (stamps, step.outputs, env)]
-    return stamp_of((step.command, step.folder, ProgramStamps().of(relative), absolute, tables))
+    return stamp_of((step.command, step.folder, tables))
 
 
 class StepCache:
@@ -49,20 +55,30 @@ class StepCache:
         found = map(_ATTEMPT.fullmatch, results.disk.list(results.make(self._inside, sync=False)))
         self._attempts = sorted((int(m[1]), int(m[2]), m[3], m[0]) for m in found if m)
 
-    def find(self, key: str) -> tuple[str, dict[str, FileSet]] | None:
-        """Return the attempt that counts for this key and its outputs, if all are still there."""
+    def find(self, key: str, why_outdated: Callable[[Origin], str]) -> Kept | str:
+        """Return the latest attempt with this key that still holds, or else say why none does."""
         same = (f"{self._inside}/{name}" for *_, own, name in self._attempts[::-1] if own == key)
-        attempt = next((each for each in same if MANIFEST in self._results.listing(each)), None)
-        if attempt is None:
-            return None
+        reasons = []
+        for attempt in (each for each in same if MANIFEST in self._results.listing(each)):
+            kept = self._read(attempt)
+            reasons.append(why_outdated(kept.origin) if kept else "its outputs were altered")
+            if kept and not reasons[-1]:
+                return kept
+            if not kept or len(reasons) == _ATTEMPTS_TRIED:
+                break
+        others = "its command or inputs changed" if self._attempts else "new"
+        return reasons[0] if reasons else others
+
+    def _read(self, attempt: str) -> Kept | None:
         path = self._results.path(attempt)
         try:
             with open(os.path.join(path, MANIFEST), "rb") as file:
                 manifest = json.load(file)
             if (manifest["format"], manifest["sizes"]) != (_FORMAT, _sizes(path)):
                 return None
-            return attempt, self._file_sets(attempt, manifest["stamps"])
-        except (FileNotFoundError, ValueError, LookupError, TypeError):
+            origin = msgspec.convert(manifest["origin"], Origin, str_keys=True)
+            return Kept(attempt, self._file_sets(attempt, manifest["stamps"]), origin)
+        except (FileNotFoundError, ValueError, LookupError, TypeError, msgspec.DecodeError):
             return None
 
     @contextmanager
@@ -77,13 +93,14 @@ class StepCache:
             self._results.remove_attempt(self._job, attempt)
             raise
 
-    def commit(self, attempt: str) -> dict[str, FileSet]:
+    def commit(self, attempt: str, origin: Origin) -> dict[str, FileSet]:
         """Make an attempt's files durable, let it count from now on, and return its outputs."""
         path, stamps = self._results.path(attempt), {}
         for name, entry in walk(path):
             files.sync_folder(entry.path)  # It syncs a file just as well.
             stamps[name] = FOLDER if entry.is_dir() else self._results.digest(entry.path)
         manifest = {"format": _FORMAT, "sizes": _sizes(path), "stamps": stamps}
+        manifest["origin"] = msgspec.to_builtins(origin)
         self._results.commit_attempt(self._job, attempt, manifest)
         return self._file_sets(attempt, stamps)
 

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -77,6 +78,37 @@ def list_afresh(path: str) -> list[os.DirEntry[str]]:
         return list(entries)
 
 
+def refresh_folder(path: str) -> None:
+    """Make a share forget the names that it has cached in a folder, however large that is."""
+    with suppress(OSError):
+        if sys.platform == "linux":
+            fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+            try:
+                drop_cached_pages(fd)
+            finally:
+                os.close(fd)
+        with os.scandir(path) as entries:
+            next(entries, None)
+
+
+def clock_offset(folder: str) -> float:
+    """Return how far the clock that dates a folder's files is ahead of ours, if we can tell."""
+    path = os.path.join(folder, f".fsdispatch-{os.urandom(6).hex()}")
+    with suppress(OSError):
+        began = time.time()
+        with open(path, "xb", buffering=0) as file:
+            ended, dated = time.time(), os.fstat(file.fileno()).st_mtime
+        os.unlink(path)
+        return dated - min(max(dated, began), ended)
+    return 0.0
+
+
+def new_file_mode() -> int:
+    """Return the mode that this process gives to new files. Call it only if it has one thread."""
+    os.umask(mask := os.umask(0o077))
+    return 0o666 & ~mask
+
+
 def sync_data(fd: int) -> None:
     getattr(os, "fdatasync", os.fsync)(fd)
 
@@ -112,7 +144,8 @@ def path_from(start: str, path: str) -> str | None:
     """Return `path` relative to `start`, with forward slashes, if one file system holds both."""
     # Two drives or shares of one Windows volume have the same device number.
     is_one_drive = os.path.splitdrive(start)[0].lower() == os.path.splitdrive(path)[0].lower()
-    if os.stat(path).st_dev == os.stat(start).st_dev and is_one_drive:
+    nearest = next(each for each in (Path(path), *Path(path).parents) if each.exists())
+    if nearest.stat().st_dev == os.stat(start).st_dev and is_one_drive:
         return os.path.relpath(path, start).replace(os.sep, "/")
     return None
 

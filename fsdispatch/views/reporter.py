@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from fsdispatch.client.job_run import JobRun, Observer
 from fsdispatch.client.status import Counts, count_tasks, label_or_blank
+from fsdispatch.client.submission import Submission
 from fsdispatch.core import ranges, records
 from fsdispatch.core.job import JobState
 from fsdispatch.core.slaves import slave_id
 from fsdispatch.share.session import Session
-from fsdispatch.views.job_lines import FAILURES_NAMED, first_line, skipped_lines
+from fsdispatch.views.job_lines import FAILURES_NAMED, opening_lines
 from fsdispatch.views.log import LogPrinter
 from fsdispatch.views.text import DataStream, duration, escape_controls, route_messages, say
 
@@ -51,8 +52,10 @@ class Reporter(Observer):
         ):
             self._news.append(record)
 
-    def listed(self, job: JobState, skipped: dict[str, list[str]]) -> None:
-        for line in (first_line(job), *skipped_lines(skipped)):
+    def listed(self, job: JobState, submission: Submission) -> None:
+        with self.session.changed:
+            lines = opening_lines(job, submission)
+        for line in lines:
             self.say(line)
 
     def look(self, jobs: list[JobState]) -> None:

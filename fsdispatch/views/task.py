@@ -22,6 +22,7 @@ from fsdispatch.share.replica import Replica
 from fsdispatch.share.result_files import output_so_far
 from fsdispatch.system.host import Host
 from fsdispatch.views.excerpts import tail_of
+from fsdispatch.views.origin import TaskOrigin
 from fsdispatch.views.text import (
     DataStream,
     duration,
@@ -40,12 +41,12 @@ PREREQUISITES_SHOWN = 10
 FOLLOW_SECONDS = 0.25
 
 
-def describe(reader: FarmReader, name: str) -> Iterator[str]:
+def describe(reader: FarmReader, name: str, *, code: bool = False) -> Iterator[str]:
     """Describe a task, or else the job of that name."""
     job, task = _find(reader, name)
     state = reader.replica.state
     if task is not None:
-        yield from _describe(state, reader.store, job, task)
+        yield from _describe(state, reader.store, job, task, code=code)
         return
     row = job_row(state, job, has_master=state.has_master)
     line = f"Job {row.id} ({row.name}) is {row.state}: {row.tasks}. {row.note}"
@@ -75,7 +76,7 @@ def _find(reader: FarmReader, name: str) -> tuple[JobState, int | None]:
         raise
 
 
-def _describe(state: State, store: Store, job: JobState, task: int) -> Iterator[str]:
+def _describe(state: State, store: Store, job: JobState, task: int, *, code: bool) -> Iterator[str]:
     yield f"Task      {job.label(task)} of job {job.number} ({escape_controls(job.spec.name)})"
     yield f"Input     {escape_controls(store.label(job, task), 2000)}"
     if job.spec.command:
@@ -87,6 +88,8 @@ def _describe(state: State, store: Store, job: JobState, task: int) -> Iterator[
         yield f"Attempt {number} {escape_controls(attempt)}"
     if (outcome := row_of(store, job, task).outcome) and (kept := outcome.detail.kept):
         yield f"Started   {escape_controls(kept, 1000)}, to be killed when its worker ends"
+    origin = TaskOrigin(store, job, task)
+    yield from origin.lines()
     emitted = _emitted(store, job, task, 0)
     if len(emitted) > EMISSIONS_SHOWN:
         yield f"Emitted   {len(emitted) - EMISSIONS_SHOWN:,} earlier results, then:"
@@ -97,6 +100,7 @@ def _describe(state: State, store: Store, job: JobState, task: int) -> Iterator[
             part = f" (the end of {size:,} bytes)" if size > TAIL_BYTES else ""
             yield f"\n--- std{stream}{part} ---"
             yield escape_controls_in_lines(tail.decode(errors="surrogateescape")).removesuffix("\n")
+    yield from origin.code(only_changed=not code)
 
 
 def _describe_graph_task(store: Store, job: JobState, task: int) -> Iterator[str]:

@@ -3,12 +3,11 @@
 import glob
 import os
 from collections import Counter
-from contextlib import chdir
 from graphlib import CycleError, TopologicalSorter
 from typing import Literal, NamedTuple
 
-from fsdispatch.commands.programs import ProgramStamps
-from fsdispatch.commands.shell import named_programs
+from fsdispatch.commands.programs import NamedDigests
+from fsdispatch.commands.words import words_of_line
 from fsdispatch.errors import FarmError
 from fsdispatch.steps.file_sets import FileSet, given_files, matched_files
 from fsdispatch.steps.placeholders import names_used
@@ -202,8 +201,8 @@ class _WorkflowFile:
         _refuse_nesting(table, inputs, where)
         if len(self._plan.steps) == MAX_STEPS:
             raise FarmError(f"{self._plan.path} has over {MAX_STEPS:,} steps. Use `each`.")
-        with chdir(os.path.dirname(self._shown) or os.curdir):
-            programs = ProgramStamps().of(named_programs(table.command))
+        named = NamedDigests(os.path.dirname(self._shown))
+        programs = named.of(words_of_line(table.command, os.environ))
         each = tuple(
             key for key, binding in inputs.items() if key in table.each or binding.is_piece
         )

@@ -26,6 +26,7 @@ _IN_THE_FILE = "Its inputs and commands are in the file."
 _NOT_FOR_WORKFLOWS = {
     **dict.fromkeys(["array", "table", "table_has", "globs", "recursive", "null"], _IN_THE_FILE),
     **dict.fromkeys(["command", "filter", "interpreter", "preload"], _IN_THE_FILE),
+    "creates": "A step names what it creates in its outputs.",
     "shuffle": "Its steps run as their inputs appear.",
     "at_most_once": "An attempt that is lost leaves no output, so its step must run again.",
 }
@@ -120,6 +121,8 @@ class Workflow:
             env=self._env,
             options=request.options,
             again=request.again,
+            keep=request.keep,
+            depends=tuple(request.depends),
             attached=is_attached,
             waits_for_slaves=not is_attached,
             signature=stamp_of((plan, request.name, request.options, self._env)),

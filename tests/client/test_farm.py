@@ -227,7 +227,7 @@ greeting = "greet.text"
 
 def test_a_workflow_file_is_previewed_run_and_submitted(farm, site):
     site.write("flow.toml", FLOW)
-    assert Farm.preview("flow.toml")[0] == "greet: echo hello > {text}"
+    assert farm.preview("flow.toml")[0] == "greet: echo hello > {text}"
     job = farm.run("flow.toml", slots=1)
     assert job.succeeded and job.outputs == [os.path.join("flow.toml.results", "greeting.txt")]
     assert (site.path / job.outputs[0]).read_text() == "hello\n"

@@ -32,7 +32,7 @@ def test_commands_parse_and_links_lead_somewhere(page, tmp_path, monkeypatch):
             words = shlex.split(re.split(r" (?:\|+|>|&) ?", line)[0], comments=True)
             command = cli
             while isinstance(command, click.Group):
-                command = command.commands[words.pop(0)]
+                command = command.get_command(None, words.pop(0))
             command.make_context("fsdispatch", words)
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page

@@ -178,4 +178,4 @@ def test_files_of_the_user_that_are_named_like_results_are_inputs(site):
     for name in ("trial.result.json", "trial.out"):
         site.write(f"d/{name}", "{}")
     listed = site.run("run", "d", "--command", "cat", "--dry-run").out
-    assert listed == "cat d/trial.out\ncat d/trial.result.json\n"
+    assert listed == "cat d/trial.out  # new\ncat d/trial.result.json  # new\n"

@@ -213,7 +213,7 @@ def _check_promises(truth, state, job):
 
 
 def _is_accepted(job, value):
-    return any(value.at == each.at for each in job._completions)
+    return any(value.at == each.at for each in job.completions)
 
 
 def _check_tuples(ledger, state):

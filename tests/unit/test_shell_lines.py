@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fsdispatch.commands.shell import Invocation, line_invocation, named_programs
+from fsdispatch.commands.shell import Invocation, line_invocation
 
 
 @pytest.mark.parametrize(
@@ -49,19 +49,3 @@ def test_a_direct_line_gets_the_arguments_a_shell_would_give(fragments):
     line = "prog " + "".join(fragments)
     printed = subprocess.check_output(["bash", "-c", "printf '%s\\0' " + line])
     assert line_invocation(line).argv == os.fsdecode(printed).split("\0")[:-1]
-
-
-@pytest.mark.parametrize(
-    ("line", "programs"),
-    [
-        ("sleep 1", []),
-        ("./sim data/a.txt", ["./sim"]),
-        ("python fit.PY 0.5 > made.py 2>also.sh", ["fit.PY"]),
-        ("Rscript 'my model.R' | bin/plot", ["my model.R", "bin/plot"]),
-        ("A=x/y timeout 5 ./sim 2>&1", ["./sim"]),
-        ("cd run1 && ./go.sh", ["run1/./go.sh"]),
-        ("echo $(./pick) # not.sh", ["./pick"]),
-    ],
-)
-def test_named_programs(line, programs):
-    assert named_programs(line) == programs

@@ -12,6 +12,7 @@ from contextlib import suppress
 import pytest
 from harness import AT_GATE, PROJECT, is_alive, mark, wait_until
 
+from fsdispatch.core.origin import Origin
 from fsdispatch.errors import FarmError
 from fsdispatch.share.locate import open_or_create
 from fsdispatch.steps.cache import StepCache, step_key
@@ -197,13 +198,13 @@ def test_an_attempt_that_outlives_its_job_is_removed_and_cannot_commit(site):
     cache = StepCache(results, "old", leaf, "")
     with cache.new_attempt("key", 1) as finished:
         site.write(f"results/{finished}/out.txt", "whole")
-        cache.commit(finished)
+        cache.commit(finished, Origin())
     with pytest.raises(FarmError, match="taken it over"), cache.new_attempt("key", 2) as late:
-        assert StepCache(results, "old", leaf, "").find("key")[0] == finished
+        assert StepCache(results, "old", leaf, "").find("key", lambda _: "")[0] == finished
         results.begin_job("new")
         assert not os.path.exists(results.path(late))
         site.write(f"results/{late}/out.txt", "half")
-        cache.commit(late)
+        cache.commit(late, Origin())
     assert results.listing("steps/a") == [os.path.basename(finished)]
 
 
