@@ -48,12 +48,15 @@ def judge(
     """
     host = this_process().host
     unrecorded: dict[int, Completed] = {}
+    unreadable: dict[int, Completed] = {}
 
     def evidence() -> Iterator[Evidence]:
         for index, completion in enumerate(job.completions):
             origins = store.origins(job, completion)
             if origins == [] and completion.done:
                 unrecorded[index] = completion
+            elif origins is None:
+                unreadable[index] = completion
             profile = state.slaves[completion.slave].profile
             is_here = profile.process.host == host
             is_ours = knows_variables and bool(profile.only_for or (is_here and runs_here))
@@ -61,6 +64,8 @@ def judge(
                 yield Evidence(origin, _Current(job, completion, origin.tasks), is_here, is_ours)
 
     changes = Changes(present_for(store, job), evidence)
+    for each in unreadable.values():
+        changes.blame(_Current(job, each, list(ranges.each(each.done))), "its result is gone")
     if changes.replaced:
         _blame_other_jobs(state, store, job, changes)
     if unrecorded and not job.promises:

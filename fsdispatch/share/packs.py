@@ -90,6 +90,14 @@ class JobFiles:
     def read_frame(self, at: Location) -> bytes:
         folder, _, base = at.file.rpartition("/")
         path = os.path.join(self._farm_folder if folder else self.folder, confined(base))
+        try:
+            return read_frame(self._farm, at, path)
+        except FileNotFoundError:
+            if self._farm.disk.local:
+                raise
+        # The submitter has looked for the results folder, so NFS may remember it as missing.
+        for each in (os.path.dirname(os.path.dirname(path)), os.path.dirname(path)):
+            self._farm.disk.list(each)
         return read_frame(self._farm, at, path)
 
     def output_file(self, slave: str, ticket: int, task: int, stream: str, name: str = "") -> str:
