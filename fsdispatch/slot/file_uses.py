@@ -45,6 +45,7 @@ class Named(NamedTuple):
     naming: Naming
     is_watched: bool
     before: Stamp = GONE  # Only a word is stamped before the task starts.
+    is_read_first: bool = False  # The recorder reads it before the task starts.
 
 
 class FileUses:
@@ -60,6 +61,7 @@ class FileUses:
         self._writes = writes
         self._events: dict[str, int] = {}
         self._listed: set[str] = set()
+        self._has_sampled = False
 
     @property
     def is_empty(self) -> bool:
@@ -71,15 +73,16 @@ class FileUses:
         elif mask & IS_FOLDER:
             if mask & OPENED:
                 self._listed.add(path)
-            elif mask & APPEARED and self._folders.name_of(path):
+            if mask & APPEARED and self._folders.name_of(path):
                 self.new_folders.append(path)
-        elif module := _COMPILED_MODULE.fullmatch(path):  # A second import opens only this copy.
+        elif "__pycache__" in path and (module := _COMPILED_MODULE.fullmatch(path)):
+            # A second import opens only this copy.
             self.note(CLOSED_AFTER_READ, f"{module[1]}{module[2]}.py", lambda _: False)
         elif path in self.named or self._folders.name_of(path):
             events = self.left_to_others if path not in self.named and is_claimed(path) else None
             events = self._events if events is None else events
             if (known := events.get(path, 0)) or len(events) < MAX_FILES:
-                is_first = mask & CLOSED_AFTER_READ and not known & _WRITTEN
+                is_first = mask & CLOSED_AFTER_READ and not (known | mask) & _WRITTEN
                 events[path] = known | mask | (_READ_FIRST if is_first else 0)
             else:
                 self.has_lost_events |= events is self._events
@@ -112,19 +115,17 @@ class FileUses:
             if each.before != GONE or unseen or not each.is_watched
         )
         paths = dict.fromkeys([*named, *self._events])
-        masks = self._events.values()
-        if unseen or any(mask & _WRITTEN or not mask & CLOSED_AFTER_READ for mask in masks):
-            self._writes.sample()
         for path in paths:
             self._record(origin, path, with_digest)
 
     def _record(
         self, origin: Origin, path: str, with_digest: Callable[[str, Stamp], Stamp]
     ) -> None:
-        named, mask, now = self.named.get(path), self._events.get(path, 0), stamp_at(path)
+        named, mask = self.named.get(path), self._events.get(path, 0)
         is_word = named is not None and named.naming is not Naming.MENTION
         if mask & _WRITTEN and not is_word and _is_incidental(path):
             return
+        now = stamp_at(path)
         key = os.fsencode(named.name if named else self._folders.name_of(path) or path)
         before = named.before if named else GONE
         is_seen = named is None or (named.is_watched and not self.has_lost_events)
@@ -140,7 +141,9 @@ class FileUses:
         elif is_target:
             origin.written[key] = now
         elif not self._has_changed(before, now, mask, is_seen=is_seen, is_word=is_word):
-            stamp = before if before != GONE else with_digest(path, now) if is_code else now
+            stamp = (
+                before if before.digest else with_digest(path, now) if is_code or is_word else now
+            )
             (origin.read if was_read else origin.maybe_read)[key] = stamp
         else:
             earlier = UNSTEADY if before == GONE else before
@@ -173,6 +176,9 @@ class FileUses:
         )
 
     def _could_have_written(self, before: Stamp, now: Stamp) -> bool:
+        if not self._has_sampled:
+            self._has_sampled = True
+            self._writes.sample()
         growth = now.size - before.size if before != GONE else 0
         # A share dates a write when it arrives there, which may be much later.
         moments = (now.modified / 1e6, now.changed / 1e6) if self._folders.is_local else None

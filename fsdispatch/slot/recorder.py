@@ -11,8 +11,8 @@ from msgspec import structs
 
 from fsdispatch.commands.declared import as_pattern
 from fsdispatch.commands.environment import Environment, is_incidental
-from fsdispatch.commands.scripts import is_shell_script
-from fsdispatch.commands.stamps import Version, read_version, stamp_at
+from fsdispatch.commands.scripts import SCRIPT_EXTENSIONS, is_shell_script
+from fsdispatch.commands.stamps import Version, read_version, stamp_at, stamp_from
 from fsdispatch.commands.words import Words, words_of_script
 from fsdispatch.core.messages import Results
 from fsdispatch.core.origin import GONE, Origin, Stamp
@@ -27,6 +27,7 @@ SMALL_SCRIPT_BYTES = 1 << 16
 _MAX_VERSIONS = 1000
 _MAX_KEPT_READS = 1000
 _OTHER_SCRIPTS = (".awk", ".m", ".gp", ".sed", ".do", ".sql", ".mk", "Makefile")
+_SCRIPT_ENDINGS = (*SCRIPT_EXTENSIONS, *map(str.lower, _OTHER_SCRIPTS))
 _NO_PATHS = frozenset[str]()
 
 
@@ -43,6 +44,7 @@ class Recorder:
         self._origin = Origin()
         self._lasting = Origin()  # A long-lived program has used this, for all its later tasks.
         self._claimed = _NO_PATHS
+        self._reads = 0  # It counts the files that the recorder itself has read.
         self._versions: dict[str, tuple[Version, Words | None]] = {}
         self._texts: dict[str, bytes] = {}  # These scripts, by digest, are yet to be stored.
         self._stored_texts: set[str] = set()
@@ -61,14 +63,15 @@ class Recorder:
         folders = self.folders
         self._cwd, self._origin = cwd, Origin()
         self.uses = uses = FileUses(folders, self.writes, 0.0)
-        paths = self._name_all(uses, words)
+        paths, reads = self._name_all(uses, words), self._reads
         # The other slots must know which files are this task's before any of them is opened.
         self._skip_news(
             frozenset(p for p, n in uses.named.items() if n.naming is not Naming.MENTION)
         )
         for word, path in paths:
             self._stamp(uses, word, path)
-        if paths:
+        # Our own reads must not pass for the task's. A script task reads its script anyway.
+        if self._reads != reads and self._setup.spec.action != "script":
             self._skip_news(self._claimed)
         self.writes.start()
         uses.started = self._origin.started = folders.now()
@@ -193,7 +196,7 @@ class Recorder:
                 self._skip_news(_NO_PATHS)
 
     def _name_all(self, uses: FileUses, words: Words) -> list[tuple[str, str]]:
-        """Return the words that are files, each with its real path."""
+        """Return the words whose files must be read before the task, each with its real path."""
         plain = words.plain
         for pattern in words.patterns:
             matches = list(islice(glob.iglob(pattern, recursive=True), MAX_FILES + 1))
@@ -206,7 +209,7 @@ class Recorder:
         for word in plain:
             if self.environment.has_program(word):
                 self.add_program(word)
-            if path := self._name(uses, word, Naming.WORD):
+            if (path := self._name(uses, word, Naming.WORD)) and uses.named[path].is_read_first:
                 paths.append((word, path))
         return paths
 
@@ -233,9 +236,9 @@ class Recorder:
             uses.named.setdefault(path, named._replace(naming=Naming.MENTION))
             return None
         try:
-            mode = os.lstat(word).st_mode
-            if stat.S_ISLNK(mode):
-                mode, (folder, base) = os.stat(word).st_mode, os.path.split(os.path.realpath(word))
+            status = os.lstat(word)
+            if stat.S_ISLNK(status.st_mode):
+                status, (folder, base) = os.stat(word), os.path.split(os.path.realpath(word))
                 if not (place := self.folders.place(self._cwd, folder)):
                     return None
                 path, named = place.real + base, named._replace(is_watched=place.is_watched)
@@ -243,19 +246,23 @@ class Recorder:
             if naming is Naming.TARGET or not is_bare:
                 uses.named.setdefault(path, named)
             return path if naming is Naming.TARGET else None
-        if stat.S_ISDIR(mode):
+        if stat.S_ISDIR(status.st_mode):
             self.folders.add_named_folder(word, named.name.rstrip("/"))
-        elif stat.S_ISREG(mode):
-            if naming is Naming.WORD or path not in uses.named:
-                uses.named[path] = named
+        elif stat.S_ISREG(status.st_mode):
+            if naming is Naming.WORD:
+                # Data is read only afterwards. On a share, only opening it gives its true stamp.
+                may_be_code = status.st_mode & 0o111 or base.lower().endswith(_SCRIPT_ENDINGS)
+                is_read_first = bool(may_be_code) or not self.folders.is_local
+                uses.named[path] = Named(*named[:3], stamp_from(status), is_read_first)
+            else:
+                uses.named.setdefault(path, named)
             return path
         return None
 
     def _stamp(self, uses: FileUses, word: str, path: str) -> None:
         named = uses.named[path]
-        if named.before != GONE:
-            return
-        version, mentions = self._version(path, stamp_at(path))
+        stamp = named.before if self.folders.is_local else stamp_at(path)
+        version, mentions = self._version(path, stamp)
         uses.named[path] = named._replace(before=version.stamp)
         if mentions:
             folder = os.path.dirname(word)
@@ -287,6 +294,7 @@ class Recorder:
             known and not known[0].stamp.is_code
         ):  # It keeps changing, and our read would be an event.
             return Version(stamp), None
+        self._reads += 1
         version, mentions = read_version(path, stamp), None
         is_text = version.head and b"\0" not in version.head
         if is_text and (version.stamp.is_code or path.endswith(_OTHER_SCRIPTS)):
@@ -320,9 +328,18 @@ class Recorder:
             if (stamp := stamp_at(path)) != GONE and (mentions := self._version(path, stamp)[1]):
                 self._note_mentions(uses, mentions)
         uses.take_back(uses.named)
-        uses.record(origin, lambda path, stamp: self._version(path, stamp)[0].stamp)
-        source = self.folders.name_for(self._setup.source or self._setup.cwd, is_relative=True)
-        origin.read.pop(os.fsencode(source), None)  # The submitter reads the list as tasks run.
+        uses.record(origin, self._with_digest)
+        origin.read.pop(self._list_name, None)  # The submitter reads the list as tasks run.
+
+    @cached_property
+    def _list_name(self) -> bytes:
+        source = self._setup.source or self._setup.cwd
+        return os.fsencode(self.folders.name_for(source, is_relative=True))
+
+    def _with_digest(self, path: str, stamp: Stamp) -> Stamp:
+        version, mentions = self._version(path, stamp)
+        self._note_variables(mentions.variables if mentions else [])
+        return version.stamp if version.stamp.has_same_size_and_time(stamp) else stamp
 
     def _is_claimed(self, path: str) -> bool:
         watch, job = self._watch, self._setup.token

@@ -10,6 +10,7 @@ import errno
 import marshal
 import mmap
 import os
+import select
 import shutil
 import struct
 import sys
@@ -17,7 +18,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from hashlib import blake2b
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -25,10 +26,13 @@ CLOSED_AFTER_WRITE, CLOSED_AFTER_READ, OPENED = 0x8, 0x10, 0x20
 APPEARED = 0x80 | 0x100  # It was moved in, or created.
 LOST, IS_FOLDER = 0x4000, 0x40000000
 _WANTED = CLOSED_AFTER_WRITE | CLOSED_AFTER_READ | OPENED | APPEARED
+_WRITTEN = CLOSED_AFTER_WRITE | APPEARED
 _ONLY_FOLDERS = 0x01000000
 _EVENT = struct.Struct("iIII")
 _NUMBER = struct.Struct("Q")
 _RING_BYTES = 1 << 23
+_FLOOD_BYTES = 1 << 21  # A flood of events must not hold the lock for ever.
+_ENCODING = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
 
 Event = tuple[int, str]  # These are a mask and a real path.
 Claim = tuple[str, frozenset[str]]  # These are a job, and the paths that its running task names.
@@ -47,14 +51,7 @@ class FileWatch:
 
     def __init__(self, scratch: str) -> None:
         """Raise OSError if this system cannot report reads, or has no instance left."""
-        import ctypes
-
-        if sys.platform != "linux":
-            raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
-        self._libc = ctypes.CDLL(None)
-        self._fd: int = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-        if self._fd < 0:
-            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        self._libc, self._fd, self._has_events = _start_inotify()
         self._folder = tempfile.mkdtemp(dir=scratch)  # A link here names each watch's folder.
         self._end = mmap.mmap(-1, _NUMBER.size)  # It counts the bytes that the ring has taken.
         self._ring = mmap.mmap(-1, _RING_BYTES)
@@ -132,27 +129,34 @@ class FileWatch:
             return ""
 
     def _take_from_kernel(self) -> list[Event]:
-        events: dict[Event, None] = {}
+        """Return each file's events as one, or as two if a read came before a write."""
+        data = b""
+        while len(data) < _FLOOD_BYTES and self._has_events(0):
+            data += os.read(self._fd, 1 << 16)
+        if not data:
+            return []
+        masks: dict[tuple[int, bytes], int] = {}
+        read_first: list[tuple[tuple[int, bytes], int]] = []
         folders: dict[int, str] = {}
-        try:
-            for _ in range(32):  # A flood of events must not hold the lock for ever.
-                data, at = os.read(self._fd, 1 << 16), 0
-                while at < len(data):
-                    number, mask, _, size = _EVENT.unpack_from(data, at)
-                    at += _EVENT.size + size
-                    if mask & LOST:
-                        events[LOST, ""] = None
-                    elif size:
-                        folder = folders.get(number) or self._watched_folder(number)
-                        folders[number] = folder
-                        name = os.fsdecode(data[at - size : at].rstrip(b"\0"))
-                        events[mask, f"{folder.rstrip('/')}/{name}"] = None
-                    elif mask & OPENED:
-                        events[mask, self._watched_folder(number)] = None
-            events[LOST, ""] = None
-        except BlockingIOError:
-            pass
-        return list(events)
+        at, unpack = 0, _EVENT.unpack_from
+        while at < len(data):
+            number, mask, _, size = unpack(data, at)
+            at += _EVENT.size + size
+            known = masks.get(key := (number, data[at - size : at]), 0)
+            if mask & _WRITTEN and known & CLOSED_AFTER_READ and not known & _WRITTEN:
+                read_first.append((key, known))
+            masks[key] = known | mask
+        events: list[Event] = [(LOST, "")] if len(data) >= _FLOOD_BYTES else []
+        for (number, padded), mask in (*read_first, *masks.items()):
+            name = padded.rstrip(b"\0")
+            is_ours = name.startswith(b".fsdispatch-") or name.endswith(b".result.json")
+            if not (is_ours and mask & _WRITTEN):  # A master writes many of these.
+                folder = folders.get(number) or folders.setdefault(
+                    number, self._watched_folder(number)
+                )
+                path = f"{folder.rstrip('/')}/{name.decode(*_ENCODING)}" if name else folder
+                events.append((mask if name else mask & (OPENED | IS_FOLDER | LOST), path))
+        return events
 
     def _append(self, entry: list[Event] | tuple[int, Claim]) -> None:
         payload = marshal.dumps(entry)
@@ -168,6 +172,8 @@ class FileWatch:
     def _unread(self) -> list[list[Event] | tuple[int, Claim]]:
         (end,) = _NUMBER.unpack_from(self._end)
         size, start, self._position = end - self._position, self._position % _RING_BYTES, end
+        if not size:
+            return []
         if size > _RING_BYTES:
             self._claims.clear()
             return [[(LOST, "")]]
@@ -179,6 +185,20 @@ class FileWatch:
             entries.append(marshal.loads(data[at + _NUMBER.size : at + length]))
             at += length
         return entries
+
+
+def _start_inotify() -> tuple[Any, int, Callable[[int], object]]:
+    """Return the C library, a new instance, and a call that says whether that has events."""
+    if sys.platform != "linux":
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+    import ctypes
+
+    libc = ctypes.CDLL(None)
+    if (fd := libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)) < 0:
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+    poll = select.poll()
+    poll.register(fd, select.POLLIN)
+    return libc, fd, poll.poll
 
 
 @contextmanager

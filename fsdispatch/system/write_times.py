@@ -6,6 +6,8 @@ An inotify event names no process. These times tell a task's own write from a us
 import os
 import sys
 import time
+from functools import cached_property
+from io import FileIO
 
 from fsdispatch.system.process_tree import children, trees
 
@@ -29,7 +31,7 @@ class WriteTimes:
         self._spans, self._bytes = [], 0
 
     def sample(self) -> None:
-        (before, output), total, now = self._counts, _bytes_written(), time.time()
+        (before, output), total, now = self._counts, self._bytes_written(), time.time()
         unknown = total is None or before is None
         more = float("inf") if unknown else (total or 0) - (before or 0)
         if more != self.output_bytes - output:
@@ -48,18 +50,25 @@ class WriteTimes:
             for moment in moments
         )
 
+    def _bytes_written(self) -> int | None:
+        if sys.platform != "linux":
+            return None
+        try:
+            # A process's counter includes its own threads, and the children that it has waited for.
+            whole, own = map(_counter, self._own_counters)
+            total = whole - own
+            for pid in trees(children(os.getpid())):
+                with open(f"/proc/{pid}/io", "rb", buffering=0) as file:
+                    total += _counter(file)
+        except (OSError, ValueError):
+            return None
+        return total
 
-def _bytes_written() -> int | None:
-    if sys.platform != "linux":
-        return None
-    try:
-        # A process's counter includes its own threads, and the children that it has waited for.
-        ended = _counter("self") - _counter("thread-self")
-        return ended + sum(map(_counter, trees(children(os.getpid()))))
-    except (OSError, ValueError):
-        return None
+    @cached_property
+    def _own_counters(self) -> list[FileIO]:
+        return [FileIO(f"/proc/{name}/io") for name in ("self", "thread-self")]
 
 
-def _counter(process: object) -> int:
-    with open(f"/proc/{process}/io", "rb", buffering=0) as file:
-        return int(file.read(256).split()[3])
+def _counter(file: FileIO) -> int:
+    file.seek(0)
+    return int(file.read(256).split()[3])
