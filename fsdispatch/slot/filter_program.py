@@ -5,19 +5,24 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from enum import IntEnum
-from math import inf
+from functools import cached_property
 from typing import IO
+
+from msgspec import Struct
 
 from fsdispatch.slot.chunk_run import INLINE_BYTES, REASON_CHARACTERS, ChunkRun, last_line
 from fsdispatch.slot.runner import Runner
 from fsdispatch.system import processes
-from fsdispatch.system.line_streams import HAS_TERMINALS, LineInput, make_terminal, make_waiter
+from fsdispatch.system.line_streams import (
+    HAS_TERMINALS,
+    LineInput,
+    ReadCheck,
+    make_terminal,
+    make_waiter,
+)
+from fsdispatch.system.process_usage import any_has_threads, tree_of, usage_of
 from fsdispatch.system.processes import Child
-from fsdispatch.system.stdin_probe import Look
 
-# A program gets this long to block on its input: the first limit counts while a thread waits for
-# input, and the second overall. To give up costs only time, since its exit proves the count too.
-LISTENING_SECONDS, BLOCKING_SECONDS = 1.0, 10.0
 LARGE_BYTES = 1 << 20
 _MEASURE_SECONDS, _IDLE_CPU_SECONDS = 1.0, 0.03  # Timers alone use less CPU in that time.
 _EAGER_SECONDS = 0.0005  # The shortest pause of poll(2) is longer than this.
@@ -36,41 +41,36 @@ class BufferingMode(IntEnum):
         return BufferingMode(self + 1) if HAS_TERMINALS else BufferingMode.ONE_LINE
 
 
-class Printed:
+class Printed(Struct, gc=False):
     """What a filter has printed for one line."""
 
-    __slots__ = ("_overflow", "_start", "newlines", "size", "surplus")
-
-    def __init__(self) -> None:
-        self.size = 0
-        self.newlines = 0
-        self.surplus = 0  # This counts the bytes after the first line.
-        self._start = b""
-        self._overflow: IO[bytes] | None = None
+    start: bytes = b""
+    newlines: int = 0
+    surplus: int = 0  # This counts the bytes after the first line.
+    overflow: IO[bytes] | None = None  # This holds what came after a large `start`.
 
     def add(self, data: bytes) -> None:
         self.surplus += len(data if self.newlines else data.partition(b"\n")[2])
         self.newlines += data.count(b"\n")
-        self.size += len(data)
-        if len(self._start) < LARGE_BYTES:
-            self._start += data
+        if len(self.start) < LARGE_BYTES:
+            self.start += data
         else:
-            self._overflow = self._overflow or tempfile.TemporaryFile()  # noqa: SIM115
-            self._overflow.write(data)
+            self.overflow = self.overflow or tempfile.TemporaryFile()  # noqa: SIM115
+            self.overflow.write(data)
+
+    def replace(self, data: bytes) -> None:
+        self.start, self.newlines, self.surplus = b"", 0, 0
+        self.add(data)
 
     def pieces(self) -> Iterator[bytes]:
         """Yield the line with its end. It can be read only once."""
-        yield self._start
-        if self._overflow:
-            with self._overflow as file:
+        yield self.start
+        if self.overflow:
+            with self.overflow as file:
                 file.seek(0)
                 yield from iter(lambda: file.read(INLINE_BYTES), b"")
         if not self.newlines:
             yield b"\n"
-
-    @property
-    def excerpt(self) -> str:
-        return repr(self._start[:80].decode(errors="replace").removesuffix("\n"))
 
 
 class FilterProgram:
@@ -81,13 +81,10 @@ class FilterProgram:
     ) -> None:
         self.buffering = how
         self.printed = Printed()  # Its standard output goes here for now.
-        self.banner = Printed()  # It printed this before it read anything.
         self.errors = b""  # This is the end of its standard error.
-        self.has_answered = False  # An answer of this run has been accepted.
-        self.is_blocked = False  # It can do nothing more until it gets input.
-        self.lost_a_stage = False  # Part of a pipe has ended, and may swallow the next line.
+        self.late_errors: bytearray | None = None  # If set, its standard error is added here.
+        self.start_seconds = 0.0  # It took this long to read its first line.
         self._long_lived = runner.slot_context.long_lived
-        self._stages: frozenset[str] | None = None
         self._unsent = memoryview(b"")
         on_terminal = how in (BufferingMode.TERMINAL_OUT, BufferingMode.TERMINAL_BOTH)
         if on_terminal:
@@ -103,9 +100,7 @@ class FilterProgram:
             self._close_streams()
             raise
         self._long_lived.add(self.child.pid)
-        self.stdin_probe = processes.stdin_probe_of(
-            self.child.pid, self.stdin.reader, self._long_lived
-        )
+        self.read_check = ReadCheck(self.child.pid)
         self.await_output = make_waiter([self.out, self._err])
 
     @property
@@ -113,99 +108,77 @@ class FilterProgram:
         """This is its exit code, or None while it runs, and its last line of stderr."""
         return self.child.exit_code, last_line(self.errors)
 
+    @cached_property
+    def has_stages(self) -> bool:
+        """It is several processes, so one may read while another still prints."""
+        return len(tree_of(self.child.pid)) > 1
+
+    @cached_property
+    def is_concurrent(self) -> bool:
+        """It has threads or an event loop, so it may read while it works on a line."""
+        return self.stdin.is_polled or any_has_threads(tree_of(self.child.pid))
+
     def give(self, data: bytes) -> None:
-        self._unsent, self.is_blocked = memoryview(data), False
+        self._unsent = memoryview(bytes(self._unsent) + data)
+
+    def end_input(self, run: ChunkRun) -> None:
+        self._exchange_until(run, lambda _: not self._unsent)
+        if not self.stdin.has_ended:
+            self.stdin.end()
 
     def await_reading(self, run: ChunkRun) -> None:
         """Wait until it has taken all that it was given."""
-        self._exchange_until(run, lambda _: self._has_read_all)
+        self._exchange_until(run, lambda _: not (self._unsent or self.stdin.has_unread))
 
-    def await_blocking(self, run: ChunkRun) -> None:
-        """Wait until it is seen blocked on its input, or it is clear that this cannot be seen."""
-        listening_since = began = time.monotonic()
-        longest = min(BLOCKING_SECONDS, (run.setup.spec.options.timeout_seconds or inf) / 4)
-
-        def is_over(_: float) -> bool:
-            nonlocal listening_since
-            look, now = self._look(), time.monotonic()
-            if look is None or self.is_blocked:
-                return True
-            listening_since = listening_since if look.listening else now
-            return now - listening_since > LISTENING_SECONDS or now - began > longest
-
-        self._exchange_until(run, is_over)
-
-    def await_answer(self, run: ChunkRun, idle_seconds: float, *, may_block: bool) -> None:
-        """Wait until it has printed a line, is blocked, or has seemed idle for `idle_seconds`."""
-        worked = measured = time.monotonic()
-        cpu_seconds = 0.0
+    def await_lines(self, run: ChunkRun, count: float, idle_seconds: float) -> None:
+        """Wait until it has printed so many lines, or has neither printed nor worked for a time."""
+        worked = time.monotonic()
+        due, cpu_seconds, is_busy = worked + _MEASURE_SECONDS / 4, 0.0, False
 
         def is_over(silent_seconds: float) -> bool:
-            nonlocal worked, measured, cpu_seconds
-            if self.printed.newlines or silent_seconds < _EAGER_SECONDS:
-                return bool(self.printed.newlines)
-            if may_block:
-                self._look()
+            nonlocal worked, due, cpu_seconds, is_busy
             now = time.monotonic()
-            if not self._has_read_all:
-                worked = now
-            elif now - measured >= _MEASURE_SECONDS:
-                from fsdispatch.system.process_usage import tree_cpu_seconds
-
-                before, cpu_seconds = cpu_seconds, tree_cpu_seconds(self.child.pid)
-                measured = now
-                worked = now if abs(cpu_seconds - before) > _IDLE_CPU_SECONDS else worked
-            return self.is_blocked or min(silent_seconds, now - worked) > idle_seconds
+            if now >= due:
+                usages = usage_of(tree_of(self.child.pid)).values()
+                before, cpu_seconds = cpu_seconds, sum(usage.cpu_seconds for usage in usages)
+                is_busy = abs(cpu_seconds - before) > _IDLE_CPU_SECONDS
+                due, worked = now + _MEASURE_SECONDS, now if is_busy else worked
+            is_idle = not is_busy and min(silent_seconds, now - worked) > idle_seconds
+            return is_idle or self.printed.newlines >= count
 
         self._exchange_until(run, is_over)
 
-    def await_end(self, run: ChunkRun, idle_seconds: float) -> None:
-        """End its input. Wait until it exits, or has been silent for `idle_seconds`."""
-
-        def is_over(silent_seconds: float) -> bool:
-            if not self._unsent and not self.stdin.has_ended:
-                self.stdin.end()
-            return silent_seconds > idle_seconds
-
-        self.is_blocked = False
-        self._exchange_until(run, is_over)
+    def listen(self, run: ChunkRun, seconds: float) -> None:
+        """Wait for so long, unless it prints more than its answer."""
+        self._exchange_until(run, lambda silent: silent >= seconds or bool(self.printed.surplus))
 
     def collect(self, run: ChunkRun) -> bool:
         """Take what it has written, and return whether there was standard output."""
-        size = self.printed.size
+        has_printed = False
         for _ in range(64):  # This is more than any pipe holds, in case it still writes.
             if not self.await_output(0):
                 break
-            self.printed.add(processes.read_now(self.out) or b"")
+            if output := processes.read_now(self.out):
+                self.printed.add(output)
+                has_printed = True
             if errors := processes.read_now(self._err):
                 self.errors = (self.errors + errors)[-4 * REASON_CHARACTERS :]
-                if not run.is_muted:
+                if self.late_errors is not None:
+                    self.late_errors += errors[: max(0, LARGE_BYTES - len(self.late_errors))]
+                elif not run.is_muted:
                     run.output("err", errors)
-        return self.printed.size > size
+        return has_printed
 
     def kill(self) -> None:
         self._long_lived.discard(self.child.pid)
         self.child.kill(self._long_lived)
-        self.stdin_probe.close()
+        self.read_check.close()
         self._close_streams()
-
-    @property
-    def _has_read_all(self) -> bool:
-        return not (self._unsent or self.stdin.has_unread)
 
     def _close_streams(self) -> None:
         self.stdin.close()
         for fd in self._fds:
             os.close(fd)
-
-    def _look(self) -> Look | None:
-        has_read_all = self._has_read_all
-        look = self.stdin_probe.look()
-        if look and look.listening and not look.may_act and has_read_all:
-            self.is_blocked = True
-            self._stages = look.piped if self._stages is None else self._stages
-            self.lost_a_stage = not all(map(os.path.exists, self._stages - look.piped))
-        return look
 
     def _exchange_until(self, run: ChunkRun, is_over: Callable[[float], bool]) -> None:
         """Pass input and output along. `is_over` is told how long it is since either moved."""
@@ -219,7 +192,7 @@ class FilterProgram:
                 self.child.poll()
                 self.collect(run)  # Only now is it known to be all.
                 return
-            # Nothing signals that a program has read or blocked, so ask ever less often.
+            # Nothing signals that a program has read, so ask ever less often.
             pause = silent_seconds / 8
             if silent_seconds < _EAGER_SECONDS:
                 pause = 0.0

@@ -1,6 +1,6 @@
 """The record of what a filter's answers were made from, at no cost for each line.
 
-The program is started once, so what it has read counts for all its later answers. Only a line that
+What the program has read, in any of its runs, counts for all its later answers. Only a line that
 names a file gets a record of its own.
 """
 

@@ -6,38 +6,32 @@ is time for the proof, the slave sends the held tasks again, in chunks that coll
 
 import os
 import time
-from typing import NamedTuple
 
 from fsdispatch.commands.programs import verify_programs
 from fsdispatch.commands.shell import line_invocation
 from fsdispatch.core.messages import FIELD_SEPARATOR
-from fsdispatch.slot.chunk_run import TICK_SECONDS, ChunkRun, Stderr
+from fsdispatch.slot.chunk_run import TICK_SECONDS, ChunkRun
 from fsdispatch.slot.filter_answers import Answers, Line
-from fsdispatch.slot.filter_program import BufferingMode, FilterProgram
+from fsdispatch.slot.filter_pace import WORK_PER_COST
+from fsdispatch.slot.filter_program import BufferingMode, FilterProgram, Printed
 from fsdispatch.slot.filter_record import FilterRecord
 from fsdispatch.slot.protocol import Setup
 from fsdispatch.slot.runner import Runner, SlotContext
 from fsdispatch.system.line_streams import line_buffered
 
-RUN_PER_START = 20  # A filter runs this many times as long as it takes to start it again.
-SHORTEST_RUN_SECONDS = 1.0
+SHORTEST_RUN_SECONDS = 0.25
 MAX_WAIT_SECONDS = 3.0  # A slot that holds results waits this long for the next chunk.
 MAX_HELD_BYTES = 1 << 27
 _BYTES_PER_HELD_LINE = 500  # Our own objects take this much.
-_QUICK_BYTES = 1 << 14
+_QUICK_BYTES = 1 << 12  # An empty pipe takes this much at once.
 _QUICK_MILLISECONDS = 10
-
-
-class _Held(NamedTuple):
-    line: Line
-    stderr: Stderr
 
 
 class FilterRunner(Runner):
     def __init__(self, slot_context: SlotContext, setup: Setup, gpus: tuple[str, ...]) -> None:
         super().__init__(slot_context, setup, gpus)
         self._answers = Answers(self._start)
-        self._held: dict[int, _Held] = {}
+        self._held: dict[int, Line] = {}
         self._record = FilterRecord(self)
         self._held_bytes = 0
         self._unproven_seconds = 0.0
@@ -50,9 +44,8 @@ class FilterRunner(Runner):
             self._held.clear()
         try:
             while run.has_more:
-                held = self._held.pop(run.task, None)
-                if held and run.chunk.collects:
-                    self._collect(run, held)
+                if run.chunk.collects and run.task in self._held:
+                    self._collect(run)
                 else:
                     self._run_line(run)
         except BaseException:
@@ -62,17 +55,17 @@ class FilterRunner(Runner):
     def close(self) -> None:
         """End the filter. A held task whose answer is lost runs again when it is collected."""
         self._answers.forget()
-        self._held = {task: held for task, held in self._held.items() if held.line.is_decided}
+        self._held = {task: line for task, line in self._held.items() if line.is_decided}
 
     def seconds_to_wait(self) -> float:
         """Return how long to wait for more lines, which is about as long as a new start takes."""
-        lines = self._answers.unproven
-        if not lines or self._held_bytes > MAX_HELD_BYTES or self.setup.spec.options.at_most_once:
+        lines, program = self._answers.unproven, self._answers.program
+        if not program or self._held_bytes > MAX_HELD_BYTES or self.setup.spec.options.at_most_once:
             return 0.0
         # The first line took as long as the others, and the start too.
         usual = (self._unproven_seconds - lines[0].seconds) / max(1, len(lines) - 1)
-        restart = max(0.0, lines[0].seconds - usual) + self._answers.end_seconds
-        if self._unproven_seconds > max(SHORTEST_RUN_SECONDS, RUN_PER_START * restart):
+        restart = max(program.start_seconds, lines[0].seconds - usual) + self._answers.end_seconds
+        if self._unproven_seconds > max(SHORTEST_RUN_SECONDS, WORK_PER_COST * restart):
             return 0.0
         return min(restart + TICK_SECONDS, MAX_WAIT_SECONDS)
 
@@ -91,54 +84,70 @@ class FilterRunner(Runner):
 
     def _run_line(self, run: ChunkRun) -> None:
         answers = self._answers
-        line = Line(self._text(run.chunk.items[run.position][1]))
-        answers.ask(run, line)
-        self._conclude(run, line)
-        program = answers.program
-        if program and program.is_blocked and program.stdin_probe.is_simple:
-            self._run_quick_lines(run, program)
-
-    def _conclude(self, run: ChunkRun, line: Line) -> None:
-        task = run.task
-        if line.is_decided:
-            _finish(run, line)
-        else:
-            if len(self._answers.unproven) == 1:
-                self._held_bytes, self._unproven_seconds = 0, 0.0
-            held = self._held[task] = _Held(line, run.hold(line.seconds))
-            self._held_bytes += len(line.text) + line.answer.size + len(held.stderr.unsent)
-            self._held_bytes += _BYTES_PER_HELD_LINE
-            self._unproven_seconds += line.seconds
+        printed = self._run_quick_lines(run)
+        if run.has_more:
+            line = Line(self._text(run.chunk.items[run.position][1]), Printed())
+            line.answer.add(printed or b"")
+            self._held.pop(run.task, None)
+            answers.ask(run, line, is_sent=printed is not None)
+            if line.is_decided:
+                _finish(run, line)
+            else:
+                if len(answers.unproven) == 1:
+                    self._held_bytes, self._unproven_seconds = 0, 0.0
+                self._held[run.task] = line
+                line.stderr = run.hold(line.seconds)
+                self._count([line], len(line.stderr.unsent))
         if self._held and not run.chunk.collects and not self.seconds_to_wait():
             run.give_back(run.position)
 
-    def _collect(self, run: ChunkRun, held: _Held) -> None:
-        if not held.line.is_decided:
-            self._answers.prove(run)
-        run.resume(held.stderr)
-        _finish(run, held.line)
+    def _count(self, lines: list[Line], other_bytes: int = 0) -> None:
+        self._held_bytes += sum(len(line.text) + len(line.answer.start) for line in lines)
+        self._held_bytes += len(lines) * _BYTES_PER_HELD_LINE + other_bytes
+        self._unproven_seconds += sum(line.seconds for line in lines)
 
-    def _run_quick_lines(self, run: ChunkRun, program: FilterProgram) -> None:
-        """Do what `_run_line` does in one tight loop, while lines are short and quick."""
-        is_plain = (
-            self.setup.spec.source != "folder" and program.buffering < BufferingMode.TERMINAL_BOTH
-        )
-        if not (is_plain and run.has_more) or run.chunk.collects:
-            return
-        results, first, last = run.update.results, run.position, run.started
-        answers, seconds = results.stdout, results.seconds
-        stdin, out, await_output = program.stdin.writer, program.out, program.await_output
-        is_starved, progress = program.stdin_probe.is_simply_starved, program.progress_fd
+    def _collect(self, run: ChunkRun) -> None:
+        """Finish the current task, and then in one tight loop those that have only an answer."""
+        if not self._held[run.task].is_decided:
+            self._answers.prove(run)
+        _finish(run, self._held.pop(run.task))
+        results, held = run.update.results, self._held
+        for task, _, _, _, _ in run.chunk.items[run.position : run.limit]:
+            line = held.get(task)
+            if not (line and line.is_decided and line.answer.newlines) or line.answer.overflow:
+                break
+            if line.reason or line.stderr or line.late_errors:
+                break
+            results.tasks.append(task)
+            results.seconds.append(line.seconds)
+            results.stdout.append(held.pop(task).answer.start)
+            run.position += 1
+
+    def _run_quick_lines(self, run: ChunkRun) -> bytes | None:
+        """Do what `Answers.ask` does in one tight loop, while lines are short and quick.
+
+        A filter that is seen reading again gets each line in one piece, which saves a round trip.
+        If the loop stops at a line that the filter has got, return what it has printed for that.
+        """
+        answers, program = self._answers, self._answers.program
+        if not program or answers.pause or run.chunk.collects or self.setup.spec.source == "folder":
+            return None
+        is_reading, await_output = program.read_check.is_reading, program.await_output
+        if program.buffering >= BufferingMode.TERMINAL_BOTH or not is_reading() or await_output(0):
+            return None
+        stdin, out, progress = program.stdin.writer, program.out, program.progress_fd
         write, read, clock = os.write, os.read, time.monotonic
-        deadline, known = last + TICK_SECONDS, len(answers)
+        last, deadline = run.started, run.started + TICK_SECONDS
+        items = run.chunk.items[run.position : run.limit]
+        lines: list[Line] = []
         unfinished: bytes | None = None
         os.lseek(progress, 0, os.SEEK_SET)
-        for _, raw, _, _, _ in run.chunk.items[first : run.limit]:
-            text = raw.replace(FIELD_SEPARATOR, b"\t") + b"\n"
-            if len(text) > _QUICK_BYTES or last > deadline:
+        for _, raw, _, _, _ in items:
+            if len(raw) >= _QUICK_BYTES or last > deadline:
                 break
-            sent = write(stdin, text)
-            if sent < len(text) or not await_output(_QUICK_MILLISECONDS) or not is_starved():
+            text = raw.replace(FIELD_SEPARATOR, b"\t")
+            write(stdin, text + b"\n")
+            if not await_output(_QUICK_MILLISECONDS) or not is_reading():
                 unfinished = b""
                 break
             try:
@@ -150,20 +159,21 @@ class FilterRunner(Runner):
                 unfinished = answer
                 break
             now = clock()
-            answers.append(answer)
-            seconds.append(now - last)
+            lines.append(Line(text, Printed(answer, 1), now - last))
             last = now
-        run.position, run.started = first + len(answers) - known, last
-        results.tasks += [item[0] for item in run.chunk.items[first : run.position]]
-        if unfinished is not None:
-            line = Line(text[:-1])
-            line.answer.add(unfinished)
-            program.give(text[sent:])
-            self._answers.take_over(run, line)
-            self._conclude(run, line)
+        for (task, _, _, _, _), line in zip(items, lines, strict=False):
+            self._held[task] = line
+            run.update.held[task] = line.seconds
+        answers.unproven += lines
+        self._count(lines)
+        run.position, run.started = run.position + len(lines), last
+        return unfinished
 
 
 def _finish(run: ChunkRun, line: Line) -> None:
+    if line.stderr:
+        run.resume(line.stderr)
+    run.output("err", bytes(line.late_errors or b""))
     for piece in () if line.reason else line.answer.pieces():
         run.output("out", piece)
     run.finish(line.exit_code, line.reason, seconds=line.seconds)

@@ -7,6 +7,7 @@ import select
 import shutil
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from fsdispatch.system.processes import make_pipe, wait_for, write_now
 
@@ -40,12 +41,21 @@ class LineInput:
         else:
             self.reader, self.writer = make_pipe(reader_waits=True, writer_waits=False)
 
+    def unended(self, text: bytes) -> bytes:
+        """Return what to write so that the program can read a line before the line's end."""
+        return text + _END_OF_FILE if self._terminal and text else text
+
     @property
     def has_unread(self) -> bool:
         """Say whether input is left. Call it before `end`. It also flushes a terminal's input."""
         if sys.platform == "win32":  # A look would block for as long as the program waits to read.
             return False
         return bool(wait_for([self.reader], 0))
+
+    @property
+    def is_polled(self) -> bool:
+        """The program may read from an event loop."""
+        return sys.platform == "win32" or not os.get_blocking(self.reader)
 
     def end(self) -> None:
         if self._terminal:
@@ -58,6 +68,31 @@ class LineInput:
         os.close(self.reader)
         if self._terminal or not self.has_ended:
             os.close(self.writer)
+
+
+class ReadCheck:
+    """Tells whether a process waits to read its standard input. Only Linux shows that."""
+
+    def __init__(self, pid: int) -> None:
+        self._fd, self._reading = -1, b""
+        with suppress(OSError), open("/proc/self/syscall", "rb") as own:
+            self._reading = own.read().split()[0] + b" 0x0 "  # Our own call is a read too.
+            self._fd = os.open(f"/proc/{pid}/syscall", os.O_RDONLY)
+
+    def is_reading(self) -> bool:
+        if sys.platform == "linux":
+            try:
+                for _ in range(50):
+                    if (call := os.pread(self._fd, 16, 0)) != b"running\n":
+                        return call.startswith(self._reading)
+                    os.sched_yield()
+            except OSError:
+                pass
+        return False
+
+    def close(self) -> None:
+        if self._fd >= 0:
+            os.close(self._fd)
 
 
 def make_terminal() -> tuple[int, int]:

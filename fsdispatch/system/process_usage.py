@@ -27,12 +27,18 @@ def usage_of(pids: Iterable[int]) -> dict[int, Usage]:
     return found
 
 
-def tree_cpu_seconds(pid: int) -> float:
-    """Return the CPU time of a process and all its descendants."""
+def tree_of(pid: int) -> list[int]:
+    """Return a process and all its descendants."""
     pids = [pid]
     with suppress(psutil.Error):
         pids += (each.pid for each in psutil.Process(pid).children(recursive=True))
-    return sum(usage.cpu_seconds for usage in usage_of(pids).values())
+    return pids
+
+
+def any_has_threads(pids: Iterable[int]) -> bool:
+    with suppress(psutil.Error):
+        return any(psutil.Process(pid).num_threads() > 1 for pid in pids)
+    return True
 
 
 def command_lines(pids: Iterable[int]) -> list[str]:

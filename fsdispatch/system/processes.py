@@ -1,9 +1,6 @@
 """Starting, waiting for and killing tasks' processes: the one interface for every system."""
 
 import sys
-from collections.abc import Collection
-
-from fsdispatch.system.stdin_probe import StdinProbe
 
 if sys.platform == "win32":
     from fsdispatch.system import windows as _system
@@ -28,12 +25,3 @@ leftovers = _system.leftovers
 task_environment = _system.task_environment
 wait_for = _system.wait_for
 write_now = _system.write_now
-
-
-def stdin_probe_of(pid: int, input_fd: int, others: Collection[int]) -> StdinProbe:
-    """Watch a child, and every other descendant of ours outside the trees of `others`."""
-    if sys.platform == "linux":
-        from fsdispatch.system.linux_stdin_probe import LinuxStdinProbe
-
-        return LinuxStdinProbe(pid, input_fd, others)
-    return StdinProbe()
