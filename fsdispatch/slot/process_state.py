@@ -112,7 +112,7 @@ _SETTINGS = [
         ("locale.setlocale",),
     ),
     _Setting(
-        lambda: {number: signal.getsignal(number) for number in signal.Signals},
+        lambda: {number: signal.getsignal(number) for number in signal.valid_signals()},
         _set_handlers,
         ("signal.signal",),
     ),
