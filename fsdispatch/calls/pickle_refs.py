@@ -13,6 +13,7 @@ from collections.abc import Callable
 from enum import Enum
 from functools import partial
 from importlib import import_module
+from types import CodeType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -124,6 +125,12 @@ def _import_module(name: str) -> object:
         return None
 
 
+def _reduce_code(code: CodeType) -> tuple[Any, tuple[Any, ...]]:
+    """Keep the file's name for tracebacks, which cloudpickle 3.1.3 replaces with a fixed text."""
+    make, fields = cloudpickle.Pickler.dispatch_table[CodeType](code)
+    return make, tuple(code.co_filename if each == "<dynamic-code>" else each for each in fields)
+
+
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Every pickle in a farm that can name one of our classes or functions is made by this."""
 
@@ -132,6 +139,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return stored_names.named, (name,)
         if value is stored_names.named:  # This spares cloudpickle's slow search for its module.
             return NotImplemented
+        if isinstance(value, CodeType):
+            return _reduce_code(value)
         reduced = super().reducer_override(value)
         is_class_by_value = isinstance(value, type) and reduced is not NotImplemented
         return _reduce_class(value, reduced) if is_class_by_value and reduced[2:] else reduced

@@ -244,3 +244,15 @@ fsdispatch.no_such_name  # type: ignore[attr-defined]
         text=True,
     )
     assert checked.returncode == 0, checked.stdout + checked.stderr
+
+
+def test_a_remote_traceback_shows_the_scripts_own_line(site):
+    program = """
+import fsdispatch
+def divide(n):
+    return 1 / n  # the guilty line
+with fsdispatch.Executor(slots=1) as pool:
+    pool.submit(divide, 0).result()
+"""
+    ended = site.start_program("python", site.write("program.py", program)).finish(1)
+    assert "the guilty line" in ended.err
