@@ -23,7 +23,7 @@ def total_counts(folder: Path) -> list[int]:
     if missing:
         sys.exit(
             f"{len(missing)} of {len(scripts)} scripts have saved no counts, starting with "
-            f"{missing[0]}. Run them with: fsdispatch run {folder} --again"
+            f"{missing[0]}. Run them with: fsdispatch run {folder}"
         )
     total = [0] * (SIZE * SIZE)
     for script in scripts:

@@ -62,3 +62,17 @@ def test_missing_counts_are_named(folder):
     done = python(EXAMPLE / "combine.py", folder, folder / "out.png")
     assert done.returncode == 1
     assert "4 of 4 scripts have saved no counts" in done.stderr
+
+
+def test_editing_the_helper_and_typing_the_command_again_redraws_the_picture(site, folder):
+    orbits = site.path / "orbits"
+    orbits.mkdir()
+    for name in ("_orbit.py", "orbit001.py", "orbit002.py"):
+        (orbits / name).write_bytes((folder / name).read_bytes())
+    site.run("run", "orbits")
+    before = draw(orbits).read_bytes()
+    assert "0 to run." in site.run("run", "orbits").err
+    helper = orbits / "_orbit.py"
+    helper.write_text(helper.read_text().replace("0.65", "0.7"))
+    assert "2 to run: _orbit.py changed (2)." in site.run("run", "orbits").err
+    assert draw(orbits).read_bytes() != before
