@@ -60,6 +60,7 @@ class JobArguments(NamedTuple):
     preload: tuple[str, ...]
     name: str | None
     env: tuple[str, ...]
+    setup: str
     depends: tuple[str, ...]
     creates: tuple[str, ...]
     again: bool
@@ -252,6 +253,12 @@ job_options = all_of(
     click.option("--name", help="What to call the job."),
     click.option(
         "--env", multiple=True, metavar="NAME[=VALUE]", help="Pass a variable to the tasks."
+    ),
+    click.option(
+        "--setup",
+        default="",
+        metavar="COMMAND",
+        help="Run this once on each slave, as in 'module load bwa'. Tasks get its variables.",
     ),
     click.option(
         "--depends",

@@ -10,13 +10,13 @@ from typing import Self, Unpack, cast
 from fsdispatch.client.job import Job, Task, _Farm
 from fsdispatch.client.job_run import JobRun
 from fsdispatch.client.options import Options, StrPath, TaskOptions, job_options, refuse_unknown
-from fsdispatch.commands.programs import NamedDigests
+from fsdispatch.commands.programs import NamedDigests, setup_line
 from fsdispatch.commands.task_command import TaskCommand
 from fsdispatch.commands.words import words_of_line
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Batch, Link, Listed, Submit
 from fsdispatch.core.promises import call_name
-from fsdispatch.core.spec import JobOptions, JobSpec
+from fsdispatch.core.spec import JobOptions, JobSpec, SetupLine
 from fsdispatch.errors import FarmError
 from fsdispatch.inputs.lines import BATCH_BYTES, BATCH_LINES, MAX_LINE_BYTES
 from fsdispatch.inputs.sweeps import check_count
@@ -55,6 +55,7 @@ class Graph(Job):
             action="graph",
             cwd=farm.reader.folder.place(self._cwd),
             env=env,
+            setup=self._stored_setup(options.get("setup", "")),
             options=self._options,
             waits_for_slaves=not slots,
         )
@@ -93,6 +94,7 @@ class Graph(Job):
         name: str | None = None,
         cwd: StrPath | None = None,
         after: Task | Iterable[Task] = (),
+        setup: str | None = None,
         **options: Unpack[TaskOptions],
     ) -> Task:
         """Add a task, and return it at once.
@@ -103,7 +105,7 @@ class Graph(Job):
 
         The task starts once all the tasks in `after` have succeeded, which they may have already.
         If one of them fails, this task fails without running. An option that is left out takes
-        the graph's value.
+        the graph's value. So does `setup`, where an empty text means none.
         """
         own = self._own_options(options)
         needs = [self._promise_of(task) for task in _as_list(after)]
@@ -116,6 +118,7 @@ class Graph(Job):
             command=words[0] if isinstance(command, str) else words,
             folder=None if cwd is None else self._connection.folder.place(os.fspath(cwd)),
             timeout_seconds=options.get("timeout"),
+            setup=None if setup is None else self._stored_setup(setup),
         ).encode(line[:NAME_CHARACTERS] if name is None else _checked_name(name))
         link = Link(0, needs=needs) if needs or own != self._options else None
         if link and own != self._options:
@@ -144,6 +147,9 @@ class Graph(Job):
                 self._connection.ask(Listed())
         if wait:
             self.wait()
+
+    def _stored_setup(self, line: str) -> SetupLine:
+        return setup_line(line, self._cwd, has_key=bool(self._farm.reader.folder.key_file))
 
     def _own_options(self, options: TaskOptions) -> JobOptions:
         if not options:

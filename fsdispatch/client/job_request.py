@@ -22,7 +22,7 @@ def request_from(inputs: Inputs | None, options: SubmitOptions) -> JobRequest:
     table, array, sweep = options.get("table"), options.get("array"), options.get("sweep")
     if sum(each is not None for each in (inputs, table, array, sweep)) != 1:
         raise TypeError("Give exactly one of inputs, table=, array= and sweep=.")
-    for key in ("array", "command", "filter", "interpreter", "name"):
+    for key in ("array", "command", "filter", "interpreter", "name", "setup"):
         if not isinstance(value := options.get(key), str | None):
             hint = " To run a Python function, use Executor." if callable(value) else ""
             raise TypeError(f"{key} must be a string, but got {value!r}.{hint}")
@@ -49,6 +49,7 @@ def request_from(inputs: Inputs | None, options: SubmitOptions) -> JobRequest:
         interpreter=options.get("interpreter"),
         name=options.get("name"),
         env=[f"{name}={value}" for name, value in env.items()],
+        setup=options.get("setup", ""),
         preload=_words(options.get("preload", ())),
         depends=_words(options.get("depends", ())),
         creates=_words(options.get("creates", ())),

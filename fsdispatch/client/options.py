@@ -48,6 +48,7 @@ class Options(TaskOptions, total=False):
     priority: A job with a higher number goes first. Equal jobs share the farm.
     after: The job starts only once these jobs have succeeded. Give jobs, ids or names.
     env: These variables are set for every task.
+    setup: This line runs once on each slave, in a login shell, and the tasks get its variables.
     max_fails: No more tasks start once this many have failed.
     speculate: Idle slaves may race this many copies of a slow task.
     at_most_once: A task whose slave is lost fails, instead of running again.
@@ -57,6 +58,7 @@ class Options(TaskOptions, total=False):
     priority: int
     after: Name | Sequence[Name]
     env: Mapping[str, str]
+    setup: str
     max_fails: int
     speculate: int
     at_most_once: bool

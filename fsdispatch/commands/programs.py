@@ -10,8 +10,9 @@ from functools import lru_cache
 from glob import iglob
 
 from fsdispatch.commands.stamps import MAX_PROGRAM_BYTES, digest_of, read_version, stamp_at
-from fsdispatch.commands.words import Words
+from fsdispatch.commands.words import Words, words_of_line
 from fsdispatch.core.origin import GONE
+from fsdispatch.core.spec import SetupLine
 from fsdispatch.errors import FarmError
 
 
@@ -42,6 +43,16 @@ class NamedDigests:
             return ""
         is_covered = stamp.size <= MAX_PROGRAM_BYTES or read_version(here, stamp).stamp.is_code
         return f"{digest} {path}\n" if is_covered and (digest := digest_of(here)) else ""
+
+
+def setup_line(line: str, folder: str, *, has_key: bool) -> SetupLine:
+    """Return the stored form of a setup that will run in the job's `folder`."""
+    if not isinstance(line, str):
+        raise TypeError(f"setup must be a line for the shell, but got {line!r}.")
+    if any(each == "\0" or "\ud800" <= each <= "\udfff" for each in line):
+        raise FarmError("The setup must be UTF-8 text with no NUL. Put it in a file to source.")
+    digests = NamedDigests(folder).of(words_of_line(line, os.environ)) if has_key else ""
+    return SetupLine(line.strip(), digests)
 
 
 def listed_digests(stamp: str) -> dict[str, str]:

@@ -8,7 +8,7 @@ import os
 from msgspec import Struct, msgpack, structs
 
 from fsdispatch.core.messages import FIELD_SEPARATOR
-from fsdispatch.core.spec import PortablePath
+from fsdispatch.core.spec import PortablePath, SetupLine
 
 
 class TaskCommand(Struct, kw_only=True, omit_defaults=True):
@@ -17,6 +17,7 @@ class TaskCommand(Struct, kw_only=True, omit_defaults=True):
     command: bytes | list[bytes]  # This is a shell line, or a program and its arguments.
     folder: PortablePath | None = None
     timeout_seconds: float | None = None
+    setup: SetupLine | None = None  # `commands.programs.setup_line` makes one.
     # A workflow's task has its declared inputs and outputs here, as a `steps.tasks.StepTask`.
     step: bytes = b""
 

@@ -95,6 +95,13 @@ class JobOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     shuffle: bool = False
 
 
+class SetupLine(Struct, frozen=True, omit_defaults=True):
+    """A shell line that runs once on each slave, and whose variables the tasks get."""
+
+    line: str = ""
+    digests: str = ""  # In a farm with a key, the slave checks these files first.
+
+
 class Listing(Struct, frozen=True, omit_defaults=True):
     """How to list a job's inputs again, once the jobs that it runs after have succeeded."""
 
@@ -115,6 +122,7 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     columns: tuple[str, ...] = ()
     width: int = 1  # Each input has this many values.
     env: dict[str, str] = {}
+    setup: SetupLine = SetupLine()
     preload: tuple[str, ...] = ()
     results: Literal["beside", "packed", "farm"] = "farm"
     options: JobOptions = field(default=JobOptions(), name="terms")
@@ -158,4 +166,5 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
             None if self.action == "script" else self.cwd.key,
             self.command,
             tuple(sorted(self.env.items())),
+            self.setup.line,
         )

@@ -30,6 +30,7 @@ class ExecutorOptions(TaskOptions, total=False):
     speculate: int
     at_most_once: bool
     env: Mapping[str, str]
+    setup: str
 
 
 class Executor(concurrent.futures.Executor):
@@ -48,7 +49,7 @@ class Executor(concurrent.futures.Executor):
             safely on the share before `submit` returns.
         key_file: The file with the farm's key, if it has one.
         options: Any of `retries`, `timeout`, `priority`, `cpus`, `memory_mb`, `gpus`, `needs`,
-            `speculate`, `at_most_once` and `env`, which mean the same as in `Farm.submit`.
+            `speculate`, `at_most_once`, `env` and `setup`, which mean the same as in `Farm.submit`.
     """
 
     def __init__(
@@ -73,8 +74,11 @@ class Executor(concurrent.futures.Executor):
         else:
             opened = Farm(farm, key_file=key_file)
         name, is_durable = name or os.path.basename(script), name is not None
+        setup = options.get("setup", "")
         self._begin(
-            PythonJob.create(opened, slots or 0, name, stored_options, env, durable=is_durable)
+            PythonJob.create(
+                opened, slots or 0, name, stored_options, env, setup, durable=is_durable
+            )
         )
 
     @classmethod

@@ -15,6 +15,7 @@ from fsdispatch.calls.promise import Promise
 from fsdispatch.calls.racing import OpenPromise
 from fsdispatch.calls.shared_session import SHUT_DOWN, SharedSession
 from fsdispatch.client.connection import Connection
+from fsdispatch.commands.programs import setup_line
 from fsdispatch.core.job import JobState
 from fsdispatch.core.lookup import job_named
 from fsdispatch.core.messages import Control
@@ -75,6 +76,7 @@ class PythonJob:
         name: str,
         options: JobOptions,
         env: dict[str, str],
+        setup: str,
         *,
         durable: bool,
     ) -> Self:
@@ -86,6 +88,7 @@ class PythonJob:
                 action="call",
                 cwd=farm.folder.place(os.getcwd()),
                 env=env,
+                setup=setup_line(setup, os.getcwd(), has_key=bool(farm.folder.key_file)),
                 options=options,
                 attached=True,
                 waits_for_slaves=False,

@@ -19,6 +19,7 @@ from msgspec import structs
 
 from fsdispatch.commands.declared import Declared, as_pattern
 from fsdispatch.commands.placeholders import Columns
+from fsdispatch.commands.programs import setup_line
 from fsdispatch.commands.scripts import is_script, script_command
 from fsdispatch.commands.stamps import content_stamp
 from fsdispatch.commands.template import Template
@@ -58,6 +59,7 @@ class JobRequest(NamedTuple):
     interpreter: str | None = None
     name: str | None = None
     env: Sequence[str] = ()
+    setup: str = ""
     preload: Sequence[str] = ()
     depends: Sequence[str] = ()
     creates: Sequence[str] = ()
@@ -162,6 +164,7 @@ class JobSource:
             prefix=self._prefix(),
             command=request.command or request.filter or request.interpreter or "",
             env=self._env,
+            setup=setup_line(request.setup, self._cwd, has_key=bool(farm.key_file)),
             preload=tuple(name for names in request.preload for name in names.split(",")),
             options=request.options,
             depends=tuple(request.depends),

@@ -49,6 +49,8 @@ class ProcessRunner(Runner):
     def begin_record(self, run: ChunkRun, words: Words) -> None:
         """Start the record of the current task, in the folder that was entered last."""
         run.recording = self.recorder
+        if self.prepared:
+            self.prepared.amend(words, self.env["PWD"])
         self.recorder.begin(self.env["PWD"], words)
         if self._declared:
             _, raw, number, *_ = run.chunk.items[run.position]

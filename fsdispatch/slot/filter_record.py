@@ -34,7 +34,10 @@ class FilterRecord:
             return
         run.recording, recorder, setup = self, self._recorder, self._setup
         if recorder.uses is None:
-            recorder.begin(setup.cwd, words_of_line(setup.spec.command, self._runner.env))
+            words = words_of_line(setup.spec.command, self._runner.env)
+            if self._runner.prepared:
+                self._runner.prepared.amend(words, setup.cwd)
+            recorder.begin(setup.cwd, words)
             recorder.declare(*Declared(setup.spec).filled([], 0))
         paths = set[str]()
         for task, raw, *_ in self._lines_that_may_name_files(run):

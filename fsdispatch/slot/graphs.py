@@ -32,6 +32,7 @@ class GraphRunner(ProcessRunner):
     def run(self, run: ChunkRun) -> None:
         _, raw, _, _, programs = run.chunk.items[run.position]
         task = TaskCommand.decode(raw)
+        self.prepare(run, task.setup or self.setup.spec.setup)
         if run.chunk.values.get(run.task):  # Its prerequisites may have run on other machines.
             self.recorder.folders.refresh_all(is_deep=not task.step)
         if task.step:

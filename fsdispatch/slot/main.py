@@ -70,7 +70,10 @@ class Slot:
             run.give_back(0)
         while run.has_more:
             try:
-                self._runner(chunk).run(run)
+                runner = self._runner(chunk)
+                if chunk.setup.spec.action != "graph":  # There each task may have its own setup.
+                    runner.prepare(run, chunk.setup.spec.setup)
+                runner.run(run)
             except Interrupted as interruption:
                 run.abandon(interruption)
             except CannotStart as lack:

@@ -5,8 +5,10 @@ import signal
 import sys
 import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from fsdispatch.core.slaves import slave_id
+from fsdispatch.core.spec import SetupLine
 from fsdispatch.slot.channel import Channel
 from fsdispatch.slot.chunk_run import ChunkRun
 from fsdispatch.slot.leftovers import SAMPLE_SECONDS, Leftovers, await_leftovers
@@ -16,6 +18,9 @@ from fsdispatch.system import processes
 from fsdispatch.system.file_watch import FileWatch
 from fsdispatch.system.processes import Child
 from fsdispatch.system.progress_file import POSTS_VARIABLE
+
+if TYPE_CHECKING:
+    from fsdispatch.slot.login_shell import Prepared
 
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -56,7 +61,27 @@ class Runner:
         self.slot_context = slot_context
         self.setup = setup
         self.env = _environment(slot_context, setup, gpus)
+        self.prepared: Prepared | None = None  # `env` began with the variables of this setup.
+        self._gpus = gpus
+        self._setup_line = ""
+        self._setups: dict[str, Prepared] = {}
         self._programs: dict[str, str] = {}
+
+    def prepare(self, run: ChunkRun, wanted: SetupLine) -> None:
+        """Give the tasks from now on the variables of this setup. Raises Interrupted."""
+        if wanted.line == self._setup_line:
+            return
+        context = self.slot_context
+        if wanted.line and wanted.line not in self._setups:
+            from fsdispatch.slot.login_shell import Prepared
+
+            self.enter(self.setup.cwd)
+            limit, run.timeout_seconds = run.timeout_seconds, None
+            self._setups[wanted.line] = Prepared(wanted, run, context.scratch, context.long_lived)
+            run.timeout_seconds, run.started = limit, time.monotonic()
+        self.prepared, self._setup_line = self._setups.get(wanted.line), wanted.line
+        self.env = _environment(context, self.setup, self._gpus, self.prepared)
+        self._programs.clear()
 
     def run(self, run: ChunkRun) -> None:
         """Run the chunk's current task, and as many after it as suits the runner."""
@@ -193,9 +218,14 @@ def task_variables(setup: Setup, task: int, earlier: dict[int, int]) -> dict[str
     }
 
 
-def _environment(slot_context: SlotContext, setup: Setup, gpus: tuple[str, ...]) -> dict[str, str]:
+def _environment(
+    slot_context: SlotContext,
+    setup: Setup,
+    gpus: tuple[str, ...],
+    prepared: "Prepared | None" = None,
+) -> dict[str, str]:
     cpus = str(setup.spec.options.demand.cpus)
-    env = processes.task_environment(setup.spec.env)
+    env = dict(prepared.variables) if prepared else processes.task_environment(setup.spec.env)
     # The libraries fall back on OMP_NUM_THREADS, so a user's choice of that must reach them.
     threads = env.get("OMP_NUM_THREADS", cpus).partition(",")[0]
     for name in THREAD_VARIABLES:

@@ -1,6 +1,7 @@
 """Runs each script file in its own folder."""
 
 import os
+from functools import cached_property
 from io import FileIO
 
 from fsdispatch.commands import scripts
@@ -30,8 +31,11 @@ _HEAD_BYTES = 1 << 20  # A longer script is held in memory only if it must be.
 class ScriptRunner(ProcessRunner):
     def __init__(self, slot_context: SlotContext, setup: Setup, gpus: tuple[str, ...]) -> None:
         super().__init__(slot_context, setup, gpus)
-        self._python = scripts.default_python(self.env)
         self._preloader: WorkerProcess | None = None
+
+    @cached_property
+    def _python(self) -> str:
+        return scripts.default_python(self.env)  # A setup may have activated an environment.
 
     def run(self, run: ChunkRun) -> None:
         _, raw, _, submitted, _ = run.chunk.items[run.position]

@@ -146,7 +146,8 @@ class _StepRun:
         run, setup, recorder = self._run, self._setup, self._runner.recorder
         self._runner.enter(self._path(step.folder))
         self._runner.env["PWD"] = os.getcwd()
-        key = step_key(step, inputs, setup.spec.env)
+        prepared = self._runner.prepared  # No variable has an empty name, so its line takes that.
+        key = step_key(step, inputs, setup.spec.env | ({"": prepared.line} if prepared else {}))
         cache = StepCache(self._results, setup.token, step, piece)
         found = "--again" if setup.spec.again else cache.find(key, self._why_outdated)
         if isinstance(found, Kept):

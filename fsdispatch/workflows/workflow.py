@@ -6,6 +6,7 @@ import shlex
 from fsdispatch.client.connection import Connection
 from fsdispatch.client.job_run import Mode
 from fsdispatch.client.results import rows
+from fsdispatch.commands.programs import setup_line
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Batch, Control, Listed, Submit
 from fsdispatch.core.spec import JobSpec
@@ -119,13 +120,14 @@ class Workflow:
             cwd=farm.place(os.path.abspath(self._folder)),
             path=farm.place(self._plan.path),
             env=self._env,
+            setup=setup_line(request.setup, self._folder, has_key=bool(farm.key_file)),
             options=request.options,
             again=request.again,
             keep=request.keep,
             depends=tuple(request.depends),
             attached=is_attached,
             waits_for_slaves=not is_attached,
-            signature=stamp_of((plan, request.name, request.options, self._env)),
+            signature=stamp_of((plan, request.name, request.options, self._env, request.setup)),
         )
 
     def _may_adopt(self, connection: Connection, job: JobState, spec: JobSpec) -> bool:
