@@ -16,7 +16,7 @@ from fsdispatch.core.tasks import DONE, STATE_NAMES, UNFINISHED
 from fsdispatch.share import result_files
 from fsdispatch.share.append_file import read_pieces
 from fsdispatch.share.feeds import feed_file
-from fsdispatch.share.packs import Outcome, Store, input_text
+from fsdispatch.share.packs import UNMEASURED, Outcome, Store, input_text
 from fsdispatch.share.spool import SpoolingStore
 
 JOINED_BYTES = 1 << 16
@@ -30,6 +30,9 @@ class Result(Struct, frozen=True, kw_only=True):
 
     `task` is its id, such as "2.17". `state` is "waiting", "running", "done", "failed" or
     "cancelled". `reason` says why it failed. A field that does not apply yet is None.
+
+    `cpu_seconds` and `max_rss_mb` are the CPU time and the peak memory of all of the task's
+    processes together. Each is None if the task was too brief to be measured.
     """
 
     task: str
@@ -39,6 +42,8 @@ class Result(Struct, frozen=True, kw_only=True):
     slave: str | None
     attempts: int
     seconds: float | None
+    cpu_seconds: float | None
+    max_rss_mb: float | None
     reason: str | None
     stdout: bytes
     stderr: bytes
@@ -85,6 +90,7 @@ def row_of(store: Store, job: JobState, task: int, raw: bytes | None = None) -> 
 def facts_of(job: JobState, row: Row) -> dict[str, Any]:
     """Return the fields of a `Result` other than its output."""
     failure, state = job.failures.get(row.task), job.tasks[row.task]
+    usage = row.outcome.usage if row.outcome else UNMEASURED
     return {
         "task": job.label(row.task),
         "input": input_text(job.spec, row.input),
@@ -93,6 +99,8 @@ def facts_of(job: JobState, row: Row) -> dict[str, Any]:
         "slave": slave_id(row.completion.slave) if row.completion else None,
         "attempts": job.attempts_of(row.task),
         "seconds": round(row.outcome.seconds, 6) if row.outcome else None,
+        "cpu_seconds": usage.cpu_seconds and round(usage.cpu_seconds, 6),
+        "max_rss_mb": usage.max_rss_mb and round(usage.max_rss_mb, 1),
         "reason": failure.reason if failure else None,
     }
 

@@ -142,6 +142,11 @@ class JobState:
         return [ticket for booking in self.bookings.values() for ticket in booking.tickets.values()]
 
     @property
+    def present_completions(self) -> list[Completed]:
+        """The records that hold some task's present result."""
+        return [self.completions[index] for index in set(self._completion_of) - {-1}]
+
+    @property
     def listing(self) -> list[Inputs]:
         return self.batches[self.listing_start :]
 

@@ -281,6 +281,8 @@ class Finished(Message, kw_only=True):
     tasks: Ranges
     at: Location
     seconds: float
+    cpu_seconds: float = 0.0  # This is the sum over its tasks.
+    max_rss_mb: int = 0  # This is the peak of the largest task.
     failures: list[Failure] = []
     effects: list[Effect] = []
     children: Location | None = None
@@ -332,6 +334,13 @@ class Detail(Message, gc=False):
     kept: str = ""  # It names the processes that a Python call started and its worker keeps.
 
 
+class Usage(Struct, array_like=True, gc=False):
+    """What all the processes of an attempt used. None is an amount that could not be measured."""
+
+    cpu_seconds: float | None = None
+    max_rss_mb: float | None = None
+
+
 class Results(Message):
     """Ended attempts, a column per fact, so that a short task costs no object."""
 
@@ -340,6 +349,7 @@ class Results(Message):
     stdout: list[bytes] = []
     values: list[bytes] = []  # In a job with promises, each task returned or raised these.
     details: dict[int, Detail] = {}
+    usage: dict[int, Usage] = {}
     origins: list[Origin] = []
     scripts: dict[str, bytes] = {}  # It has the text of small scripts, by digest.
 
@@ -349,6 +359,7 @@ class Results(Message):
         self.stdout += more.stdout
         self.values += more.values
         self.details.update(more.details)
+        self.usage.update(more.usage)
         self.origins += more.origins
         self.scripts.update(more.scripts)
 

@@ -139,6 +139,8 @@ class FromReport(Record, kw_only=True):
 class Completed(FromReport, kw_only=True, tag="completed"):
     at: Location
     seconds: float
+    cpu_seconds: float = 0.0
+    max_rss_mb: int = 0
     done: Ranges = []
     failed: list[Failure] = []
     retried: list[Failure] = []

@@ -74,6 +74,8 @@ def _finished(ticket: OpenTicket, entry: Finished, line: int) -> Iterator[Record
         line=line,
         at=entry.at,
         seconds=entry.seconds,
+        cpu_seconds=entry.cpu_seconds,
+        max_rss_mb=entry.max_rss_mb,
         done=ranges.split(accepted, ranges.of(sorted(each.task for each in failures)))[1],
         failed=[each for each in failures if job.retries_used.get(each.task, 0) >= retries],
         retried=[each for each in failures if job.retries_used.get(each.task, 0) < retries],

@@ -25,6 +25,7 @@ from fsdispatch.core.messages import (
     Emission,
     Inputs,
     Results,
+    Usage,
     Value,
     Work,
 )
@@ -38,6 +39,7 @@ from fsdispatch.share.farm import FarmFolder, confined
 
 NAME_BYTES = 255
 SUCCESS = Detail()
+UNMEASURED = Usage()
 
 
 class JobFiles:
@@ -172,6 +174,7 @@ class Outcome(Struct, array_like=True, gc=False):
     stdout: bytes
     value: bytes
     detail: Detail
+    usage: Usage
 
 
 class Frame:
@@ -199,6 +202,7 @@ class Frame:
             results.stdout[position],
             results.values[position] if results.values else b"",
             results.details.get(task, SUCCESS),
+            results.usage.get(task, UNMEASURED),
         )
 
 

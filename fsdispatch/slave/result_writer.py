@@ -3,6 +3,7 @@
 import errno
 import os
 from functools import partial
+from math import ceil
 
 from fsdispatch.core import ranges
 from fsdispatch.core.messages import (
@@ -190,7 +191,7 @@ class ResultWriter:
             for task, detail in results.details.items()
             if detail.reason
         ]
-        failed = {failure.task for failure in failures}
+        failed, usage = {failure.task for failure in failures}, results.usage.values()
         children = pending.children and pack.add_frame(codec.encode_binary(Batch(pending.children)))
         self._finished.append(
             Finished(
@@ -198,6 +199,8 @@ class ResultWriter:
                 tasks=ranges.of(sorted(results.tasks)),
                 at=pack.add_frame(codec.encode_binary(results)),
                 seconds=round(sum(results.seconds), 6),
+                cpu_seconds=round(sum(each.cpu_seconds or 0.0 for each in usage), 6),
+                max_rss_mb=ceil(max((each.max_rss_mb or 0 for each in usage), default=0)),
                 failures=failures,
                 effects=[effect for effect in pending.effects if effect.task not in failed],
                 children=children or None,

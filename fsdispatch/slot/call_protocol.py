@@ -16,8 +16,9 @@ from fsdispatch.slot.protocol import Chunk
 RESULT_BUFFER_BYTES = 1 << 20
 STOP_FLAG, USED = 0, 1  # These index the buffer's first two 64-bit words.
 FIRST_RESULT = 16
-# It holds a call's seconds, whether a `CallResult` follows or only a value, and that pickle's size.
-RESULT_HEADER = struct.Struct("<d?I")
+# It holds a call's seconds, its CPU seconds or else 0, whether a `CallResult` follows or only a
+# value, and that pickle's size.
+RESULT_HEADER = struct.Struct("<dd?I")
 
 
 class CallResult(Struct):
@@ -39,6 +40,7 @@ class RunRequest(Struct):
 
 class RunReply(Struct):
     seconds: float = 0.0
+    cpu_seconds: float = 0.0
     last: CallResult | None = None  # This call printed, posted, or did not fit in the buffer.
     refusal: str = ""
     # If that call started processes, these are the worker's own id and the ones that it keeps.

@@ -54,6 +54,7 @@ T = TypeVar("T")
 IDLE_SECONDS = 5.0
 LOAD_FRESH_SECONDS = 1.0
 TRIVIAL_SECONDS = 1e-5
+MEASURED_SECONDS = 2e-4  # Asking for the CPU time would slow down a shorter call.
 # It holds the start of the last input, its function, and a test of whether that may be reused.
 _LastFunction = tuple[bytes, Callable[..., Any], Callable[[], bool]]
 _NO_FUNCTION: _LastFunction = b"", print, never
@@ -61,6 +62,21 @@ _NO_FUNCTION: _LastFunction = b"", print, never
 
 class _Unreachable(BaseException):
     """This machine cannot reach what the call needs. A call's own `except` must not catch it."""
+
+
+class _CpuClock:
+    """It counts this process and its ended children, and is read only after a long call."""
+
+    def __init__(self) -> None:
+        self._read_at, self._total = time.perf_counter(), 0.0
+        self.used_since(self._read_at)
+
+    def used_since(self, began: float) -> float:
+        """Return a call's CPU seconds. The brief calls before it are taken to have used a core."""
+        times, before, brief_calls = os.times(), self._total, began - self._read_at
+        self._total = time.process_time() + times.children_user + times.children_system
+        self._read_at = time.perf_counter()
+        return max(self._total - before - brief_calls, 1e-6)
 
 
 class CallWorker:
@@ -144,6 +160,7 @@ class CallWorker:
         self.state.enter_folder()
         items, result_buffer, clock = self._chunk.items, self._result_buffer, time.perf_counter
         words, used = memoryview(result_buffer).cast("q"), FIRST_RESULT
+        cpu_clock = _CpuClock()
         for self._position in range(request.start, len(items)):
             raw, began = items[self._position][1], clock()
             self.has_output, self._call = False, None
@@ -157,18 +174,23 @@ class CallWorker:
             except BaseException as error:
                 result = _failure(error)
             value = None
-            seconds = clock() - began
+            seconds, cpu_seconds = clock() - began, 0.0
             call_streams.flush()
             if seconds > TRIVIAL_SECONDS:
                 self.state.check_folder()
+                if seconds > MEASURED_SECONDS:
+                    cpu_seconds = cpu_clock.used_since(began)
             payload = result if isinstance(result, bytes) else pickle.dumps(result)
             end = used + RESULT_HEADER.size + len(payload)
             if self.has_output or end > RESULT_BUFFER_BYTES:
                 last = CallResult(result) if isinstance(result, bytes) else result
                 kept = self._started.kept()
-                return RunReply(seconds, last, kept=None if kept is None else (os.getpid(), kept))
+                return RunReply(
+                    seconds, cpu_seconds, last, kept=None if kept is None else (os.getpid(), kept)
+                )
             result_buffer[used:end] = (
-                RESULT_HEADER.pack(seconds, payload is not result, len(payload)) + payload
+                RESULT_HEADER.pack(seconds, cpu_seconds, payload is not result, len(payload))
+                + payload
             )
             words[USED] = used = end
             if words[STOP_FLAG]:

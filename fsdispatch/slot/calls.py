@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection
 
 from fsdispatch.calls import PYTHON
-from fsdispatch.core.messages import Detail
+from fsdispatch.core.messages import Detail, Usage
 from fsdispatch.slot.call_protocol import (
     FIRST_RESULT,
     RESULT_HEADER,
@@ -124,7 +124,7 @@ class CallRunner(Runner):
                 worker.outputs.await_leftovers(run, leftovers)
                 names, self._named = names_of(kept.difference(self._named)), kept
             worker.outputs.drain(run)
-            self._record(run, reply.seconds, reply.last)
+            self._record(run, reply.seconds, reply.cpu_seconds, reply.last)
             if names:
                 run.update.results.details.setdefault(task, Detail()).kept = names
 
@@ -132,16 +132,17 @@ class CallRunner(Runner):
         offset, unpack, items = self._read, RESULT_HEADER.unpack_from, run.chunk.items
         first = True
         while offset < used:
-            seconds, has_details, length = unpack(result_buffer, offset)
+            seconds, cpu_seconds, has_details, length = unpack(result_buffer, offset)
             offset += RESULT_HEADER.size + length
             payload = result_buffer[offset - length : offset]
             if has_details or first:  # The first may have output from compiled code to go with it.
-                self._record(
-                    run, seconds, pickle.loads(payload) if has_details else CallResult(payload)
-                )
+                result = pickle.loads(payload) if has_details else CallResult(payload)
+                self._record(run, seconds, cpu_seconds, result)
                 first = False
                 continue
             results = run.update.results
+            if cpu_seconds:
+                results.usage[items[run.position][0]] = Usage(cpu_seconds)
             results.tasks.append(items[run.position][0])
             results.seconds.append(seconds)
             results.stdout.append(b"")
@@ -150,8 +151,10 @@ class CallRunner(Runner):
         self._read = offset
 
     @staticmethod
-    def _record(run: ChunkRun, seconds: float, result: CallResult) -> None:
+    def _record(run: ChunkRun, seconds: float, cpu_seconds: float, result: CallResult) -> None:
         task = run.task
+        if cpu_seconds:
+            run.meter.add(cpu_seconds)
         run.finish(1 if result.reason else 0, result.reason, seconds=seconds, value=result.value)
         if result.delivered:
             run.update.results.details.setdefault(task, Detail()).delivered = result.delivered

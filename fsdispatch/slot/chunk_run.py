@@ -13,6 +13,7 @@ from typing import NamedTuple, Protocol
 
 from fsdispatch.core.messages import Detail, Effect, Emission, Results
 from fsdispatch.slot.channel import Channel
+from fsdispatch.slot.meter import Meter
 from fsdispatch.slot.protocol import Chunk, Stop, Update
 from fsdispatch.system import processes
 from fsdispatch.system.progress_file import ProgressFile
@@ -66,6 +67,7 @@ class ChunkRun:
         # A runner may change this for the running task alone.
         self.timeout_seconds = self.setup.spec.options.timeout_seconds
         self.update = Update()
+        self.meter = Meter()
         # A runner whose program works ahead by itself sets this. It must stop that program from
         # starting more, and bring `position` up to date.
         self.catch_up: Callable[[], None] | None = None
@@ -155,6 +157,8 @@ class ChunkRun:
             results.details[task] = Detail(exit_code, reason, stderr, "", self._output_files)
         if self.recording:
             self.recording.task_ended(results, task)
+        if usage := self.meter.take():
+            results.usage[task] = usage
         results.tasks.append(task)
         results.seconds.append(now - self.started if seconds is None else seconds)
         results.stdout.append(stdout)
@@ -243,6 +247,7 @@ class ChunkRun:
 
     def _advance(self, now: float) -> None:
         self.position += 1
+        self.meter.take()
         self.started = now
         self.timeout_seconds = self.setup.spec.options.timeout_seconds
         self._output["out"].clear()
@@ -255,6 +260,7 @@ class ChunkRun:
         if not self.has_more:
             return
         self._collect_progress()
+        self.meter.sample(now)
         if self.recording:
             self.recording.tick()
         if now - self.started >= INLINE_SECONDS:

@@ -24,6 +24,7 @@ from fsdispatch.slot.runner import (
     task_variables,
 )
 from fsdispatch.slot.spawn import CannotStart, start_program
+from fsdispatch.system import processes
 from fsdispatch.system.files import mount_point
 from fsdispatch.system.processes import Child
 
@@ -72,6 +73,7 @@ class ProcessRunner(Runner):
     def execute(self, run: ChunkRun, invocation: Invocation) -> int:
         """Run one process, and all that it starts, to the end. Raises Interrupted."""
         outputs, spared = self._outputs, self.slot_context.long_lived
+        processes.take_usage()  # Whatever has ended so far was no part of this task.
         child = self._start(run, invocation)
         if child is None:
             return CANNOT_EXECUTE
@@ -92,6 +94,7 @@ class ProcessRunner(Runner):
             raise
         finally:
             outputs.drain(run)
+            run.meter.add(*processes.take_usage())
 
     def _start(self, run: ChunkRun, invocation: Invocation) -> Child | None:
         argv = invocation.argv

@@ -70,10 +70,7 @@ class Slot:
             run.give_back(0)
         while run.has_more:
             try:
-                runner = self._runner(chunk)
-                if chunk.setup.spec.action != "graph":  # There each task may have its own setup.
-                    runner.prepare(run, chunk.setup.spec.setup)
-                runner.run(run)
+                self._run_tasks(self._runner(chunk), run)
             except Interrupted as interruption:
                 run.abandon(interruption)
             except CannotStart as lack:
@@ -91,6 +88,16 @@ class Slot:
         run.update.waits = bool(wait)
         run.send(idle=True)
         return wait
+
+    def _run_tasks(self, runner: Runner, run: ChunkRun) -> None:
+        long_lived = self._slot_context.long_lived
+        others = run.meter.others = long_lived - runner.long_lived
+        try:
+            if run.setup.spec.action != "graph":  # There each task may have its own setup.
+                runner.prepare(run, run.setup.spec.setup)
+            runner.run(run)
+        finally:
+            runner.long_lived = long_lived - others
 
     def _runner(self, chunk: Chunk) -> Runner:
         setup, spec = chunk.setup, chunk.setup.spec

@@ -36,9 +36,10 @@ def serve(modules: list[str], requests: BinaryIO, replies: BinaryIO) -> None:
     while length := requests.read(_LENGTH_BYTES):
         path, content, variables = pickle.loads(requests.read(int.from_bytes(length, "little")))
         if pid := os.fork():
-            status = os.waitpid(pid, 0)[1]
+            _, status, usage = os.wait4(pid, 0)
             signalled = os.WIFSIGNALED(status)
-            _reply(replies, -os.WTERMSIG(status) if signalled else os.WEXITSTATUS(status))
+            exit_code = -os.WTERMSIG(status) if signalled else os.WEXITSTATUS(status)
+            _reply(replies, (exit_code, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024))
         else:
             requests.close()
             replies.close()

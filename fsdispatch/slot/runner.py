@@ -61,6 +61,7 @@ class Runner:
         self.slot_context = slot_context
         self.setup = setup
         self.env = _environment(slot_context, setup, gpus)
+        self.long_lived: set[int] = set()  # These of the slot's long-lived programs are its own.
         self.prepared: Prepared | None = None  # `env` began with the variables of this setup.
         self._gpus = gpus
         self._setup_line = ""

@@ -113,9 +113,10 @@ class ScriptRunner(ProcessRunner):
             if reply == "":  # The modules are loaded.
                 if is_new:
                     self.recorder.keep_reads_so_far()
+                processes.take_usage()  # Whatever has ended so far was no part of this task.
                 preloader.channel.send((path, content, variables))
                 reply = preloader.await_reply(run)
-            if isinstance(reply, int):
+            if isinstance(reply, tuple):
                 leftovers = Leftovers(preloader.child, self.slot_context.long_lived)
                 preloader.outputs.await_leftovers(run, leftovers)
         except BrokenPipeError:
@@ -123,10 +124,12 @@ class ScriptRunner(ProcessRunner):
         except Interrupted:
             self._stop_preloader(run)
             raise
-        if isinstance(reply, int):
+        if isinstance(reply, tuple):
+            run.meter.add(*reply[1:])
+            run.meter.add(*processes.take_usage())
             preloader.outputs.drain(run)
-            allow_for_shutdown(run, reply)
-            return reply
+            allow_for_shutdown(run, reply[0])
+            return int(reply[0])
         exit_code = preloader.child.poll()
         self._stop_preloader(run)
         if isinstance(reply, str):

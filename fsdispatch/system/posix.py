@@ -26,7 +26,10 @@ CAN_PRELOAD = sys.platform == "linux"
 _PR_SET_CHILD_SUBREAPER = 36
 _RESET_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
 _KILL_SECONDS = 2.0  # A process stuck in a hung share's system call dies when that returns.
+_MAXRSS_PER_MB = 1 << 20 if sys.platform == "darwin" else 1 << 10
+_MAXRSS_DOUBT_MB = 2  # The kernel's counts of pages are not exact.
 _has_pidfd = hasattr(os, "pidfd_open")
+_reaped_usage = 0.0, 0.0
 
 
 def make_pipe(*, reader_waits: bool = False, writer_waits: bool = True) -> tuple[int, int]:
@@ -129,7 +132,7 @@ class Child:
     def poll(self) -> int | None:
         """Return the exit code, which is negative for a signal, or None while the process runs."""
         if self.exit_code is None:
-            pid, status = os.waitpid(self.pid, os.WNOHANG)
+            pid, status = _reap(self.pid)
             if pid:
                 self._ended(os.waitstatus_to_exitcode(status))
         return self.exit_code
@@ -143,7 +146,7 @@ class Child:
         kill_leftovers(spared)
         if self.exit_code is None:
             with suppress(ChildProcessError):  # macOS may not have listed it once it was dead.
-                os.waitpid(self.pid, os.WNOHANG)
+                _reap(self.pid)
             self._ended(-signal.SIGKILL)
 
     def _ended(self, exit_code: int) -> None:
@@ -151,6 +154,23 @@ class Child:
         if self.exit_fd is not None:
             os.close(self.exit_fd)
             self.exit_fd = None
+
+
+def take_usage() -> tuple[float, float]:
+    """Return the CPU seconds of the children that have ended since the last call, with those of
+    their descendants, and the peak megabytes of the largest, or 0 if that is not known.
+    """
+    global _reaped_usage
+    (cpu_seconds, peak_mb), _reaped_usage = _reaped_usage, (0.0, 0.0)
+    if peak_mb and sys.platform == "linux":  # There a child's peak starts at its parent's.
+        own_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / _MAXRSS_PER_MB
+        return cpu_seconds, peak_mb if peak_mb > own_mb + _MAXRSS_DOUBT_MB else 0.0
+    return cpu_seconds, peak_mb
+
+
+def descendants(spared: Collection[int]) -> list[int]:
+    """Return the descendants of this process, outside the trees of `spared`."""
+    return trees(pid for pid in children(os.getpid()) if pid not in spared)
 
 
 def adopt_fd(argument: str) -> int:
@@ -202,7 +222,7 @@ def has_leftovers(ended: Child, spared: Collection[int]) -> bool:
     if spared:
         return bool(_living_leftovers(spared))
     try:
-        while os.waitpid(-1, os.WNOHANG)[0]:
+        while _reap(-1)[0]:
             pass
     except ChildProcessError:
         return False
@@ -254,10 +274,19 @@ def kill_session(leader: int, spared: Collection[int] = ()) -> None:
         settled.update(members)
 
 
+def _reap(pid: int) -> tuple[int, int]:
+    global _reaped_usage
+    pid, status, usage = os.wait4(pid, os.WNOHANG)
+    if pid:
+        cpu_seconds = _reaped_usage[0] + usage.ru_utime + usage.ru_stime
+        _reaped_usage = cpu_seconds, max(_reaped_usage[1], usage.ru_maxrss / _MAXRSS_PER_MB)
+    return pid, status
+
+
 def _living_leftovers(spared: Collection[int]) -> list[int]:
     while True:
         listed = [pid for pid in children(os.getpid()) if pid not in spared]
-        living = [pid for pid in listed if not os.waitpid(pid, os.WNOHANG)[0]]
+        living = [pid for pid in listed if not _reap(pid)[0]]
         # One that has just died may have handed us its own children after they were listed.
         if living or not listed:
             return living

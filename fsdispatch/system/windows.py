@@ -39,6 +39,7 @@ _IDLE_NICENESS = 15
 
 _unreleased: dict[int, "Child"] = {}
 _lifelines: list[int] = []
+_released_cpu_seconds: list[float] = []
 
 
 def make_pipe(*, reader_waits: bool = False, writer_waits: bool = True) -> tuple[int, int]:
@@ -166,13 +167,29 @@ class Child:
             self._release()
         return _unreleased.get(self.pid) is self
 
+    @property
+    def pids(self) -> list[int]:
+        return self._job.pids
+
     def family(self) -> list[int]:
         return self._job.pids if self.has_family() else []
 
     def _release(self) -> None:
         del _unreleased[self.pid]
+        _released_cpu_seconds.append(self._job.cpu_seconds)
         self._job.close()
         _winapi.CloseHandle(self._process)  # Until now, no other process could get its number.
+
+
+def take_usage() -> tuple[float, float]:
+    """A Job object knows only the peak of the memory that was reserved, so that is left out."""
+    cpu_seconds = sum(_released_cpu_seconds)
+    _released_cpu_seconds.clear()
+    return cpu_seconds, 0.0
+
+
+def descendants(spared: Collection[int]) -> list[int]:
+    return [pid for root in _unreleased.keys() - set(spared) for pid in _unreleased[root].pids]
 
 
 def adopt_fd(argument: str) -> int:

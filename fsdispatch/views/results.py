@@ -28,6 +28,8 @@ CSV_COLUMNS = (
     "attempts",
     "seconds",
     "reason",
+    "cpu_seconds",
+    "max_rss_mb",
 )
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
 _SIGN = re.compile(r"[=+\-@\uff1d\uff0b\uff0d\uff20\t\r]").search  # Most cells have none.

@@ -34,6 +34,7 @@ from fsdispatch.views.text import (
     say,
     timestamp,
 )
+from fsdispatch.views.usage import job_usage, task_usage
 
 TAIL_BYTES = 16_000
 EMISSIONS_SHOWN = 10
@@ -51,6 +52,7 @@ def describe(reader: FarmReader, name: str, *, code: bool = False) -> Iterator[s
     row = job_row(state, job, has_master=state.has_master)
     line = f"Job {row.id} ({row.name}) is {row.state}: {row.tasks}. {row.note}"
     yield escape_controls(line.strip())
+    yield from filter(None, [job_usage(job)])
 
 
 def follow_task(reader: FarmReader, name: str) -> bool:
@@ -86,7 +88,9 @@ def _describe(state: State, store: Store, job: JobState, task: int, *, code: boo
     yield f"State     {escape_controls(_state_text(state, store, job, task), 1000)}"
     for number, attempt in enumerate(_attempts(store, job.number, task), 1):
         yield f"Attempt {number} {escape_controls(attempt)}"
-    if (outcome := row_of(store, job, task).outcome) and (kept := outcome.detail.kept):
+    if (outcome := row_of(store, job, task).outcome) and (used := task_usage(outcome.usage)):
+        yield f"Used      {used}"
+    if outcome and (kept := outcome.detail.kept):
         yield f"Started   {escape_controls(kept, 1000)}, to be killed when its worker ends"
     origin = TaskOrigin(store, job, task)
     yield from origin.lines()

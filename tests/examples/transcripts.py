@@ -16,6 +16,7 @@ VARYING = {
     r"\b\d+m ?\d+s\b|\b[\d.]+s\b": "TIME",
     r"process \d+": "process PID",
     r"(?m)^Program .*\n": "",  # It depends on where fsdispatch is installed.
+    r", and [\d.,]+ [MG]B of memory at its peak": "",  # A brief task may go unmeasured.
     r"logs/\S+\.log": "logs/NAME.log",
     rf"\b(ada|birch|cedar|{re.escape(os.uname().nodename)})\b": "HOST",
     r" +": " ",  # Columns are as wide as the host names and times in them.

@@ -19,6 +19,7 @@ from fsdispatch.views.report.markup import job_colour, meter, note, styles, tabl
 from fsdispatch.views.report.slow_and_failed import SlowAndFailed
 from fsdispatch.views.report.timeline import timeline
 from fsdispatch.views.text import duration, first_few, plural, timestamp
+from fsdispatch.views.usage import job_usage
 
 FORMS = (".html", ".dot", ".svg")
 GRAPH_NODES = {".html": 60, ".svg": 400, ".dot": 2000}
@@ -102,7 +103,7 @@ class Report:
             ]
             yield _figures(sessions, spans, axis)
         yield from (tag("p", "warning", text(each)) for each in self._warnings(sessions))
-        yield _section("Jobs", _jobs(rows))
+        yield _section("Jobs", _jobs(state, rows))
         if axis:
             lanes = timeline(
                 sessions, axis, lambda s: slow_and_failed.name(state.jobs[s.job], s.task)
@@ -179,27 +180,28 @@ def _figures(sessions: list[SlaveSession], spans: list[Span], axis: Axis) -> str
     return tag("div", "figures", *cards)
 
 
-def _jobs(rows: list[JobRow]) -> str:
+def _jobs(state: State, rows: list[JobRow]) -> str:
     """Make the table of jobs, with the unfinished ones first and then the newest."""
     if not rows:
         return ""
     rows = sorted(rows, key=lambda row: (row.tasks.ended == row.tasks.total, -row.id))
-    shown = _job_table(sorted(rows[:JOBS_SHOWN], key=lambda row: row.id))
+    shown = _job_table(state, sorted(rows[:JOBS_SHOWN], key=lambda row: row.id))
     if older := rows[JOBS_SHOWN:JOBS_LISTED]:
         rest = len(rows) - JOBS_LISTED
         unlisted = note(f"`fsdispatch status --json` lists {rest:,} more.") if rest > 0 else ""
         summary = tag("summary", "", plural(len(rows) - JOBS_SHOWN, "more job"))
-        shown += tag("details", "", summary, _job_table(older), unlisted)
+        shown += tag("details", "", summary, _job_table(state, older), unlisted)
     return shown
 
 
-def _job_table(rows: list[JobRow]) -> str:
+def _job_table(state: State, rows: list[JobRow]) -> str:
     cells = [
         [
             f"{tag('i', job_colour(row.id))}{tag('span', 'id', str(row.id))} {text(row.name, 60)}",
             tag("span", f"pill is-{row.state}", row.state),
             _progress(row.tasks),
-            str(row.tasks) + (note(row.note) if row.note else ""),
+            str(row.tasks)
+            + "".join(map(note, filter(None, [row.note, job_usage(state.jobs[row.id])]))),
         ]
         for row in rows
     ]
