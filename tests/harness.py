@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -124,8 +125,11 @@ class Site:
         return json.loads(self.run("status", "--json", **options).out)
 
     def results(self, *job, **options):
-        lines = self.run("results", *job, "--format", "jsonl", **options).out.split("\n")
-        return [json.loads(line) for line in lines if line]
+        shown = self.start("results", *job, "--format", "jsonl", **options)
+        shown.wait(PATIENCE_SECONDS)
+        shown.finish(1 if re.search(r"(?m)^Job \d+: [\d,]+ of", shown.err) else 0)
+        assert "Traceback" not in shown.err, shown.err
+        return [json.loads(line) for line in shown.out.split("\n") if line]
 
     def ledger(self):
         """Read from the files, which is quicker than `log` for a test that polls."""

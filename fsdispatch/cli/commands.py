@@ -6,10 +6,11 @@ import click
 
 _NAMES = [
     *("run", "master", "slave", "submit"),
-    *("status", "top", "results", "show", "log", "report", "tuples"),
+    *("status", "jobs", "top", "results", "show", "log", "report", "tuples"),
     *("retry", "cancel", "pause", "resume", "quit", "clean"),
     *("swarm", "doctor", "progress", "emit"),
 ]
+_MODULES = {"jobs": "job_list"}  # Every other command is in the module of its name.
 
 
 class _Commands(click.Group):
@@ -20,7 +21,8 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
         for each in [name] if name in _NAMES else _NAMES:  # click suggests one for a wrong name.
-            self.add_command(getattr(import_module(f"fsdispatch.cli.{each}"), each))
+            module = import_module(f"fsdispatch.cli.{_MODULES.get(each, each)}")
+            self.add_command(getattr(module, each))
         return self.commands.get(name)
 
 

@@ -2,7 +2,7 @@
 
 import click
 
-from fsdispatch.cli import options
+from fsdispatch.cli import SOME_FAILED, options
 
 
 @click.command()
@@ -18,8 +18,11 @@ from fsdispatch.cli import options
 @click.option(
     "--failed", is_flag=True, help="Only the failed tasks. As text: their ids, inputs and reasons."
 )
-def results(where: options.FarmArguments, job: str | None, form: str, failed: bool) -> None:
-    """Print a job's outputs in input order. JOB is a number or name, by default the last."""
+def results(where: options.FarmArguments, job: str | None, form: str, failed: bool) -> int:
+    """Print a job's outputs in input order. JOB is a number or name, by default the last.
+
+    Without --failed, the exit status is 1 unless every task has succeeded.
+    """
     from fsdispatch.views.results import print_results
 
-    print_results(where.open().reader, job, form, failed=failed)
+    return 0 if print_results(where.open().reader, job, form, failed=failed) else SOME_FAILED

@@ -12,6 +12,7 @@ from fsdispatch.cli import options
 @options.keep_slaves_option
 @options.notify_option
 @options.report_option
+@click.option("-q", "--quiet", is_flag=True, help="Print only the output, warnings and failures.")
 def run(
     where: options.FarmArguments,
     job: options.JobArguments,
@@ -22,6 +23,7 @@ def run(
     keep_slaves: bool,
     notify: str | None,
     report: str | None,
+    quiet: bool,
 ) -> int:
     """Run a job here. Slaves on other machines may join in."""
     from fsdispatch.cli import jobs
@@ -32,7 +34,7 @@ def run(
 
     check_hooks(notify, report)
     request = jobs.request_from(job)
-    if slots == 0 and not job.dry_run:
+    if slots == 0 and not (job.dry_run or quiet):
         say(
             "With -j 0 no task runs on this machine, so the job waits for other slaves. "
             "To use all the cores here, leave -j out."
@@ -42,7 +44,7 @@ def run(
     )
     if job.dry_run:
         return jobs.preview(work, where)
-    terminal = Terminal(where)
+    terminal = Terminal(where, quiet=quiet)
     farm = where.open(terminal, create=True, group=job.group)
 
     def work_on_it() -> None:

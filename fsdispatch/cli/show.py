@@ -13,7 +13,8 @@ from fsdispatch.cli import SOME_FAILED, options
 def show(where: options.FarmArguments, task: str, follow: bool, code: bool) -> int:
     """Show a task's attempts, origin and output, and why it failed or waits.
 
-    TASK is an id such as 1.3, or the task's file or input.
+    TASK is an id such as 1.3, or the task's file, its input, or one cell of its row, as in A7 or
+    sample=A7. A job's number or name shows that job.
     """
     from fsdispatch.views.text import print_line
 

@@ -11,14 +11,15 @@ from fsdispatch.client.job_run import JobRun
 from fsdispatch.client.signals import Signals
 from fsdispatch.client.submission import Submission
 from fsdispatch.views import job_lines
-from fsdispatch.views.reporter import Reporter
+from fsdispatch.views.reporter import QuietReporter, Reporter
 from fsdispatch.views.text import is_terminal, route_messages, say
 
 
 class Terminal(Frontend):
     signals: Signals
 
-    def __init__(self, where: FarmArguments) -> None:
+    def __init__(self, where: FarmArguments, *, quiet: bool = False) -> None:
+        self._is_quiet = quiet
         self.signals = Signals()
         self._farm_options = job_lines.farm_options(where.flags, where.key_file)
         self._has_failures = False
@@ -34,10 +35,12 @@ class Terminal(Frontend):
         say(text)
 
     def observe(self, run: JobRun) -> None:
-        if is_terminal(sys.stderr):
+        if self._is_quiet:
+            reporter: Reporter = QuietReporter(run.session)
+        elif is_terminal(sys.stderr):
             from fsdispatch.views.console import LiveConsole  # It is slow to import.
 
-            reporter: Reporter = LiveConsole(run.session)
+            reporter = LiveConsole(run.session)
         else:
             reporter = Reporter(run.session)
         reporter.attach(run)
@@ -49,7 +52,8 @@ class Terminal(Frontend):
     def conclude(self, run: JobRun) -> None:
         seconds = time.monotonic() - run.began
         for job in run.jobs():
-            for line in job_lines.summary(run.session, job, seconds, self._farm_options):
+            outcome, *advice = job_lines.summary(run.session, job, seconds, self._farm_options)
+            for line in advice if self._is_quiet and run.has_gone_well else [outcome, *advice]:
                 run.connection.say(line)
         self._has_failures = not run.has_gone_well
 

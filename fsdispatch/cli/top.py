@@ -10,7 +10,7 @@ from fsdispatch.cli import INTERRUPTED, options
 @click.command()
 @options.farm_options
 def top(where: options.FarmArguments) -> int:
-    """Watch the farm live."""
+    """Watch the farm live. The key q leaves."""
     from fsdispatch.views.status import print_status
     from fsdispatch.views.text import is_terminal
 
@@ -22,6 +22,8 @@ def top(where: options.FarmArguments) -> int:
     from fsdispatch.views.console import FarmConsole
 
     farm_watch = FarmWatch(farm.folder)
-    FarmConsole(farm_watch.session).attach(farm_watch)
-    farm_watch.signals.run(farm_watch.watch)
-    return INTERRUPTED
+    console = FarmConsole(farm_watch.session)
+    console.attach(farm_watch)
+    with console.keyboard:
+        farm_watch.signals.run(lambda: farm_watch.watch(console.wants_to_leave))
+    return INTERRUPTED if farm_watch.signals.interrupted else 0

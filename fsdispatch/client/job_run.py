@@ -345,13 +345,13 @@ class FarmWatch(JobRun):
     def __init__(self, folder: FarmFolder) -> None:
         super().__init__(Connection(Session(folder, read_only=True)))
 
-    def watch(self) -> None:
-        """Keep the observers informed until a signal comes."""
+    def watch(self, is_done: Callable[[], bool]) -> None:
+        """Keep the observers informed until `is_done` returns true, or a signal comes."""
         self.connection.waits_for_jobs = False
         self._start()
         self.session.wait_until(lambda: self.session.has_caught_up, 1)
         try:
-            self.wait(lambda: self.signals.interrupted)
+            self.wait(lambda: self.signals.interrupted or is_done())
         finally:
             self.close()
 

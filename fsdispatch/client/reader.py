@@ -4,9 +4,11 @@ import os
 import re
 import threading
 from collections.abc import Iterator
+from itertools import islice
 
 from fsdispatch.core.job import JobState
 from fsdispatch.core.lookup import job_named
+from fsdispatch.core.spec import JobSpec
 from fsdispatch.core.state import State
 from fsdispatch.errors import FarmError
 from fsdispatch.share.farm import FarmFolder
@@ -14,6 +16,7 @@ from fsdispatch.share.packs import Store, input_text
 from fsdispatch.share.replica import Replica
 
 _TASK_ID = re.compile(r"([0-9]{1,9})\.([0-9]{1,12})")
+_MATCHES_NAMED = 5
 
 
 class FarmReader:
@@ -33,7 +36,7 @@ class FarmReader:
         return job_named(self.state(), name)
 
     def find_task(self, name: str) -> tuple[JobState, int]:
-        """Find a task by its id such as 2.17, by its input, or by its number in the last job."""
+        """Find a task by its id such as 2.17, its input, a cell, or its number in the last job."""
         if found := next(self._tasks_named(name), None):
             return found
         raise FarmError(
@@ -57,14 +60,31 @@ class FarmReader:
             if job.spec.source == "folder":
                 inside = os.path.relpath(os.path.realpath(name), store.files(job).source)
                 wanted.add(inside.replace(os.sep, "/"))
-            for inputs in job.listing:
-                yield from (
-                    (job, task)
-                    for task, raw in store.listed(inputs)
-                    if input_text(job.spec, raw) in wanted and not job.tasks.is_hidden(task)
+            has_cells, with_cell = job.spec.width > 1 or job.spec.columns, list[int]()
+            for task, raw in (pair for inputs in job.listing for pair in store.listed(inputs)):
+                if input_text(job.spec, raw) in wanted and not job.tasks.is_hidden(task):
+                    yield job, task
+                elif has_cells and _has_cell(job.spec, raw, name):
+                    with_cell.append(task)
+            if len(with_cell) > 1:
+                some = (f"{job.label(task)} ({store.label(job, task):.60})" for task in with_cell)
+                raise FarmError(
+                    f"{len(with_cell):,} tasks of job {job.number} have {name}, among them "
+                    f"{', '.join(islice(some, _MATCHES_NAMED))}. Name one by its id."
                 )
-            if job is latest and name.isdecimal() and job.tasks.is_listed(int(name) - 1):
+            yield from ((job, task) for task in with_cell)
+            # A lower number is that of a job, even if `clean` has removed it.
+            is_position = job is latest and name.isdecimal() and int(name) > state.last_job
+            if is_position and job.tasks.is_listed(int(name) - 1):
                 yield job, int(name) - 1
+
+
+def _has_cell(spec: JobSpec, raw: bytes, name: str) -> bool:
+    """Say whether an input has this value, which may be written as COLUMN=VALUE."""
+    cells, (column, _, value) = spec.values_of(raw, ""), name.partition("=")
+    return name in cells or (
+        "=" in name and (column, value) in zip(spec.columns, cells, strict=False)
+    )
 
 
 def find_job(state: State, name: str | None) -> JobState:
@@ -74,5 +94,5 @@ def find_job(state: State, name: str | None) -> JobState:
         job = job_named(state, os.path.basename(os.path.normpath(name)))
     if job is None:
         what = "no job yet" if name is None else f"no job called {name}"
-        raise FarmError(f"This farm has {what}. `fsdispatch status` lists its jobs.")
+        raise FarmError(f"This farm has {what}. `fsdispatch jobs` lists them.")
     return job

@@ -1,5 +1,6 @@
 """The facts about a farm's jobs and slaves, which `status` and the live console show."""
 
+import time
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
@@ -69,7 +70,12 @@ class SlaveRow(Struct, kw_only=True):
 
 
 class JobRow(Struct):
-    """This says how far a job has come. `note` says why it waits, if it does."""
+    """This says how far a job has come. `note` says why it waits, if it does.
+
+    `command` is its template, filter or interpreter, or else the path of its inputs. `folder` is
+    where it was submitted. `started` is the Unix time of its latest submission, and `seconds` run
+    from then to its end, or to now.
+    """
 
     id: int
     name: str
@@ -77,6 +83,10 @@ class JobRow(Struct):
     note: str
     priority: int
     tasks: Counts
+    command: str
+    folder: str
+    started: float
+    seconds: float
 
 
 class MasterRow(Struct):
@@ -198,8 +208,18 @@ def job_row(state: State, job: JobState, *, has_master: bool = True) -> JobRow:
     note = health.why_waiting(state, job, has_master=has_master) if is_waiting else ""
     if name == "incomplete":
         note = "its submitter stopped before all the inputs were in"
+    spec, is_going = job.spec, has_master and not (state.has_ended(job) or job.paused)
     return JobRow(
-        job.number, job.spec.name, name, note, job.spec.options.priority, count_tasks([job])
+        job.number,
+        spec.name,
+        name,
+        note,
+        spec.options.priority,
+        count_tasks([job]),
+        command=spec.command or (spec.path.absolute if spec.path else ""),
+        folder=spec.cwd.absolute,
+        started=job.opened_time,
+        seconds=max(0.0, round((time.time() if is_going else job.last_time) - job.opened_time, 3)),
     )
 
 

@@ -20,6 +20,7 @@ from fsdispatch.core.records import Record, SlaveGone, SlaveJoined
 from fsdispatch.core.slaves import slave_id
 from fsdispatch.share import liveness
 from fsdispatch.share.session import Session
+from fsdispatch.system.keyboard import Keyboard
 from fsdispatch.views.reporter import Ending, Reporter
 from fsdispatch.views.text import duration, escape_controls, escape_controls_in_lines, plural, rate
 
@@ -28,7 +29,7 @@ MASTER_CHECK_SECONDS = 5.0
 RATE_WINDOW_SECONDS = 30.0
 COMPLETED_SHOWN = 5
 FAILED_SHOWN = 3
-NAME_CELLS = 32
+NAME_CELLS = 32  # This is for a screen of 80 columns. Names get most of any further width.
 _STYLES = {
     "busy": "green",
     "idle": "dim",
@@ -159,8 +160,12 @@ class LiveConsole(Reporter):
         encoding = self._console.encoding
         return escape_controls(text).encode(encoding, "backslashreplace").decode(encoding)
 
-    def _short_name(self, name: str, cells: int = NAME_CELLS) -> str:
-        """Cut out a long name's middle, since a job's names tend to differ at the end."""
+    def _short_name(self, name: str, cells: int = NAME_CELLS, sharing: int = 1) -> str:
+        """Cut out a long name's middle, since a job's names tend to differ at the end.
+
+        `sharing` names stand on one line, and divide the width that it has beyond 80 columns.
+        """
+        cells += max(0, self._console.width - 80) * 3 // 4 // sharing
         name = self._printable(name)
         if cell_len(name) <= cells:
             return name
@@ -220,9 +225,12 @@ class LiveConsole(Reporter):
         table = Table(
             box=None, pad_edge=False, expand=True, header_style="bold dim", padding=(0, 1)
         )
+        widest = max(14, self._console.width // 6)
         for name in ("SLAVE", "HOST", "STATE", "SLOTS", "DONE", "FOR"):
             right = name in ("SLOTS", "DONE", "FOR")
-            table.add_column(name, no_wrap=True, max_width=14, justify="right" if right else "left")
+            table.add_column(
+                name, no_wrap=True, max_width=widest, justify="right" if right else "left"
+            )
         table.add_column("TASK", no_wrap=True, ratio=1)
         for row in shown:
             table.add_row(*self._slave_cells(row))
@@ -236,9 +244,9 @@ class LiveConsole(Reporter):
     def _slave_cells(self, row: SlaveRow) -> list[Text]:
         tasks = sorted(row.tasks, key=lambda task: -(task.seconds or 0))
         holds = ", ".join(
-            f"{self._short_name(task.input, 18)} [{task.progress}]"
+            f"{self._short_name(task.input, 18, len(tasks))} [{task.progress}]"
             if task.progress
-            else self._short_name(task.input)
+            else self._short_name(task.input, sharing=len(tasks))
             for task in tasks
         )
         return [
@@ -279,6 +287,15 @@ class FarmConsole(LiveConsole):
     def __init__(self, session: Session) -> None:
         super().__init__(session, on_stdout=True)
         self._next_check = 0.0
+        self.keyboard = Keyboard()
+
+    def attach(self, job_run: JobRun) -> None:
+        super().attach(job_run)
+        self.keyboard.callback(self._live.stop)
+        job_run.signals.on_forced_exit = self.keyboard.close
+
+    def wants_to_leave(self) -> bool:
+        return b"q" in self.keyboard.pressed().lower()
 
     def show(self) -> None:
         super().show()

@@ -5,22 +5,21 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
 from typing import TYPE_CHECKING
 
 from fsdispatch.client.status import count_tasks, label_or_blank
-from fsdispatch.core import health, ranges
+from fsdispatch.core import health
 from fsdispatch.core.job import JobState
-from fsdispatch.core.tasks import CANCELLED, FAILED
+from fsdispatch.core.tasks import CANCELLED
 from fsdispatch.share.locate import FARM_VARIABLE, KEY_VARIABLE
 from fsdispatch.share.session import Session
+from fsdispatch.views.failures import failure_lines
 from fsdispatch.views.text import duration, escape_controls, first_few, plural
 
 if TYPE_CHECKING:
     from fsdispatch.client.submission import Submission
 
 SKIPPED_NAMED = 4
-FAILURES_NAMED = 50
 REASONS_NAMED = 5
 
 
@@ -68,12 +67,7 @@ def summary(session: Session, job: JobState, seconds: float, farm: str) -> Itera
     """Say how a job has ended. `farm` is added to each command that is suggested."""
     state, counts = session.state, count_tasks([job])
     yield f"Job {job.number} ({escape_controls(job.spec.name)}): {counts} in {duration(seconds)}."
-    for task in islice(ranges.each(job.tasks.find(FAILED)), FAILURES_NAMED):
-        name = escape_controls(label_or_blank(session.store, job, task), 80)
-        yield f"  {name} failed: {escape_controls(job.failures[task].reason)}"
-        yield f"    fsdispatch show {job.label(task)}{farm}"
-    if counts.failed > FAILURES_NAMED:
-        yield f"  To list all {counts.failed:,}: fsdispatch results {job.number} --failed{farm}"
+    yield from failure_lines(session.store, job, farm)
     if (
         job.spec.path
         and job.spec.results == "farm"

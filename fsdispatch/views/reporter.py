@@ -1,7 +1,7 @@
 """Telling a person how the work goes: in plain lines here, or live in `console`."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,11 +12,14 @@ from fsdispatch.core import ranges, records
 from fsdispatch.core.job import JobState
 from fsdispatch.core.slaves import slave_id
 from fsdispatch.share.session import Session
-from fsdispatch.views.job_lines import FAILURES_NAMED, opening_lines
+from fsdispatch.views.failures import without_input
+from fsdispatch.views.job_lines import opening_lines
 from fsdispatch.views.log import LogPrinter
 from fsdispatch.views.text import DataStream, duration, escape_controls, route_messages, say
 
 PROGRESS_SECONDS = 5.0
+FAILURES_NAMED = 50
+EQUAL_FAILURES_NAMED = 3
 
 
 class Ending(NamedTuple):
@@ -37,6 +40,7 @@ class Reporter(Observer):
         self._news: deque[records.Record] = deque()
         self._new_failures: list[Ending] = []
         self._failures_told: dict[int, set[int]] = {}
+        self._reasons_told = Counter[tuple[int, str]]()
         self._next_progress = time.monotonic() + PROGRESS_SECONDS
         self._last_progress = ""
 
@@ -65,8 +69,11 @@ class Reporter(Observer):
 
     def show(self) -> None:
         for ending in self.endings():
-            if ending.reason or ending.job.spec.source == "folder":
+            repeats = self._count_failure(ending) if ending.reason else 0
+            if repeats <= EQUAL_FAILURES_NAMED:
                 self.say(self._line(ending))
+            elif repeats == EQUAL_FAILURES_NAMED + 1:
+                self.say("More tasks fail in the same way. They are counted at the end.")
         now, progress = time.monotonic(), str(self.counts)
         if now >= self._next_progress and progress != self._last_progress:
             self._next_progress, self._last_progress = now + PROGRESS_SECONDS, progress
@@ -117,6 +124,15 @@ class Reporter(Observer):
             return slave
         return f"{slave}, {duration(outcome.seconds)}"
 
+    def _count_failure(self, ending: Ending) -> int:
+        """Return how many of the job's tasks have now failed in this way."""
+        label = label_or_blank(self.session.store, ending.job, ending.task)
+        keys = {
+            (ending.job.number, why) for why in (ending.reason, without_input(ending.reason, label))
+        }
+        self._reasons_told.update(keys)
+        return max(self._reasons_told[key] for key in keys)
+
     def _untold_failures(self, job: JobState) -> list[Ending]:
         told = self._failures_told.setdefault(job.number, set())
         if len(told) == len(job.failures) or not job.batches[job.listing_start :]:
@@ -139,3 +155,20 @@ class Reporter(Observer):
             ("FAILED", f": {escape_controls(ending.reason)}") if ending.reason else ("done", "")
         )
         return f"{verdict} {ending.job.label(ending.task)} {self.name(ending)}{where}{why}"
+
+
+class QuietReporter(Reporter):
+    """Writes only the tasks' output, and warnings."""
+
+    def note(self, record: records.Record) -> None:
+        if isinstance(record, records.Noted):
+            super().note(record)
+
+    def listed(self, job: JobState, submission: Submission) -> None:
+        pass
+
+    def look(self, jobs: list[JobState]) -> None:
+        pass
+
+    def show(self) -> None:
+        deque(self.endings(), 0)  # This says the warnings.

@@ -40,7 +40,8 @@ _FORMULA_WITHIN = re.compile(
 )
 
 
-def print_results(reader: FarmReader, name: str | None, form: str, *, failed: bool) -> None:
+def print_results(reader: FarmReader, name: str | None, form: str, *, failed: bool) -> bool:
+    """Return False if some of what was asked for is missing."""
     state, out = reader.state(), DataStream()
     job = find_job(state, name)
     chosen = rows(reader.store, job, FAILED if failed else None)
@@ -50,6 +51,7 @@ def print_results(reader: FarmReader, name: str | None, form: str, *, failed: bo
     out.flush()
     if not job.succeeded and not failed:
         say(f"Job {job.number}: {count_tasks([job])}.")
+    return job.succeeded or failed
 
 
 class ResultsView:

@@ -1,6 +1,6 @@
 """A farm's status as text for people, or as JSON for scripts."""
 
-from fsdispatch.client.status import HeldTask, SlaveRow, Status
+from fsdispatch.client.status import HeldTask, JobRow, SlaveRow, Status
 from fsdispatch.share.codec import encode_text
 from fsdispatch.views.text import (
     DataStream,
@@ -10,6 +10,7 @@ from fsdispatch.views.text import (
     plural,
     print_line,
     table,
+    timestamp,
 )
 
 ENDED_JOBS_SHOWN = 10
@@ -21,6 +22,17 @@ def print_status(status: Status, *, as_json: bool) -> None:
         DataStream().write(encode_text(status) + b"\n")
     else:
         print_line(_describe(status))
+
+
+def print_jobs(status: Status) -> None:
+    header = ("JOB", "NAME", "STATE", "TASKS", "STARTED", "TIME", "FOLDER", "COMMAND")
+    lines = table([header, *map(_job_cells, status.jobs)])
+    print_line("\n".join(lines) if status.jobs else "This farm has no job yet.")
+
+
+def _job_cells(job: JobRow) -> tuple[str, ...]:
+    outcome = str(job.id), job.name, job.state, str(job.tasks)
+    return *outcome, timestamp(job.started), duration(job.seconds), job.folder, job.command
 
 
 def _describe(status: Status) -> str:
@@ -43,7 +55,7 @@ def _describe(status: Status) -> str:
     if jobs:
         lines += ["", *table([("JOB", "NAME", "STATE", "TASKS"), *jobs])]
     if hidden:
-        lines.append(f"and {plural(len(hidden), 'older job')}; --json lists all")
+        lines.append(f"and {plural(len(hidden), 'older job')}; `fsdispatch jobs` lists all")
     slaves = [
         (row.id, row.host, row.state, f"{len(row.tasks)}/{row.slots}", f"{row.done:,}", _holds(row))
         for row in status.slaves

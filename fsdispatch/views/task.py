@@ -22,6 +22,7 @@ from fsdispatch.share.replica import Replica
 from fsdispatch.share.result_files import output_so_far
 from fsdispatch.system.host import Host
 from fsdispatch.views.excerpts import tail_of
+from fsdispatch.views.failures import failure_lines
 from fsdispatch.views.origin import TaskOrigin
 from fsdispatch.views.text import (
     DataStream,
@@ -43,8 +44,8 @@ FOLLOW_SECONDS = 0.25
 
 
 def describe(reader: FarmReader, name: str, *, code: bool = False) -> Iterator[str]:
-    """Describe a task, or else the job of that name."""
-    job, task = _find(reader, name)
+    """Describe the job of that name, or else a task."""
+    job, task = reader.find_job_or_task(name)
     state = reader.replica.state
     if task is not None:
         yield from _describe(state, reader.store, job, task, code=code)
@@ -52,14 +53,19 @@ def describe(reader: FarmReader, name: str, *, code: bool = False) -> Iterator[s
     row = job_row(state, job, has_master=state.has_master)
     line = f"Job {row.id} ({row.name}) is {row.state}: {row.tasks}. {row.note}"
     yield escape_controls(line.strip())
+    if row.command:
+        yield f"Command   {escape_controls(row.command, 2000)}"
+    yield f"Folder    {escape_controls(row.folder, 2000)}"
+    yield f"Started   {timestamp(row.started)}, for {duration(row.seconds)}"
     yield from filter(None, [job_usage(job)])
+    yield from failure_lines(reader.store, job)
 
 
 def follow_task(reader: FarmReader, name: str) -> bool:
     """Print a task's output as it comes, or describe a job. False means that the task failed."""
-    job, task = _find(reader, name)
+    job, task = reader.find_job_or_task(name)
     if task is None:
-        print_line(*describe(reader, name))
+        print_line("\n".join(describe(reader, name)))
         return True
     if job.tasks[task] < DONE and enclosing_task(reader.folder):
         raise FarmError(
@@ -67,15 +73,6 @@ def follow_task(reader: FarmReader, name: str) -> bool:
             "Use --after to run one job after another."
         )
     return _follow(reader.store, job.number, task)
-
-
-def _find(reader: FarmReader, name: str) -> tuple[JobState, int | None]:
-    try:
-        return reader.find_task(name)
-    except FarmError:
-        if job := reader.job_named(name):
-            return job, None
-        raise
 
 
 def _describe(state: State, store: Store, job: JobState, task: int, *, code: bool) -> Iterator[str]:

@@ -78,7 +78,7 @@ def test_a_job_goes_with_the_results_that_are_still_its_own(site):
     assert "Removed job 1 (tasks)" in site.run("clean", "tasks/").err
     assert files_in(site.path / "tasks") == ["big.sh", "edited.sh", "edited.sh.out", "plain.sh"]
     assert len(files_in(site.path / "elsewhere")) == 4
-    assert site.run("results", "2").out == "kept\n"
+    assert site.run("results", "2", status=1).out == "kept\n"
     assert len(files_in(site.flags / "ledger")) == 1
 
     site.run("clean", "--all")

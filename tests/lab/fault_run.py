@@ -314,8 +314,10 @@ def submit_graph(flags, count, seed):
 
 
 def results_of(job):
-    printed = subprocess.check_output(command(WITNESS, "results", str(job), "--format", "jsonl"))
-    return list(map(json.loads, printed.splitlines()))
+    argv = command(WITNESS, "results", str(job), "--format", "jsonl")
+    shown = subprocess.run(argv, stdout=subprocess.PIPE)
+    assert shown.returncode in (0, 1), shown  # The audit names the tasks that did not succeed.
+    return list(map(json.loads, shown.stdout.splitlines()))
 
 
 def audit_graph(ledger, outputs):

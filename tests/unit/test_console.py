@@ -15,17 +15,18 @@ SHOW_CURSOR = "\x1b[?25h"
 
 
 class Terminal:
-    """An 80x24 screen, and all that a command has written to it."""
+    """A screen of 24 lines, and all that a command has written to it."""
 
-    def __init__(self, site, *arguments, env):
+    def __init__(self, site, *arguments, env, columns=80):
         self.written = b""
         screen, device = os.openpty()
-        termios.tcsetwinsize(device, (24, 80))
+        termios.tcsetwinsize(device, (24, columns))
         self.process = site.start_program(
             *("sh", "-c", 'exec "$@" >&0 2>&0', "sh", f"{SCRIPTS}/fsdispatch", *arguments),
             stdin=device,
             env={"TERM": "xterm", "COLUMNS": None, "LINES": None, "NO_COLOR": None, **env},
         )
+        self.screen = os.dup(screen)
         os.close(device)
         self._reader = threading.Thread(target=self._read, args=(screen,), daemon=True)
         self._reader.start()
@@ -46,6 +47,9 @@ class Terminal:
     def finish(self, status):
         self.process.finish(status)
         self._reader.join()
+        has_echo = termios.tcgetattr(self.screen)[3] & termios.ECHO
+        os.close(self.screen)
+        assert has_echo
         assert SHOW_CURSOR in self.written.decode().rpartition("\x1b[?25l")[2]
 
 
@@ -80,3 +84,14 @@ def test_top_fits_a_plain_terminal_and_restores_it(site, tasks):
     assert terminal.written.isascii()
     assert not re.search(rb"\x1b\[[0-9;]*\b[39][0-8]\b[0-9;]*m", terminal.written)
     assert max(map(len, re.split("[\r\n]", terminal.text))) <= 80
+
+
+def test_top_uses_a_wide_screen_and_leaves_on_q(site):
+    name = "sample-" * 12
+    site.start("run", "-j", "1", "--command", f": {{}}; {AT_GATE}", ":::", name)
+    site.await_events("allocated")
+    terminal = Terminal(site, "top", env={}, columns=200)
+    terminal.await_line(f"busy .* {name}")
+    os.write(terminal.screen, b"q")
+    terminal.finish(0)
+    site.open_gate()
