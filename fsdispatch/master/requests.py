@@ -188,6 +188,8 @@ class RequestReader:
         elif isinstance(reply, records.Controlled) and reply.control.verb == "republish":
             tasks = ranges.each(reply.control.tasks or [])
             context.cut_short.update((reply.job, task) for task in tasks)
+        elif isinstance(reply, records.JobOpened):  # A job with `--after` is opened twice.
+            reader.matcher = None
         # A matcher's index is large, and only a folder gets more inputs later.
         elif isinstance(reply, records.ListingClosed):
             is_folder = context.state.jobs[reply.job].spec.source == "folder"
