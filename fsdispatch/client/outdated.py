@@ -7,7 +7,7 @@ from glob import iglob
 from itertools import chain
 
 from fsdispatch.client.task_words import TaskWords
-from fsdispatch.commands.changes import Changes, Evidence, Present, Product, products_of
+from fsdispatch.commands.changes import Changes, Evidence, Present, products_of
 from fsdispatch.commands.declared import as_pattern
 from fsdispatch.commands.environment import Environment
 from fsdispatch.commands.programs import listed_digests
@@ -63,7 +63,10 @@ def judge(
             for origin in origins or ():
                 yield Evidence(origin, _Current(job, completion, origin.tasks), is_here, is_ours)
 
-    changes = Changes(present_for(store, job), evidence)
+    def is_listed(task: int) -> bool:
+        return not job.complete or job.tasks.is_listed(task)  # A listing may have been cut off.
+
+    changes = Changes(present_for(store, job), evidence, is_listed)
     for each in unreadable.values():
         changes.blame(_Current(job, each, list(ranges.each(each.done))), "its result is gone")
     if changes.replaced:
@@ -145,15 +148,22 @@ def _blame_other_jobs(state: State, store: Store, job: JobState, changes: Change
         theirs = products_of(origin for _, origin in origins_of(store, other))
         for their_name, product in theirs.items():
             name = names.get(there.path(their_name))
-            if not name or _was_appended(changes.products[name], product):
+            if not (name and present.holds(name, product.last)):
                 continue
-            if present.holds(name, product.last):
+            has_grown = product.last.size >= changes.products[name].last.size
+            if not (has_grown and (product.is_appended or _is_log(store, other, their_name))):
                 reason = f"{os.fsdecode(name)} was overwritten by job {other.number}"
                 changes.blame(changes.replaced[name], reason)
 
 
-def _was_appended(ours: Product, theirs: Product) -> bool:
-    return theirs.last.size >= ours.last.size and theirs.is_log
+def _is_log(store: Store, job: JobState, name: bytes) -> bool:
+    """Say whether a file grew from one of the job's present results to a later one."""
+    writes = sorted(
+        (origin.ended, origin.written[name].size)
+        for completion, origin in origins_of(store, job)
+        if name in origin.written and _Current(job, completion, origin.tasks)
+    )
+    return bool(writes) and writes[-1][1] > writes[0][1]
 
 
 def _judge_format_1(

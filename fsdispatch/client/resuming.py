@@ -19,6 +19,7 @@ from fsdispatch.share.packs import Store
 
 if TYPE_CHECKING:
     from fsdispatch.client.made_files import MadeFiles
+    from fsdispatch.commands.changes import Changes
 
 NEW, FAILED_BEFORE, NOT_FINISHED = "new", "failed before", "not finished"
 OTHER = "its result is gone, or its number has changed"
@@ -68,13 +69,11 @@ class Resumption:
             )
             outdated.outdated_while_running(store, job, changes)
             outdated.judge_new_dependencies(store, job, spec, changes)
+            if job.tasks.total < len(job.tasks):
+                changes.blame_returning_tasks()
+            changes.blame_readers_of_products()
             self.reasons = changes.reasons
-            if doubts := changes.doubts(job.accepted_time, lambda p: _is_harmless(p, source)):
-                raise FarmError(
-                    f"{_some(doubts)} changed after results of job {job.number} were made, and "
-                    "fsdispatch could not see whether its tasks read that. Add --keep to accept "
-                    "those results, or --again to run everything."
-                )
+            _refuse_if_in_doubt(job, changes, source)
         if source:
             source.exempt_from_checks(map(changes.present.path, changes.products))
             self._leave_out_products(store, spec, source)
@@ -152,6 +151,25 @@ def preview(state: State, store: Store, source: JobSource, spec: JobSpec) -> Ite
                 yield f"{source.command_line(raw, number)}  # {' '.join(reason.splitlines())}"
 
 
+def _refuse_if_in_doubt(job: JobState, changes: "Changes", source: JobSource | None) -> None:
+    if unseen := changes.unseen(job.accepted_time, lambda path: _is_harmless(path, source)):
+        raise FarmError(
+            f"{_some(unseen)} changed after results of job {job.number} were made, and "
+            "fsdispatch could not see whether its tasks read that. Add --keep to accept "
+            "those results, or --again to run everything."
+        )
+    if doubts := changes.doubts(job.accepted_time):
+        changed = _some([changes.present.path(each.changed) for each in doubts])
+        edited = _some([changes.present.path(each.edited) for each in doubts])
+        tasks = _some([f"{job.number}.{each.task + 1}" for each in doubts])
+        raise FarmError(
+            f"{changed} changed after job {job.number} had edited "
+            f"{'that' if edited == changed else edited} in place, and a second run would repeat "
+            "the edit. Add --keep to accept the old results, or --again to run everything. "
+            f"To choose among the tasks in doubt ({tasks}), use `fsdispatch retry TASK`."
+        )
+
+
 def _is_harmless(path: str, source: JobSource | None) -> bool:
     """Say whether a file is the job's list or one of its inputs, or takes our own output."""
     for descriptor in (1, 2):
@@ -163,5 +181,6 @@ def _is_harmless(path: str, source: JobSource | None) -> bool:
 
 def _some(paths: list[str]) -> str:
     shown = [os.path.relpath(path) if path.startswith(os.getcwd()) else path for path in paths]
+    shown = list(dict.fromkeys(shown))
     more = f" and {len(shown) - _NAMED:,} more" if len(shown) > _NAMED else ""
     return ", ".join(shown[:_NAMED]) + more

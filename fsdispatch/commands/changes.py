@@ -2,7 +2,8 @@
 
 What the job's own tasks wrote does not make them out of date. A file that they wrote counts as an
 input only if some task read it while no task was writing it. A product that someone has edited by
-hand is left alone.
+hand is left alone. Running a task again may damage a file that it edited in place, so there a
+change that might not concern the task is a doubt, which the user must settle.
 """
 
 import glob
@@ -15,12 +16,13 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from fsdispatch.commands.environment import PYTHON, Environment
-from fsdispatch.commands.folders import belongs_to_a_tool, is_result_file, is_skipped_folder
+from fsdispatch.commands.folders import belongs_to_a_tool, is_by_product, is_skipped_folder
 from fsdispatch.commands.stamps import digest_of, stamp_at, stamp_from
 from fsdispatch.core.origin import GONE, Origin, Stamp
 from fsdispatch.system import files
 
 _MARGIN_SECONDS = 0.05
+_LATE_SECONDS = 2.0  # A share may date a write this long after its task has ended.
 
 
 class Evidence(NamedTuple):
@@ -61,6 +63,15 @@ class Present:
         may_be_same = is_alike or (then.is_code and then.size == now.size)
         return may_be_same and then.digest == self._digest(self.path(name))
 
+    def may_be_newer(self, name: bytes, moment: float) -> bool:
+        """Say whether a file may have come into its folder since a moment."""
+        if self.stamp(name).changed / 1e6 <= moment:
+            return False
+        try:
+            return os.stat(os.path.dirname(self.path(name))).st_ctime > moment
+        except OSError:
+            return True
+
     def changed_below(self, folder: str, since: float) -> Iterator[tuple[float, str]]:
         """Yield the time and path of each file that has changed since then."""
         with suppress(OSError):
@@ -97,10 +108,6 @@ class Spans:
         self._spans: list[tuple[float, float]] = []
         self._is_merged = True
 
-    def __len__(self) -> int:
-        """Count the periods that are apart from each other."""
-        return len(self._merged())
-
     def add(self, start: float, end: float) -> None:
         self._spans.append((start, end))
         self._is_merged = len(self._spans) == 1
@@ -109,6 +116,12 @@ class Spans:
         spans = self._merged()
         index = bisect_left(spans, (end,))
         return index > 0 and spans[index - 1][1] >= start
+
+    def is_alone(self, start: float, end: float) -> bool:
+        """Say whether one of these periods is extended by no other."""
+        spans = self._merged()
+        index = bisect_left(spans, (start, end))
+        return spans[index : index + 1] == [(start, end)]
 
     def _merged(self) -> list[tuple[float, float]]:
         if not self._is_merged:
@@ -125,17 +138,19 @@ class Spans:
 class Product:
     """All the writes that one job has made to one file."""
 
-    __slots__ = ("ended", "is_appended", "last", "spans")
+    __slots__ = ("ended", "first_end", "is_appended", "last", "last_start", "spans")
 
     def __init__(self) -> None:
         self.last = GONE
-        self.ended = 0.0
+        self.ended = self.last_start = 0.0
+        self.first_end = float("inf")
         self.spans = Spans()
         self.is_appended = False
 
     @property
-    def is_log(self) -> bool:
-        return self.is_appended or len(self.spans) > 1
+    def was_written_once(self) -> bool:
+        """Several records hold one write if their tasks ran side by side."""
+        return self.last_start <= self.first_end
 
 
 def products_of(origins: Iterable[Origin]) -> dict[bytes, Product]:
@@ -144,30 +159,52 @@ def products_of(origins: Iterable[Origin]) -> dict[bytes, Product]:
         for name, stamp in origin.written.items():
             product = products.get(name) or products.setdefault(name, Product())
             product.spans.add(origin.started, origin.ended)
+            product.first_end = min(product.first_end, origin.ended)
+            product.last_start = max(product.last_start, origin.started)
             product.is_appended |= name in origin.appended
             if origin.ended >= product.ended:
                 product.last, product.ended = stamp, origin.ended
     return products
 
 
-class Changes:
-    """Judges a job's records. `evidence` is called twice, so that they need not fit in memory."""
+class Doubt(NamedTuple):
+    """A file has changed, and only the user knows whether this task should run again."""
 
-    def __init__(self, present: Present, evidence: Callable[[], Iterable[Evidence]]) -> None:
+    task: int
+    changed: bytes
+    edited: bytes  # The task edited this file in place.
+
+
+class Changes:
+    """Judges a job's records. `evidence` is called often, so that they need not fit in memory.
+
+    It yields the oldest first. `is_listed` says whether a task was in the job's last listing.
+    """
+
+    def __init__(
+        self,
+        present: Present,
+        evidence: Callable[[], Iterable[Evidence]],
+        is_listed: Callable[[int], bool] = lambda _: True,
+    ) -> None:
         self.reasons: dict[int, str] = {}  # It says why each task's result is out of date.
         self.changed: Counter[bytes] = Counter()  # It counts the records of each changed input.
         self.replaced: dict[bytes, list[int]] = {}  # Something else has written these products.
         self.present = present
+        self._evidence = evidence
+        self._is_listed = is_listed
         self._runs = Spans()
-        self._apart: set[bytes] = set()  # A task read these products while none wrote them.
+        self._readers: dict[bytes, list[int]] = {}  # They read a product while no task wrote it.
         self._during: list[tuple[bytes, Stamp, Evidence]] = []
-        self._disputed: list[tuple[bytes, Evidence]] = []
+        self._disputed: list[tuple[bytes, bytes, Evidence]] = []
+        self._makers: dict[tuple[int, bytes], Origin] = {}  # These older attempts left a product.
         self._unwatched: dict[bytes, list[Evidence]] = {}
-        self.products = products_of(each.origin for each in evidence())
+        self.products = products_of(self._note_runs())
         for each in evidence():
-            self._runs.add(each.origin.started, each.origin.ended + 2.0)
             if each.tasks:
                 self._judge(each)
+            else:
+                self._note_maker(each.origin)
         for name, stamp, each in self._during:
             self._judge_read_of_product(name, stamp, each)
 
@@ -175,47 +212,87 @@ class Changes:
         for task in tasks:
             self.reasons.setdefault(task, reason)
 
-    def doubts(self, accepted: float, is_harmless: Callable[[str], bool]) -> list[str]:
-        """Return the files that changed after `accepted`, and that a kept task may have read."""
+    def blame_returning_tasks(self) -> None:
+        """While a line was out of the list, another line may have written the same file."""
+        absent: list[tuple[int, bytes]] = []
+        sizes: dict[bytes, int] = {}
+        logs = set[bytes]()  # Several listed tasks have added to these.
+        for each in self._evidence() if self.products else ():
+            origin = each.origin
+            for name, stamp in origin.written.items():
+                product = self.products[name]
+                if product.was_written_once or product.is_appended or product.last == GONE:
+                    continue
+                for task in each.tasks:
+                    if self._is_listed(task):
+                        if sizes.setdefault(name, stamp.size) != stamp.size:
+                            logs.add(name)
+                    elif stamp != product.last and origin.read.get(name, stamp) == stamp:
+                        absent.append((task, name))
+        for task, name in absent:
+            if name not in logs:
+                self.blame([task], f"{os.fsdecode(name)} was overwritten by another task")
 
-        def is_open(each: Evidence) -> bool:
-            return any(task not in self.reasons for task in each.tasks)
+    def blame_readers_of_products(self) -> None:
+        """A task that has read what another is about to make again must run again too."""
+        unsettled, count = set(self._readers), 0
+        while unsettled and count < (count := len(self.reasons)):
+            for each in self._evidence():
+                names = unsettled.intersection(each.origin.written)
+                if names and any(t in self.reasons and self._is_listed(t) for t in each.tasks):
+                    unsettled -= names
+                    for name in sorted(names):
+                        self.blame(self._readers[name], f"{os.fsdecode(name)} is to be made again")
 
-        present = self.present
-        found = [
-            present.path(name)
-            for name, each in self._disputed
-            if each.origin.ended > accepted and is_open(each)
+    def doubts(self, accepted: float) -> list[Doubt]:
+        """Return the doubts about edits in place that have arisen after `accepted`."""
+        return [
+            Doubt(task, changed, edited)
+            for changed, edited, each in self._disputed
+            if max(each.origin.ended, self.present.stamp(changed).changed / 1e6) > accepted
+            for task in each.tasks
+            if task not in self.reasons and self._is_listed(task)
         ]
+
+    def unseen(self, accepted: float, is_harmless: Callable[[str], bool]) -> list[str]:
+        """Return the files that changed after `accepted`, and that a kept task may have read."""
+        present, found = self.present, list[str]()
         written = set(map(present.path, self.products)) if self._unwatched else set()
         for folder, records in self._unwatched.items():
-            starts = (each.origin.started for each in records if is_open(each))
-            if (since := min(starts, default=None)) is not None:
-                found += (
-                    path
-                    for moment, path in present.changed_below(
-                        present.path(folder), max(since, accepted)
-                    )
-                    if not (self._runs.overlap(moment, moment) or path in written)
-                    and not (is_result_file(path) or "__pycache__" in path or is_harmless(path))
-                )
+            kept = (each for each in records if any(t not in self.reasons for t in each.tasks))
+            if (since := min((each.origin.started for each in kept), default=None)) is None:
+                continue
+            for moment, path in present.changed_below(present.path(folder), max(since, accepted)):
+                is_own = path in written or self._runs.overlap(moment - _LATE_SECONDS, moment)
+                if not (is_own or is_by_product(path) or is_harmless(path)):
+                    found.append(path)
         return list(dict.fromkeys(found))
+
+    def _note_runs(self) -> Iterator[Origin]:
+        for each in self._evidence():
+            self._runs.add(each.origin.started, each.origin.ended)
+            yield each.origin
+
+    def _note_maker(self, origin: Origin) -> None:
+        for name, stamp in origin.written.items() if origin.read else ():
+            if stamp != GONE and stamp == self.products[name].last:
+                self._makers.update({(task, name): origin for task in origin.tasks})
 
     def _judge(self, each: Evidence) -> None:
         origin, products = each.origin, self.products
         for name, stamp in origin.read.items():
-            if name in products:
-                if name in origin.written or products[name].spans.overlap(
-                    origin.started, origin.ended
-                ):
+            if product := products.get(name):
+                if name in origin.written or product.spans.overlap(origin.started, origin.ended):
                     self._during.append((name, stamp, each))
                     continue
-                self._apart.add(name)
-                if products[name].last == GONE == self.present.stamp(name):  # It was used up.
+                self._readers.setdefault(name, []).extend(each.tasks)
+                if product.last == GONE == self.present.stamp(name):  # It was used up.
                     continue
             self._judge_read(name, stamp, each)
         for name, stamp in origin.maybe_read.items():
-            if name not in products:
+            if name in products:
+                self._judge_reused_product(name, each)
+            elif stamp != GONE or not is_by_product(self.present.path(name)):
                 self._judge_read(name, stamp, each)
         for name, stamp in origin.written.items():
             if stamp != GONE:
@@ -233,27 +310,64 @@ class Changes:
         # Another machine may have had a file of its own there, so only a later change counts.
         if each.is_from_here or present.is_shared(name) or now.changed / 1e6 > each.origin.started:
             self.changed[name] += 1
-            self.blame(each.tasks, f"{os.fsdecode(name)} {'is gone' if now == GONE else 'changed'}")
+            what = "is gone" if now == GONE else "is new" if stamp == GONE else "changed"
+            self._blame_for_file(name, what, each, is_certain=stamp.is_code)
+
+    def _blame_for_file(self, name: bytes, what: str, each: Evidence, *, is_certain: bool) -> None:
+        """A file may have been a neighbour's, and that must not make a task repeat an edit."""
+        origin = each.origin
+        if not (is_certain or self._runs.is_alone(origin.started, origin.ended)):
+            for edited in origin.written.keys() & origin.read.keys() - {name}:
+                product = self.products[edited]
+                is_edit = origin.written[edited] not in (GONE, origin.read[edited])
+                if is_edit and product.was_written_once and self._stands(edited):
+                    self._disputed.append((name, edited, each))
+                    return
+        self.blame(each.tasks, f"{os.fsdecode(name)} {what}")
+
+    def _stands(self, name: bytes) -> bool:
+        """Say whether a product is there, as the job left it."""
+        last = self.products[name].last
+        return last != GONE and self.present.holds(name, last)
 
     def _judge_read_of_product(self, name: bytes, stamp: Stamp, each: Evidence) -> None:
-        present, last = self.present, self.products[name].last
-        own = each.origin.written.get(name)
-        is_edit_in_place = own is not None and own != stamp
-        is_input = name in self.changed or (name in self._apart and not is_edit_in_place)
-        was_replaced = is_edit_in_place and not present.holds(name, last)
-        if is_input or was_replaced:
-            self._judge_read(name, stamp, each)
-        elif is_edit_in_place and name in self._apart:
-            self._disputed.append((name, each))
+        present, last, own = self.present, self.products[name].last, each.origin.written.get(name)
+        if own in (None, stamp):
+            if name in self.changed or name in self._readers:
+                self._judge_read(name, stamp, each)
+        elif not present.holds(name, last):
+            # The task edited it in place. It may have been replaced since, or edited by hand.
+            now = present.stamp(name)
+            is_restored = now.size == stamp.size != last.size or now.has_same_size_and_time(stamp)
+            if last == GONE or is_restored:
+                self.blame(each.tasks, f"{os.fsdecode(name)} changed")
+            elif now != GONE:
+                self._disputed.append((name, name, each))
+        elif name in self._readers:
+            # Other tasks read it too, so perhaps it was a user who edited it while this one ran.
+            is_common = len(self._readers[name]) > 1 and self.products[name].was_written_once
+            if name in self.changed and (is_common or stamp.is_code):
+                self._judge_read(name, stamp, each)
+            elif name in self.changed or is_common:
+                self._disputed.append((name, name, each))
 
     def _judge_product(self, name: bytes, each: Evidence) -> None:
         present, last = self.present, self.products[name].last
         if last == GONE or not (each.is_from_here or present.is_shared(name)):
             return
         if present.stamp(name) == GONE:
-            self.blame(each.tasks, f"{os.fsdecode(name)} is gone")
+            self._blame_for_file(name, "is gone", each, is_certain=False)
         elif not present.holds(name, last):
             self.replaced.setdefault(name, []).extend(each.tasks)
+
+    def _judge_reused_product(self, name: bytes, each: Evidence) -> None:
+        """A task such as `make` may find its product up to date, and then open no source."""
+        origin = each.origin
+        for maker in filter(None, (self._makers.get((task, name)) for task in each.tasks)):
+            self._judge_product(name, each)
+            for source in maker.read.keys() - self.products.keys():
+                if self.present.stamp(source).changed / 1e6 > origin.started:
+                    self._judge_read(source, maker.read[source], each)
 
     def _changed_setting(self, each: Evidence) -> str:
         origin, environment = each.origin, self.present.environment
@@ -271,8 +385,8 @@ class Changes:
         for pattern in origin.patterns:
             for name in self.present.matches(pattern):
                 is_known = name in origin.read or name in origin.maybe_read or name in self.products
-                if is_known or is_result_file(self.present.path(name)):
+                if is_known or is_by_product(self.present.path(name)):
                     continue
-                if self.present.stamp(name).changed / 1e6 > origin.started - _MARGIN_SECONDS:
+                if self.present.may_be_newer(name, origin.started - _MARGIN_SECONDS):
                     return f"{os.fsdecode(name)} is new"
         return ""

@@ -21,7 +21,7 @@ def belongs_to_a_tool(names: Collection[str]) -> bool:
     return not _TOOL_MARKS.isdisjoint(names)
 
 
-def is_result_file(path: str) -> bool:
-    """Say whether a master may have put this file beside a task."""
+def is_by_product(path: str) -> bool:
+    """Say whether Python made this file, or a master may have put it beside a task."""
     match = _RESULT.fullmatch(path)
-    return match is not None and os.path.isfile(match[1])
+    return "__pycache__" in path or (match is not None and os.path.isfile(match[1]))

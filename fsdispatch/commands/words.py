@@ -35,6 +35,7 @@ class Words:
         self.patterns: list[str] = []  # A shell expands these.
         self.replaced: list[str] = []  # These follow `>`.
         self.appended: list[str] = []  # These follow `>>`.
+        self.sourced: list[str] = []  # A shell reads these as a part of its script.
         self.variables: list[str] = []
 
 
@@ -64,6 +65,8 @@ def words_of_line(line: str, env: Mapping[str, str]) -> Words:
             names = _names_in(word, previous)
             words.plain += names
             words.plain += [os.path.join(folder, name) for name in names] if folder else ()
+            if previous in (".", "source"):
+                words.sourced.append(os.path.join(folder, word))
             folder = os.path.join(folder, word) if previous == "cd" else folder
         previous = word
     return words
@@ -75,6 +78,8 @@ def words_of_script(text: str, env: Mapping[str, str], *, is_shell: bool) -> Wor
     words = words_of_line(text, env) if is_shell else Words()
     if not is_shell:
         words.plain = [os.path.expanduser(path) for path in _QUOTED_PATH.findall(text)]
+        # A pattern with no folder may be meant for any folder, as in `folder.glob("*.csv")`.
+        words.patterns = [path for path in words.plain if has_magic(path) and "/" in path]
         words.variables = variables_in(text)
     words.plain = list(dict.fromkeys(words.plain))[:MAX_SCRIPT_WORDS]
     return words

@@ -17,7 +17,7 @@ from fsdispatch.commands.stamps import content_stamp, pieces_of, stat_stamp
 from fsdispatch.core.natural_order import in_natural_order
 from fsdispatch.errors import FarmError
 from fsdispatch.share.result_files import SUMMARY_SUFFIXES, parse_summary
-from fsdispatch.system.files import read_up_to
+from fsdispatch.system.files import is_local_disk, read_up_to
 from fsdispatch.system.open_files import is_open_for_writing
 from fsdispatch.system.shells import word_set
 
@@ -83,6 +83,7 @@ class FolderScan:
         self._late_stamps: dict[str, str] = {}
         self._skip_reasons: dict[str, str] = {}
         self._own_output = _own_output_files()
+        self._on_share = not is_local_disk(folder)
 
     @property
     def pending(self) -> bool:
@@ -262,7 +263,12 @@ class FolderScan:
     def _late_take(self, name: str, watch: _Watch, now: float) -> FoundFile | None:
         if watch.settled and _state(os.stat(self._path(name))) == watch.state:
             return None
-        status, head = self._look(name, fresh=True)
+        # A slave charges our reads to the tasks that are running, so we open no more than we must.
+        if self._is_plainly_data(name):
+            self._skip_reasons[name] = _DATA
+            del self._watched[name]
+            return None
+        status, head = self._look(name, fresh=self._on_share)
         is_task = self._is_task(name, status, head)
         if _state(status) != watch.state or watch.since is None:
             self._watched[name] = _Watch(_state(status), now, pending=is_task)
@@ -302,8 +308,10 @@ class FolderScan:
     def _is_script(self, name: str, head: bytes) -> bool:
         if is_script(name, head):
             return True
-        is_data = os.path.splitext(name)[1][1:].lower() in _DATA_EXTENSIONS
-        return self._interpreter_given and (bool(self._globs) or not is_data)
+        return self._interpreter_given and (bool(self._globs) or not _has_data_extension(name))
+
+    def _is_plainly_data(self, name: str) -> bool:
+        return self._scripts_only and _has_data_extension(name) and not self._is_script(name, b"")
 
     def _obstacle(self, name: str, status: os.stat_result) -> str | None:
         if is_open_for_writing(self._path(name), status.st_dev):
@@ -338,6 +346,10 @@ class FolderScan:
             else "Put the input files there, or check --glob and --recursive."
         )
         return f"{self._folder} holds no tasks. {f'Skipped: {skipped}. ' * bool(skipped)}{remedy}"
+
+
+def _has_data_extension(name: str) -> bool:
+    return os.path.splitext(name)[1][1:].lower() in _DATA_EXTENSIONS
 
 
 def _state(status: os.stat_result) -> tuple[int, ...]:

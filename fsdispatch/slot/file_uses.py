@@ -7,12 +7,12 @@ toward running a task again. Only a file that another task of the job names is l
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
-from glob import escape
+from glob import escape, has_magic
 from typing import NamedTuple
 
-from fsdispatch.commands.folders import is_result_file
+from fsdispatch.commands.folders import is_by_product
 from fsdispatch.commands.scripts import is_script
 from fsdispatch.commands.stamps import stamp_at
 from fsdispatch.core.origin import GONE, UNSTEADY, Origin, Stamp
@@ -24,6 +24,7 @@ from fsdispatch.system.file_watch import (
     IS_FOLDER,
     LOST,
     OPENED,
+    REMOVED,
 )
 from fsdispatch.system.write_times import WriteTimes
 
@@ -31,6 +32,8 @@ MAX_FILES = 20_000
 _WRITTEN = CLOSED_AFTER_WRITE | APPEARED
 _READ_FIRST = 1 << 16  # No event has this bit.
 _CLOCK_MARGIN_SECONDS = 0.02
+_LAST_ACT_SECONDS = 1.0
+_FILE_NAME = re.compile(r".*[^./]\.[A-Za-z]\w*")
 _COMPILED_MODULE = re.compile(r"(.*/)__pycache__/([^/]+?)\.[^/]+")
 
 
@@ -48,13 +51,44 @@ class Named(NamedTuple):
     is_read_first: bool = False  # The recorder reads it before the task starts.
 
 
+class _Use(NamedTuple):
+    """All that is known of one file when a task has ended."""
+
+    before: Stamp
+    now: Stamp
+    events: int
+    naming: Naming | None
+    is_seen: bool  # No event for it can have been missed.
+    is_code: bool
+
+    @property
+    def is_word(self) -> bool:
+        return self.naming in (Naming.WORD, Naming.TARGET)
+
+    @property
+    def is_still_open(self) -> bool:
+        return self.events & (OPENED | CLOSED_AFTER_READ | CLOSED_AFTER_WRITE) == OPENED
+
+    @property
+    def was_read(self) -> bool:
+        return bool(self.events & CLOSED_AFTER_READ) or self.is_still_open or not self.is_seen
+
+    @property
+    def was_read_before_change(self) -> bool:
+        was_there = self.before != GONE or not (self.is_word or self.events & APPEARED)
+        return bool(self.events & _READ_FIRST) or (was_there and not self.is_seen)
+
+
 class FileUses:
     """The events of one task. All paths are real ones."""
 
     def __init__(self, folders: WatchedFolders, writes: WriteTimes, started: float) -> None:
         self.named: dict[str, Named] = {}
         self.started = started
-        self.new_folders: list[str] = []
+        self.runs_a_script = False  # The task is a script, so it does not edit scripts as data.
+        self.named_folders: list[str] = []
+        self.mentioned_patterns: list[str] = []  # They count if the task lists their folder.
+        self.new_folders: dict[str, None] = {}
         self.has_lost_events = False
         self.left_to_others: dict[str, int] = {}
         self._folders = folders
@@ -65,7 +99,8 @@ class FileUses:
 
     @property
     def is_empty(self) -> bool:
-        return not (self.named or self._events or self.new_folders or self.has_lost_events)
+        is_active = self._events or self._listed or self.new_folders or self.has_lost_events
+        return not (self.named or is_active)
 
     def note(self, mask: int, path: str, is_claimed: Callable[[str], bool]) -> None:
         if mask & LOST:
@@ -74,7 +109,11 @@ class FileUses:
             if mask & OPENED:
                 self._listed.add(path)
             if mask & APPEARED and self._folders.name_of(path):
-                self.new_folders.append(path)
+                self.new_folders[path] = None
+        elif mask & REMOVED:
+            # A new folder is watched late, so this may be the only sign of a temporary file in it.
+            if path not in self._events and self._is_in_new_folder(path):
+                self.note(APPEARED, path, is_claimed)
         elif "__pycache__" in path and (module := _COMPILED_MODULE.fullmatch(path)):
             # A second import opens only this copy.
             self.note(CLOSED_AFTER_READ, f"{module[1]}{module[2]}.py", lambda _: False)
@@ -100,91 +139,124 @@ class FileUses:
         for path in self.left_to_others.keys() & paths:
             self._events[path] = self._events.get(path, 0) | self.left_to_others.pop(path)
 
-    def scripts_read(self) -> list[str]:
-        read = (path for path, mask in self._events.items() if mask & OPENED or mask & _READ_FIRST)
-        return [path for path in read if path not in self.named and is_script(path, b"")]
+    def names(self, name: str) -> bool:
+        return any(each.name == name for each in self.named.values())
+
+    def unstamped_reads(self) -> list[str]:
+        """Return the files that were read, apart from those that the command names."""
+        read = (path for path, mask in self._events.items() if mask & (OPENED | _READ_FIRST))
+        return [path for path in read if path not in self.named or self.named[path].before == GONE]
 
     def record(self, origin: Origin, with_digest: Callable[[str, Stamp], Stamp]) -> None:
         """Sort the files into those that the task read, and those that it wrote."""
         if self._listed:
-            origin.patterns += map(os.fsencode, self._patterns())
+            origin.patterns += map(os.fsencode, dict.fromkeys(self._patterns()))
         unseen = self._folders.unwatched or self.has_lost_events
         named = (
             path
             for path, each in self.named.items()
-            if each.before != GONE or unseen or not each.is_watched
+            if each.naming is not Naming.MENTION or unseen or not each.is_watched
         )
-        paths = dict.fromkeys([*named, *self._events])
-        for path in paths:
-            self._record(origin, path, with_digest)
+        for path in dict.fromkeys([*named, *self._events]):
+            use, key = self._use_of(path), os.fsencode(self._name_of(path))
+            if use.events & _WRITTEN and not use.is_word and _is_incidental(path):
+                continue
+            if use.now == GONE:
+                _record_missing(origin, key, use)
+            elif use.naming is Naming.TARGET:
+                origin.written[key] = use.now
+            elif self._has_changed(use):
+                self._record_change(origin, key, use)
+            else:
+                stamp = use.before
+                if not stamp.digest:
+                    stamp = with_digest(path, use.now) if use.is_code or use.is_word else use.now
+                (origin.read if use.was_read else origin.maybe_read)[key] = stamp
 
-    def _record(
-        self, origin: Origin, path: str, with_digest: Callable[[str, Stamp], Stamp]
-    ) -> None:
-        named, mask = self.named.get(path), self._events.get(path, 0)
-        is_word = named is not None and named.naming is not Naming.MENTION
-        if mask & _WRITTEN and not is_word and _is_incidental(path):
-            return
-        now = stamp_at(path)
-        key = os.fsencode(named.name if named else self._folders.name_of(path) or path)
+    def _is_in_new_folder(self, path: str) -> bool:
+        while self.new_folders and (path := path.rpartition("/")[0]):
+            if path in self.new_folders:
+                return True
+        return False
+
+    def _name_of(self, path: str) -> str:
+        return self.named[path].name if path in self.named else self._folders.name_of(path) or path
+
+    def _use_of(self, path: str) -> _Use:
+        named = self.named.get(path)
         before = named.before if named else GONE
-        is_seen = named is None or (named.is_watched and not self.has_lost_events)
-        is_target = named is not None and named.naming is Naming.TARGET
-        is_still_open = mask & OPENED and not mask & (CLOSED_AFTER_READ | CLOSED_AFTER_WRITE)
-        was_read = bool(mask & CLOSED_AFTER_READ or is_still_open or not is_seen) and not is_target
-        is_code = before.is_code or is_script(path, b"")
-        if now == GONE:
-            if is_code and not mask & APPEARED and (before != GONE or mask):
-                origin.read[key] = UNSTEADY
-            elif before != GONE or mask:
-                origin.written[key] = GONE
-        elif is_target:
-            origin.written[key] = now
-        elif not self._has_changed(before, now, mask, is_seen=is_seen, is_word=is_word):
-            stamp = (
-                before if before.digest else with_digest(path, now) if is_code or is_word else now
-            )
-            (origin.read if was_read else origin.maybe_read)[key] = stamp
-        else:
-            earlier = UNSTEADY if before == GONE else before
-            was_there = before != GONE or not (is_word or mask & APPEARED)
-            used_earlier = mask & _READ_FIRST or (was_read and was_there and not is_seen)
-            is_script_edit = is_code and (used_earlier or is_still_open)
-            may_be_own = (mask & _WRITTEN or is_still_open or not is_seen) and not is_script_edit
-            is_sure = is_word and (before == GONE or not was_read)
-            if may_be_own and (is_sure or self._could_have_written(before, now)):
-                origin.written[key] = now
-                is_read_back = mask & CLOSED_AFTER_READ
-                if used_earlier or (is_read_back and 0 <= before.size < now.size):
-                    origin.read[key] = earlier
-                elif is_read_back:
-                    origin.read[key] = now
-            elif was_read or before != GONE:
-                (origin.read if was_read else origin.maybe_read)[key] = earlier
+        return _Use(
+            before,
+            stamp_at(path),
+            self._events.get(path, 0),
+            named.naming if named else None,
+            is_seen=named is None or (named.is_watched and not self.has_lost_events),
+            is_code=before.is_code or is_script(path, b""),
+        )
 
-    def _has_changed(
-        self, before: Stamp, now: Stamp, mask: int, *, is_seen: bool, is_word: bool
-    ) -> bool:
-        if before != GONE:
-            return not before.has_same_size_and_time(now)
-        if mask & APPEARED or (is_word and (self._folders.is_local or not is_seen)):
+    def _record_change(self, origin: Origin, key: bytes, use: _Use) -> None:
+        earlier = UNSTEADY if use.before == GONE else use.before
+        if self._is_own_change(use, origin.ended):
+            origin.written[key] = use.now
+            if use.was_read_before_change:
+                origin.read[key] = earlier
+            elif use.events & CLOSED_AFTER_READ:
+                origin.read[key] = use.now
+        elif use.was_read:
+            origin.read[key] = earlier
+        elif use.before != GONE:
+            origin.maybe_read[key] = earlier
+
+    def _is_own_change(self, use: _Use, ended: float) -> bool:
+        """Tell the task's own write from an edit that a user made while the task ran."""
+        before, now = use.before, use.now
+        if use.is_seen and not (use.events & _WRITTEN or use.is_still_open):
+            return False
+        if use.is_code and (use.was_read_before_change or use.is_still_open):
+            # Users often edit a script that is running. A formatter rewrites all of it, and ends.
+            is_last_act = ended - now.modified / 1e6 < _LAST_ACT_SECONDS
+            may_format = is_last_act and now.size > 0 and not self.runs_a_script
+            return may_format and self._could_have_written(now.size, now) and self._writes.is_known
+        if use.is_word and (before == GONE or not use.was_read):
+            return True
+        return self._could_have_written(now.size - before.size if before != GONE else 0, now)
+
+    def _has_changed(self, use: _Use) -> bool:
+        now, is_local = use.now, self._folders.is_local
+        if use.before != GONE:
+            return not use.before.has_same_size_and_time(now)
+        if use.events & APPEARED or (use.is_word and (is_local or not use.is_seen)):
             return True
         # Some programs open an input for writing too, so only its time shows a change.
-        margin = -_CLOCK_MARGIN_SECONDS if mask & _WRITTEN else _CLOCK_MARGIN_SECONDS
-        return max(now.changed, 0 if self._folders.is_local else now.modified) / 1e6 > (
-            self.started + margin
-        )
+        margin = -_CLOCK_MARGIN_SECONDS if use.events & _WRITTEN else _CLOCK_MARGIN_SECONDS
+        return max(now.changed, 0 if is_local else now.modified) / 1e6 > self.started + margin
 
-    def _could_have_written(self, before: Stamp, now: Stamp) -> bool:
+    def _could_have_written(self, size: int, now: Stamp) -> bool:
         if not self._has_sampled:
             self._has_sampled = True
             self._writes.sample()
-        growth = now.size - before.size if before != GONE else 0
         # A share dates a write when it arrives there, which may be much later.
         moments = (now.modified / 1e6, now.changed / 1e6) if self._folders.is_local else None
-        return not now.size or self._writes.could_have_written(growth, moments)
+        return not now.size or self._writes.could_have_written(size, moments)
 
-    def _patterns(self) -> list[str]:
+    def _patterns(self) -> Iterator[str]:
+        """Yield the patterns that the task may have chosen files by, in the folders it listed."""
+        # Python lists each folder that it imports from, so there a listing proves nothing.
+        opened = self.left_to_others | self._events
+        with_code = {os.path.dirname(path) for path in opened if is_script(path, b"")}
+        named = tuple(os.path.join(folder, "") for folder in self.named_folders)
+        for folder in sorted(self._listed - with_code):
+            if f"{folder}/".startswith(named) and (name := self._folders.name_of(folder)):
+                yield from () if name == "." else [f"{escape(name)}/*"]
+        for pattern in self.mentioned_patterns:
+            folder, base = os.path.split(pattern)
+            name = None if has_magic(folder) else self._folders.name_of(os.path.realpath(folder))
+            is_vague = base.startswith(".") or (name == "." and not _FILE_NAME.fullmatch(base))
+            if name and not is_vague and os.path.realpath(folder) in self._listed:
+                yield f"{escape(name)}/{base}".removeprefix("./")
+        yield from self._patterns_of_reads(with_code)
+
+    def _patterns_of_reads(self, with_code: set[str]) -> Iterator[str]:
         """If the task listed a folder and read each file of one type, a new one matters too."""
 
         def kinds(events: dict[str, int]) -> Counter[tuple[str, str]]:
@@ -193,18 +265,14 @@ class FileUses:
 
         unnamed = kinds({p: mask for p, mask in self._events.items() if p not in self.named})
         everything = kinds(self.left_to_others | self._events)
-        with_code = {folder for folder, ending in everything if is_script(ending, b"")}
-        patterns = []
         for kind in unnamed:
             (folder, ending), count = kind, everything[kind]
             name = self._folders.name_of(folder)
-            # Python lists each folder that it imports from, so there one file proves nothing.
             fewest = 2 if folder in with_code or name == "." else 1
             if name and folder in self._listed and count >= fewest and not is_script(ending, b""):
                 self.take_back([path for path in self.left_to_others if _kind(path) == kind])
                 if count >= self._count_old_files(folder, ending, count + 1):
-                    patterns.append(f"{escape(name)}/*{escape(ending)}".removeprefix("./"))
-        return patterns
+                    yield f"{escape(name)}/*{escape(ending)}".removeprefix("./")
 
     def _count_old_files(self, folder: str, ending: str, limit: int) -> int:
         count = 0
@@ -221,10 +289,22 @@ class FileUses:
         return count
 
 
+def _record_missing(origin: Origin, key: bytes, use: _Use) -> None:
+    if use.before != GONE or use.events:
+        if use.is_code and not use.events & APPEARED:
+            origin.read[key] = UNSTEADY
+        else:
+            origin.written[key] = GONE
+            if use.before != GONE or use.events & _READ_FIRST:  # It was used up, and may come back.
+                origin.read[key] = UNSTEADY if use.before == GONE else use.before
+    elif use.naming is Naming.WORD and _FILE_NAME.fullmatch(os.fsdecode(key)):
+        origin.maybe_read[key] = GONE  # The task may have looked for it.
+
+
 def _kind(path: str) -> tuple[str, str]:
     return os.path.dirname(path), os.path.splitext(path)[1]
 
 
 def _is_incidental(path: str) -> bool:
     """Say whether a file that was written is an editor's, NFS's or a master's own."""
-    return os.path.basename(path).startswith(".") or is_result_file(path)
+    return os.path.basename(path).startswith(".") or is_by_product(path)

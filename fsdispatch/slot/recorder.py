@@ -11,7 +11,8 @@ from msgspec import structs
 
 from fsdispatch.commands.declared import as_pattern
 from fsdispatch.commands.environment import Environment, is_incidental
-from fsdispatch.commands.scripts import SCRIPT_EXTENSIONS, is_shell_script
+from fsdispatch.commands.folders import is_by_product
+from fsdispatch.commands.scripts import SCRIPT_EXTENSIONS, is_script, is_shell_script
 from fsdispatch.commands.stamps import Version, read_version, stamp_at, stamp_from
 from fsdispatch.commands.words import Words, words_of_script
 from fsdispatch.core.messages import Results
@@ -46,6 +47,7 @@ class Recorder:
         self._claimed = _NO_PATHS
         self._reads = 0  # It counts the files that the recorder itself has read.
         self._versions: dict[str, tuple[Version, Words | None]] = {}
+        self._sourced: set[str] = set()
         self._texts: dict[str, bytes] = {}  # These scripts, by digest, are yet to be stored.
         self._stored_texts: set[str] = set()
 
@@ -63,6 +65,7 @@ class Recorder:
         folders = self.folders
         self._cwd, self._origin = cwd, Origin()
         self.uses = uses = FileUses(folders, self.writes, 0.0)
+        uses.runs_a_script = self._setup.spec.action == "script"
         paths, reads = self._name_all(uses, words), self._reads
         # The other slots must know which files are this task's before any of them is opened.
         self._skip_news(
@@ -71,7 +74,7 @@ class Recorder:
         for word, path in paths:
             self._stamp(uses, word, path)
         # Our own reads must not pass for the task's. A script task reads its script anyway.
-        if self._reads != reads and self._setup.spec.action != "script":
+        if self._reads != reads and not uses.runs_a_script:
             self._skip_news(self._claimed)
         self.writes.start()
         uses.started = self._origin.started = folders.now()
@@ -91,7 +94,7 @@ class Recorder:
             self._note_pattern(cwd, pattern)
             for match in glob.iglob(pattern, root_dir=cwd, recursive=True):
                 path = os.path.join(cwd, match)
-                if (stamp := stamp_at(path)) != GONE:
+                if (stamp := stamp_at(path)) != GONE and not is_by_product(path):
                     name = self.folders.name_for(path, is_relative=is_relative)
                     self._origin.read[os.fsencode(name)] = self._version(path, stamp)[0].stamp
         for path in creates:
@@ -129,6 +132,8 @@ class Recorder:
         uses, origin, self.uses = self.uses, self._origin, None
         assert uses is not None
         self._take_news(uses)
+        # The stamps come after this time, so the record that ends last has each file's last stamp.
+        origin.ended = self.folders.now()
         if not uses.is_empty:
             self._record_files(uses, origin)
         if self.folders.unwatched or uses.has_lost_events:
@@ -136,7 +141,6 @@ class Recorder:
             origin.unwatched = list(map(os.fsencode, unwatched))
         if self._lasting.started:
             _add(origin, self._lasting)
-        origin.ended = self.folders.now()
         return origin
 
     def end_part(self) -> Origin:
@@ -153,7 +157,7 @@ class Recorder:
         """Charge every later task with what has been read, apart from this task's own files."""
         assert self.uses is not None
         self._take_news(self.uses)
-        loaded = Origin(started=self._origin.started)
+        loaded = Origin(started=self._origin.started, ended=self.folders.now())
         self._record_files(self.uses.without_named(), loaded)
         loaded.variables, loaded.salt = dict(self._origin.variables), self._origin.salt
         self._keep(loaded)
@@ -205,6 +209,7 @@ class Recorder:
             self._note_pattern(self._cwd, pattern)
         self._name_targets(uses, words)
         self._note_variables(words.variables)
+        self._sourced.update(map(os.path.realpath, words.sourced))
         paths = []
         for word in plain:
             if self.environment.has_program(word):
@@ -248,6 +253,7 @@ class Recorder:
             return path if naming is Naming.TARGET else None
         if stat.S_ISDIR(status.st_mode):
             self.folders.add_named_folder(word, named.name.rstrip("/"))
+            uses.named_folders.append(path.rstrip("/"))
         elif stat.S_ISREG(status.st_mode):
             if naming is Naming.WORD:
                 # Data is read only afterwards. On a share, only opening it gives its true stamp.
@@ -273,6 +279,8 @@ class Recorder:
 
     def _note_mentions(self, uses: FileUses, mentions: Words) -> None:
         self._note_variables(mentions.variables)
+        self._sourced.update(map(os.path.realpath, mentions.sourced))
+        uses.mentioned_patterns += (os.path.join(self._cwd, each) for each in mentions.patterns)
         for word in mentions.plain:
             if self.environment.has_program(word):
                 self.add_program(word)
@@ -290,17 +298,18 @@ class Recorder:
         known = self._versions.get(path)
         if known and structs.replace(known[0].stamp, digest="", is_code=False) == stamp:
             return known
-        if (
-            known and not known[0].stamp.is_code
-        ):  # It keeps changing, and our read would be an event.
-            return Version(stamp), None
+        is_sourced = path in self._sourced
+        if known and not (known[0].stamp.is_code or is_sourced):
+            return Version(stamp), None  # It keeps changing, and our read would be an event.
         self._reads += 1
         version, mentions = read_version(path, stamp), None
         is_text = version.head and b"\0" not in version.head
-        if is_text and (version.stamp.is_code or path.endswith(_OTHER_SCRIPTS)):
-            is_shell = is_shell_script(path, version.head)
+        is_code = version.stamp.is_code or path.endswith(_OTHER_SCRIPTS)
+        if is_text and (is_code or is_sourced):
+            is_shell = is_sourced or is_shell_script(path, version.head)
             variables = self.environment.variables
             mentions = words_of_script(os.fsdecode(version.head), variables, is_shell=is_shell)
+        if is_text and is_code:
             self._keep_text(version)
         if len(self._versions) > _MAX_VERSIONS:
             self._versions.clear()
@@ -321,15 +330,19 @@ class Recorder:
         return new_file_mode() & 0o044
 
     def _record_files(self, uses: FileUses, origin: Origin) -> None:
-        for folder in uses.new_folders:
+        for folder in list(uses.new_folders):
             for path in self.folders.add_new_folder(folder):
                 uses.note(APPEARED | CLOSED_AFTER_WRITE, path, self._is_claimed)
-        for path in uses.scripts_read():
+        for path in uses.unstamped_reads():
+            if not (is_script(path, b"") or path in self._sourced):
+                continue
             if (stamp := stamp_at(path)) != GONE and (mentions := self._version(path, stamp)[1]):
                 self._note_mentions(uses, mentions)
         uses.take_back(uses.named)
         uses.record(origin, self._with_digest)
-        origin.read.pop(self._list_name, None)  # The submitter reads the list as tasks run.
+        # The submitter reads the list as tasks run.
+        if self._list_name in origin.read and not uses.names(os.fsdecode(self._list_name)):
+            del origin.read[self._list_name]
 
     @cached_property
     def _list_name(self) -> bytes:

@@ -25,6 +25,11 @@ class WriteTimes:
         self._spans: list[tuple[float, float]] = []
         self._bytes = 0.0
 
+    @property
+    def is_known(self) -> bool:
+        """Say whether the counters could be read. If not, any write is taken to be possible."""
+        return self._counts[0] is not None
+
     def start(self) -> None:
         if time.time() - self._sampled > _STALE_SECONDS:
             self.sample()
