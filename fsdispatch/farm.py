@@ -470,6 +470,7 @@ class Farm:
         connection = Connection(session, slots, is_private=self.is_temporary)
         connection.signals = self.frontend.signals or connection.signals
         connection.say = self.frontend.say
+        connection.start_workflow = _start_workflow
         return connection
 
     def check_before_running_code(self) -> None:
@@ -553,11 +554,21 @@ def preview(prepared: Prepared, folder: str | None, key_file: str | None) -> Ite
     from fsdispatch.client.job_request import JobSource
 
     work, root = prepared.work, locate.locate(folder)
-    if not (isinstance(work, JobSource) and root and locate.is_farm(root)):
+    reader = (
+        FarmReader(locate.open_farm(folder, key_file)) if root and locate.is_farm(root) else None
+    )
+    if not isinstance(work, JobSource):
+        return work.preview((reader.state(), reader.store) if reader else None)
+    if reader is None:
         return work.preview()
-    reader = FarmReader(locate.open_farm(folder, key_file))
     spec = work.spec(reader.folder, attached=True, waits_for_slaves=False)
     return resuming.preview(reader.state(), reader.store, work, spec)
+
+
+def _start_workflow(folder: FarmFolder, number: int) -> None:
+    from fsdispatch.workflows.late_start import start_for_submitter
+
+    start_for_submitter(folder, number)
 
 
 def _prepared(

@@ -1,5 +1,10 @@
+import io
+import shutil
+import subprocess
+import zipfile
+
 import pytest
-from harness import Site
+from harness import PROJECT, Site
 
 
 @pytest.fixture
@@ -8,3 +13,14 @@ def site(tmp_path):
     yield site
     site.close()
     site.check_ledger()
+
+
+@pytest.fixture
+def old_release(tmp_path):
+    """The variables with which Python imports release 0.1.0, taken from this project's history."""
+    command = ["git", "-C", PROJECT, "archive", "--format=zip", "f632f17", "fsdispatch"]
+    archive = shutil.which("git") and subprocess.run(command, capture_output=True).stdout
+    if not archive:
+        pytest.skip("this checkout does not have release 0.1.0")
+    zipfile.ZipFile(io.BytesIO(archive)).extractall(tmp_path / "release")
+    return {"PYTHONPATH": str(tmp_path / "release")}

@@ -54,6 +54,7 @@ class Connection:
         self.slave: SlaveThread | None = None
         self.followed: dict[int, None] = {}  # These are job numbers, in the order they came.
         self.say: Callable[[str], None] = log.info
+        self.start_workflow: Callable[[FarmFolder, int], None] | None = None  # `Farm` sets it.
         self.waits_for_jobs = True  # It is false for a client that only sends requests.
         self.warns_if_stuck = True
         self._task = enclosing_task(self.folder)
@@ -95,8 +96,9 @@ class Connection:
             if not job.spec.attached or (has_left and self._role == Role.DEDICATED):
                 from fsdispatch.client.late_start import start_for_submitter
 
+                start = self.start_workflow if job.spec.is_workflow else start_for_submitter
                 self._starter = threading.Thread(
-                    target=start_for_submitter, args=(self.folder, job.number), daemon=True
+                    target=start, args=(self.folder, job.number), daemon=True
                 )
                 self._starter.start()
                 return

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import cache
 from glob import iglob
 from itertools import chain
+from math import inf
 
 from fsdispatch.client.task_words import TaskWords
 from fsdispatch.commands.changes import Changes, Evidence, Present, products_of
@@ -69,8 +70,8 @@ def judge(
     changes = Changes(present_for(store, job), evidence, is_listed)
     for each in unreadable.values():
         changes.blame(_Current(job, each, list(ranges.each(each.done))), "its result is gone")
-    if changes.replaced:
-        _blame_other_jobs(state, store, job, changes)
+    for name, reason in overwritten_products(state, store, job, changes).items():
+        changes.blame(changes.replaced[name], reason)
     if unrecorded and not job.promises:
         _judge_format_1(store, job, list(unrecorded.values()), changes)
     return changes
@@ -133,11 +134,13 @@ def _is_code(path: str) -> bool:
     return (stamp := stamp_at(path)) != GONE and read_version(path, stamp).stamp.is_code
 
 
-def _blame_other_jobs(state: State, store: Store, job: JobState, changes: Changes) -> None:
-    """A product that another job has overwritten is made again. One edited by hand is not."""
-    present = changes.present
+def overwritten_products(
+    state: State, store: Store, job: JobState | None, changes: Changes
+) -> dict[bytes, str]:
+    """Say which job has overwritten each product. One that was edited by hand is left out."""
+    present, reasons = changes.present, dict[bytes, str]()
     names = {present.path(name): name for name in changes.replaced}
-    since = min(changes.products[name].ended for name in changes.replaced)
+    since = min(changes.products[name].ended for name in changes.replaced) if names else inf
     for other in list(state.jobs.values()):
         is_recent = (
             other.last_time > since - 3600
@@ -152,8 +155,8 @@ def _blame_other_jobs(state: State, store: Store, job: JobState, changes: Change
                 continue
             has_grown = product.last.size >= changes.products[name].last.size
             if not (has_grown and (product.is_appended or _is_log(store, other, their_name))):
-                reason = f"{os.fsdecode(name)} was overwritten by job {other.number}"
-                changes.blame(changes.replaced[name], reason)
+                reasons[name] = f"{os.fsdecode(name)} was overwritten by job {other.number}"
+    return reasons
 
 
 def _is_log(store: Store, job: JobState, name: bytes) -> bool:

@@ -2,8 +2,9 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from fsdispatch.core import ranges
@@ -73,7 +74,7 @@ class Resumption:
                 changes.blame_returning_tasks()
             changes.blame_readers_of_products()
             self.reasons = changes.reasons
-            _refuse_if_in_doubt(job, changes, source)
+            refuse_if_in_doubt(changes, job.accepted_time, job, partial(is_harmless, source=source))
         if source:
             source.exempt_from_checks(map(changes.present.path, changes.products))
             self._leave_out_products(store, spec, source)
@@ -151,26 +152,31 @@ def preview(state: State, store: Store, source: JobSource, spec: JobSpec) -> Ite
                 yield f"{source.command_line(raw, number)}  # {' '.join(reason.splitlines())}"
 
 
-def _refuse_if_in_doubt(job: JobState, changes: "Changes", source: JobSource | None) -> None:
-    if unseen := changes.unseen(job.accepted_time, lambda path: _is_harmless(path, source)):
+def refuse_if_in_doubt(
+    changes: "Changes", accepted: float, job: JobState | None, is_harmless: Callable[[str], bool]
+) -> None:
+    """Raise FarmError if only the user can tell. With no job, the results are a workflow's."""
+    owner = f"job {job.number}" if job else "this workflow"
+    remedy = "Add --keep to accept the old results, or --again to run everything."
+    if unseen := changes.unseen(accepted, is_harmless):
         raise FarmError(
-            f"{_some(unseen)} changed after results of job {job.number} were made, and "
-            "fsdispatch could not see whether its tasks read that. Add --keep to accept "
-            "those results, or --again to run everything."
+            f"{_some(unseen)} changed after results of {owner} were made, and "
+            f"fsdispatch could not see whether its tasks read that. {remedy}"
         )
-    if doubts := changes.doubts(job.accepted_time):
+    if doubts := changes.doubts(accepted):
         changed = _some([changes.present.path(each.changed) for each in doubts])
         edited = _some([changes.present.path(each.edited) for each in doubts])
-        tasks = _some([f"{job.number}.{each.task + 1}" for each in doubts])
+        if job:
+            tasks = _some([job.label(each.task) for each in doubts])
+            remedy += f" To choose among the tasks in doubt ({tasks}), use `fsdispatch retry TASK`."
         raise FarmError(
-            f"{changed} changed after job {job.number} had edited "
+            f"{changed} changed after {owner} had edited "
             f"{'that' if edited == changed else edited} in place, and a second run would repeat "
-            "the edit. Add --keep to accept the old results, or --again to run everything. "
-            f"To choose among the tasks in doubt ({tasks}), use `fsdispatch retry TASK`."
+            f"the edit. {remedy}"
         )
 
 
-def _is_harmless(path: str, source: JobSource | None) -> bool:
+def is_harmless(path: str, source: JobSource | None = None) -> bool:
     """Say whether a file is the job's list or one of its inputs, or takes our own output."""
     for descriptor in (1, 2):
         with suppress(OSError):

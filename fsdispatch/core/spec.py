@@ -110,7 +110,7 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     action: Action
     cwd: PortablePath
     path: PortablePath | None = None
-    prefix: str | None = None  # It is the folder as typed, if that was a relative path.
+    prefix: str | None = None  # It is a folder's relative path as typed, or a workflow's file name.
     command: str = ""  # It is the template, the filter or the interpreter.
     columns: tuple[str, ...] = ()
     width: int = 1  # Each input has this many values.

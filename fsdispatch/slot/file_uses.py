@@ -219,7 +219,9 @@ class FileUses:
             return may_format and self._could_have_written(now.size, now) and self._writes.is_known
         if use.is_word and (before == GONE or not use.was_read):
             return True
-        return self._could_have_written(now.size - before.size if before != GONE else 0, now)
+        # A program is written as a whole, whereas data may only have grown.
+        size = now.size if before.is_code else now.size - before.size
+        return self._could_have_written(size if before != GONE else 0, now)
 
     def _has_changed(self, use: _Use) -> bool:
         now, is_local = use.now, self._folders.is_local

@@ -4,13 +4,11 @@ import os
 from collections.abc import Callable
 from functools import lru_cache, partial
 
-from fsdispatch.commands.changes import Changes, Evidence, Present
+from fsdispatch.commands.changes import Present
 from fsdispatch.commands.programs import verify_programs
 from fsdispatch.commands.shell import Invocation
 from fsdispatch.commands.strict_shell import noted_failures, strict
-from fsdispatch.commands.words import words_of_line
 from fsdispatch.core.messages import Effect, Value
-from fsdispatch.core.origin import Origin
 from fsdispatch.core.spec import Location
 from fsdispatch.errors import FarmError
 from fsdispatch.share import codec
@@ -20,13 +18,14 @@ from fsdispatch.share.retry import retry
 from fsdispatch.slot.chunk_run import ChunkRun, describe_exit
 from fsdispatch.slot.commands import CANNOT_EXECUTE, ProcessRunner
 from fsdispatch.slot.spawn import CannotStart
-from fsdispatch.steps.cache import Kept, StepCache, step_key
+from fsdispatch.steps.cache import Kept, StepCache
 from fsdispatch.steps.copies import Copies
-from fsdispatch.steps.file_sets import StampedPath
-from fsdispatch.steps.layout import encode_tasks, lay_out
+from fsdispatch.steps.judge import Judge, Notes
+from fsdispatch.steps.layout import encode_tasks, lay_out, resolved
 from fsdispatch.steps.placeholders import filled
 from fsdispatch.steps.results_folder import ResultsFolder
 from fsdispatch.steps.tasks import Copy, Expand, Paths, Run, Step, StepResult, StepTask
+from fsdispatch.steps.work import Work
 from fsdispatch.system.arguments import ONE_ARGUMENT_BYTES, arguments_size, room_for_arguments
 
 _FRAMES_KEPT = 8
@@ -46,6 +45,7 @@ class StepResults:
 
     def __init__(self, farm: FarmFolder, files: JobFiles) -> None:
         self.farm = farm
+        self.notes: Notes | None = None  # The first step reads them.
         self._files = files
         self._frame = lru_cache(_FRAMES_KEPT)(self._read_frame)
         self._result = lru_cache(_FRAMES_KEPT)(self._read_result)
@@ -80,7 +80,7 @@ def run_step_task(runner: ProcessRunner, run: ChunkRun, raw: bytes, earlier: Ste
         if isinstance(task.action, Expand):
             result = _expand(run, task.action, task.paths, needed)
         else:
-            result = _StepRun(runner, run, earlier.farm, task.paths).perform(task.action, needed)
+            result = _StepRun(runner, run, earlier, task.paths).perform(task.action, needed)
     except _ProgramFailed as failure:
         run.finish(failure.exit_code, failure.reason)
     except BrokenPipeError:  # The slave has gone.
@@ -107,8 +107,10 @@ class _StepRun:
     """One attempt at a step or a copy, with the workflow's files as this machine mounts them."""
 
     def __init__(
-        self, runner: ProcessRunner, run: ChunkRun, farm: FarmFolder, paths: Paths
+        self, runner: ProcessRunner, run: ChunkRun, earlier: StepResults, paths: Paths
     ) -> None:
+        farm = earlier.farm
+        self._earlier = earlier
         self._runner = runner
         self._run = run
         self._setup = run.setup
@@ -117,18 +119,11 @@ class _StepRun:
         self._results = ResultsFolder(farm, run.setup.cwd, paths.results, partial(run.wait, (), 0))
 
     def perform(self, action: Run, needed: dict[str, StepResult]) -> StepResult:
-        inputs = {
-            name: {
-                piece: file
-                if isinstance(file, StampedPath)
-                else needed[file.promise].outputs[file.output].whole[0]
-                for piece, file in pieces.items()
-            }
-            for name, pieces in action.arguments.items()
-        }
-        step = action.step
+        step, inputs = action.step, resolved(action.arguments, needed)
         if not isinstance(step, Copy):
-            return self._run_step(step, action.piece, inputs)
+            return self._run_step(
+                Work(step, action.piece, inputs, self._setup.spec.env, self._path)
+            )
         self._runner.enter(self._setup.cwd)
         self._run.timeout_seconds = None  # The limit is for the user's programs.
         pieces = {piece: self._path(file.path) for piece, file in inputs[step.file].items()}
@@ -140,43 +135,33 @@ class _StepRun:
             return os.path.join(self._mounted[folder], os.path.relpath(path, folder))
         return os.path.join(self._setup.cwd, path)
 
-    def _run_step(
-        self, step: Step, piece: str, inputs: dict[str, dict[str, StampedPath]]
-    ) -> StepResult:
-        run, setup, recorder = self._run, self._setup, self._runner.recorder
+    def _run_step(self, work: Work) -> StepResult:
+        run, setup, recorder, step = self._run, self._setup, self._runner.recorder, work.step
         self._runner.enter(self._path(step.folder))
         self._runner.env["PWD"] = os.getcwd()
-        key = step_key(step, inputs, setup.spec.env)
-        cache = StepCache(self._results, setup.token, step, piece)
-        found = "--again" if setup.spec.again else cache.find(key, self._why_outdated)
+        cache = StepCache(self._results, work)
+        found = None if setup.spec.again else cache.find(self._judge(), keep=setup.spec.keep)
         if isinstance(found, Kept):
             line = f"Kept from an earlier run: {self._results.name}/{found.attempt}\n"
             run.output("out", os.fsencode(line))
             recorder.store(run.update.results, found.origin, [run.task])
             return StepResult(found.outputs, is_kept=True)
-        values = {
-            name: [self._path(file.path) for file in each.values()] for name, each in inputs.items()
-        }
-        words = words_of_line(step.command, self._runner.env)
-        results = self._results.path()
-        words.plain += (p for each in values.values() for p in each if not p.startswith(results))
-        self._runner.begin_record(run, words)
+        self._runner.begin_record(run, work.words(self._results.path(), self._runner.env))
         if setup.key_file:
             verify_programs(step.programs)
-        with cache.new_attempt(key, run.chunk.earlier.get(run.task, 0) + 1) as attempt:
-            self._make_outputs(step, values, self._results.path(attempt))
+        with cache.new_attempt(setup.token, run.chunk.earlier.get(run.task, 0) + 1) as attempt:
+            self._make_outputs(step, work.paths(), self._results.path(attempt))
             run.timeout_seconds = None  # The limit is for the user's programs.
             origin = recorder.end()
-            outputs = cache.commit(attempt, origin)
+            outputs = cache.commit(setup.token, attempt, origin)
             recorder.store(run.update.results, origin, [run.task])
-            return StepResult(outputs, reason=found)
+            return StepResult(outputs)
 
-    def _why_outdated(self, origin: Origin) -> str:
-        if self._setup.spec.keep:
-            return ""
-        recorder = self._runner.recorder
-        present = Present(recorder.folders.base, recorder.environment)
-        return Changes(present, lambda: [Evidence(origin, [0])]).reasons.get(0, "")
+    def _judge(self) -> Judge:
+        earlier, setup = self._earlier, self._setup
+        earlier.notes = earlier.notes or self._results.notes(setup.token)
+        present = Present(setup.cwd, self._runner.recorder.environment)
+        return Judge(present, earlier.notes, setup.spec.depends)
 
     def _make_outputs(self, step: Step, values: dict[str, list[str]], folder: str) -> None:
         for name, file in step.outputs.items():

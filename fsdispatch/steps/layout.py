@@ -24,6 +24,7 @@ from fsdispatch.steps.tasks import (
     StepResult,
     StepTask,
 )
+from fsdispatch.steps.work import Inputs
 
 Known = dict[str, StepResult]  # By step.
 
@@ -52,13 +53,27 @@ def encode_tasks(actions: Iterable[Run | Expand], paths: Paths) -> tuple[list[by
         task = codec.encode_text(StepTask(_used_paths(action, paths), action))
         name = f"{step.name} {piece}" if piece else step.name
         inputs.append(TaskCommand(command=os.fsencode(command), step=task).encode(name))
-        promise = _piece_promise(step.name, piece) if piece else step.name
+        promise = promise_of(step.name, piece)
         links.append(Link(position, promise, _needs(action), is_internal=not command))
     return inputs, links
 
 
-def _piece_promise(step: str, piece: str) -> str:
-    return f"{step}/{piece.encode('unicode_escape').decode()}"  # The name may not be UTF-8.
+def promise_of(step: str, piece: str) -> str:
+    # A piece's name may not be UTF-8.
+    return f"{step}/{piece.encode('unicode_escape').decode()}" if piece else step
+
+
+def resolved(arguments: Arguments, made: dict[str, StepResult]) -> Inputs:
+    """Put in the files that earlier tasks have made, given their results by promise."""
+    return {
+        name: {
+            piece: file
+            if isinstance(file, StampedPath)
+            else made[file.promise].outputs[file.output].whole[0]
+            for piece, file in pieces.items()
+        }
+        for name, pieces in arguments.items()
+    }
 
 
 def _awaited_steps(step: Step | Copy, known: Known) -> set[str]:
@@ -88,7 +103,7 @@ def _arguments(step: Step | Copy, known: Known) -> Arguments:
             arguments[name] = {"": PromisedPath(source.step, source.name)}
         elif source.is_per_piece:
             arguments[name] = {
-                piece: PromisedPath(_piece_promise(source.step, piece), source.name)
+                piece: PromisedPath(promise_of(source.step, piece), source.name)
                 for piece in result.pieces
             }
         else:

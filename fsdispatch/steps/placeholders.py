@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 
 from fsdispatch.commands.placeholders import LIKE_A_NAME, Field, positions_of, readings
 from fsdispatch.commands.shell import Invocation
@@ -17,8 +17,15 @@ def names_used(command: str, counts: Mapping[str, int]) -> list[str]:
 
 
 def filled(command: str, paths: Mapping[str, Sequence[str]]) -> Invocation:
-    template = _template(command, tuple((name, len(each)) for name, each in paths.items()))
-    return template.fill([path for each in paths.values() for path in each], 0)
+    return _template(command, _counts(paths)).fill([*chain(*paths.values())], 0)
+
+
+def filled_line(command: str, paths: Mapping[str, Sequence[str]]) -> str:
+    return _template(command, _counts(paths)).preview([*chain(*paths.values())], 0)
+
+
+def _counts(paths: Mapping[str, Sequence[str]]) -> tuple[tuple[str, int], ...]:
+    return tuple((name, len(each)) for name, each in paths.items())
 
 
 @lru_cache(16)

@@ -7,6 +7,7 @@
         .fsdispatch.json                  its manifest, which it gets only by succeeding
       steps/.attempts/JOB/NONCE.json      the pending manifest of an attempt under way
       steps/.attempts/JOB/NONCE/          a copy under way
+      steps/.attempts/JOB/notes           what the submitter found out for the slaves
 
 An attempt runs in its final folder, so a path that it writes into an output stays valid. It
 commits by moving its manifest there. Only a client makes a JOB folder, and it removes those of
@@ -20,29 +21,51 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+import msgspec
+
 from fsdispatch.commands.stamps import content_stamp, pieces_of
+from fsdispatch.core.origin import Origin
 from fsdispatch.errors import FarmError
+from fsdispatch.share.disk import Disk
 from fsdispatch.share.farm import FarmFolder
+from fsdispatch.steps.file_sets import walk
+from fsdispatch.steps.judge import Notes
 
 SUFFIX = ".results"
 STEPS = "steps"
 MANIFEST = ".fsdispatch.json"
 _UNDER_WAY = f"{STEPS}/.attempts"
 _ABANDONED = ".abandoned"
+_NOTES = "notes"
 _BLOCK_BYTES = 1 << 20
+
+
+class Manifest(msgspec.Struct):
+    """It describes an attempt. One of release 0.1.0 has only sizes and stamps."""
+
+    folder: str = ""
+    sizes: dict[str, int] = {}
+    stamps: dict[str, str] = {}
+    given: str = ""
+    origin: Origin | None = None
+    format: int = 2
 
 
 class ResultsFolder:
     """A parameter called `inside` is a path within the folder, and `job` is a job's token."""
 
     def __init__(
-        self, farm: FarmFolder, base: str, name: str, poll: Callable[[], object] = lambda: None
+        self,
+        farm: FarmFolder | None,
+        base: str,
+        name: str,
+        poll: Callable[[], object] = lambda: None,
     ) -> None:
         """The folder is `name` in `base`. Long reads call `poll`, which may raise to end them."""
-        self.disk = farm.disk
+        self.disk = farm.disk if farm else Disk.holding(os.path.realpath(base))
         self.name = name
         self._base = base
-        self._mode = farm.folder_mode if farm.manifest.group else None
+        self._mode = farm.folder_mode if farm and farm.manifest.group else None
         self._poll = poll
 
     def path(self, inside: str = "") -> str:
@@ -74,6 +97,20 @@ class ResultsFolder:
     def digest(self, path: str) -> str:
         return content_stamp(b"", self.blocks(path))
 
+    def sizes(self, attempt: str) -> dict[str, int]:
+        entries = (each for each in walk(self.path(attempt)) if each[0] != MANIFEST)
+        return {name: 0 if entry.is_dir() else entry.stat().st_size for name, entry in entries}
+
+    def manifest(self, attempt: str) -> Manifest | None:
+        """Return the manifest of a committed attempt, unless its files have been altered."""
+        try:
+            with open(self.path(f"{attempt}/{MANIFEST}"), "rb") as file:
+                manifest = msgspec.convert(json.load(file), Manifest, str_keys=True)
+            is_whole = manifest.format in (1, 2) and manifest.sizes == self.sizes(attempt)
+        except (FileNotFoundError, ValueError, msgspec.DecodeError):
+            return None
+        return manifest if is_whole else None
+
     def put_in_place(self, source: str, inside: str) -> None:
         parent, _, name = inside.rpartition("/")
         try:
@@ -83,13 +120,22 @@ class ResultsFolder:
                 raise
         self.disk.sync_folder(self.path(parent))
 
-    def begin_job(self, job: str) -> None:
+    def begin_job(self, job: str, notes: Notes) -> None:
         """Let this job's attempts commit, and no longer those of earlier jobs."""
         under_way = self.make(_UNDER_WAY)
         for earlier in self.listing(_UNDER_WAY):
             self.remove_unfinished(earlier)
             shutil.rmtree(os.path.join(under_way, earlier), ignore_errors=True)
-        self.make(f"{_UNDER_WAY}/{job}")
+        folder = self.make(f"{_UNDER_WAY}/{job}")
+        if notes != Notes():
+            text = json.dumps(msgspec.to_builtins(notes)).encode()
+            self.disk.put(os.path.join(folder, _NOTES), text, "replace", None, sync=True)
+
+    def notes(self, job: str) -> Notes:
+        if _NOTES not in self.listing(f"{_UNDER_WAY}/{job}"):
+            return Notes()
+        with open(self.path(f"{_UNDER_WAY}/{job}/{_NOTES}"), "rb") as file:
+            return msgspec.convert(json.load(file), Notes)
 
     def belongs_to(self, job: str) -> bool:
         return job in self.listing(_UNDER_WAY)
@@ -111,11 +157,12 @@ class ResultsFolder:
             json.dump({"folder": inside}, file)
         self.disk.make_folder(self.path(inside), self._mode)
 
-    def commit_attempt(self, job: str, inside: str, manifest: dict[str, object]) -> None:
+    def commit_attempt(self, job: str, manifest: Manifest) -> None:
+        inside = manifest.folder
         pending = self._pending(job, inside)
         with self._unless_taken_over():
             with open(pending, "r+") as file:  # This mode cannot bring a removed one back.
-                file.write(json.dumps({"folder": inside, **manifest}))
+                file.write(json.dumps(msgspec.to_builtins(manifest)))
             self.put_in_place(pending, f"{inside}/{MANIFEST}")
         # Syncing the folders above it only now lets one journal commit serve them all.
         while (inside := inside.rpartition("/")[0]) != STEPS:

@@ -30,7 +30,7 @@ class Step(Struct, frozen=True, tag="step"):
     outputs: dict[str, str]  # Each is a file's name, or a folder's with a slash after it.
     command: str
     folder: str  # The command runs here.
-    programs: str  # It has the digests of the files that it names, as the submitter saw them.
+    programs: str = ""  # In a farm with a key, it has the digests of the files that it names.
 
 
 class Copy(Struct, frozen=True, tag="copy"):
@@ -58,7 +58,6 @@ class StepResult(Struct, omit_defaults=True):
     outputs: dict[str, FileSet] = {}
     pieces: list[str] = []
     is_kept: bool = False  # An earlier run made the files.
-    reason: str = ""  # It says why no earlier result was kept.
 
 
 class PromisedPath(Struct, frozen=True, array_like=True, tag="promise", gc=False):

@@ -6,10 +6,12 @@ from collections import Counter
 from graphlib import CycleError, TopologicalSorter
 from typing import Literal, NamedTuple
 
+from msgspec import structs
+
 from fsdispatch.commands.programs import NamedDigests
 from fsdispatch.commands.words import words_of_line
 from fsdispatch.errors import FarmError
-from fsdispatch.steps.file_sets import FileSet, given_files, matched_files
+from fsdispatch.steps.file_sets import FileSet, StampedPath, given_files, matched_files
 from fsdispatch.steps.placeholders import names_used
 from fsdispatch.steps.results_folder import STEPS, SUFFIX
 from fsdispatch.steps.tasks import GIVEN, Source, Step
@@ -24,6 +26,8 @@ class Plan(NamedTuple):
     given: dict[str, FileSet]  # These are the files that the [inputs] tables name.
     steps: list[Step]  # Each comes after those that it needs.
     outputs: dict[str, Source]  # The keys are their names in the results folder.
+    files: list[str]  # These are the workflow file and those that it includes.
+    missing: list[str] | None  # These inputs are yet to be made. With None, that is a mistake.
 
 
 class _Binding(NamedTuple):
@@ -38,14 +42,32 @@ class _Binding(NamedTuple):
 _Bindings = dict[str, _Binding]
 
 
-def read_plan(path: str) -> Plan:
+def read_plan(path: str, *, may_lack_inputs: bool = False) -> Plan:
     """Read a workflow file and all that it includes. A mistake in them raises FarmError."""
-    plan = Plan(path, {}, [], {})
+    plan = Plan(path, {}, [], {}, [], [] if may_lack_inputs else None)
     for name, binding in _WorkflowFile(plan, os.path.basename(path), "", ()).unfold({}).items():
         if name.casefold() == STEPS:
             raise FarmError(f"{path}: an output cannot be called {STEPS}. Give it another name.")
         plan.outputs[name + (binding.suffix if binding.kind == "file" else "")] = binding.source
     return plan
+
+
+def with_digests(plan: Plan, products: list[str]) -> list[Step]:
+    """Return the steps for a farm with a key. The files that steps write cannot be checked."""
+    base = os.path.abspath(os.path.dirname(plan.path))
+    words = [words_of_line(step.command, os.environ) for step in plan.steps]
+    written, steps = list(products), []
+    for step, each in zip(plan.steps, words, strict=True):
+        targets = each.replaced + each.appended
+        written += (os.path.join(base, step.folder, word) for word in targets)
+        given = (plan.given[s.name].whole for s in step.inputs.values() if s.step == GIVEN)
+        each.plain += (os.path.join(base, files[0].path) for files in given if len(files) == 1)
+    digests = {step.folder: NamedDigests(os.path.join(base, step.folder)) for step in plan.steps}
+    for named in digests.values():
+        named.exempt(written)
+    for step, each in zip(plan.steps, words, strict=True):
+        steps.append(structs.replace(step, programs=digests[step.folder].of(each)))
+    return steps
 
 
 class _WorkflowFile:
@@ -65,6 +87,7 @@ class _WorkflowFile:
         if len(outer) > MAX_DEPTH:
             raise FarmError(f"{plan.path}: includes go over {MAX_DEPTH} deep. Merge some files.")
         self.document: Document = read_document(self._shown)
+        plan.files.append(path)
         self._inputs: _Bindings = {}
         self._made: dict[str, _Bindings] = {}
         self._used: set[Source] = set()
@@ -102,20 +125,29 @@ class _WorkflowFile:
             paths = [os.path.normpath(each) for each in found]
             paths = [each for each in paths if not _real_folder(base, each).startswith(results)]
             if not paths:
-                raise FarmError(f"{where}: no file matches {here}. Correct the pattern.")
+                lack = f"{where}: no file matches {here}. Correct the pattern."
+                return self._missing(_Binding(source, "several"), path, lack)
         if any(results.startswith(_real_folder(base, each)) for each in paths):
             raise FarmError(f"{where}: {here} holds the results too. Name a folder of its own.")
         try:
             files = matched_files(base, paths) if is_pattern else given_files(base, path)
         except OSError as error:
-            raise FarmError(
+            lack = (
                 f"{where}: cannot read {os.path.normpath(error.filename)}: {error.strerror}. "
                 "Check the path, which starts at the workflow's own folder."
-            ) from None
+            )
+            return self._missing(_Binding(source, "folder"), path, lack)
         self._plan.given[source.name] = files
         if is_pattern:
             return _Binding(source, "several")
         return _Binding(source, "folder" if os.path.isdir(here) else "file")
+
+    def _missing(self, binding: _Binding, path: str, lack: str) -> _Binding:
+        if self._plan.missing is None:
+            raise FarmError(lack) from None
+        self._plan.missing.append(path)
+        self._plan.given[binding.source.name] = FileSet([StampedPath(path, "")], {})
+        return binding
 
     def _step_in(self, reference: str) -> str | None:
         step = reference.partition(".")[0]
@@ -201,14 +233,12 @@ class _WorkflowFile:
         _refuse_nesting(table, inputs, where)
         if len(self._plan.steps) == MAX_STEPS:
             raise FarmError(f"{self._plan.path} has over {MAX_STEPS:,} steps. Use `each`.")
-        named = NamedDigests(os.path.dirname(self._shown))
-        programs = named.of(words_of_line(table.command, os.environ))
         each = tuple(
             key for key, binding in inputs.items() if key in table.each or binding.is_piece
         )
         sources = {key: binding.source for key, binding in inputs.items()}
         self._plan.steps.append(
-            Step(name, sources, each, table.outputs, table.command, self._folder, programs)
+            Step(name, sources, each, table.outputs, table.command, self._folder)
         )
         made = {}
         for key, file in table.outputs.items():

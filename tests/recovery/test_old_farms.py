@@ -5,14 +5,11 @@ job that left a tuple, and a list job whose `run` was killed after one success a
 make_format1_busy.py shows what the other holds.
 """
 
-import io
 import json
 import pickle
 import pickletools
 import shutil
-import subprocess
 import sys
-import zipfile
 from functools import partial
 
 import pytest
@@ -161,17 +158,6 @@ def test_no_work_is_given_to_an_older_master(site):
     wait_until(lambda: b'"format"' not in (site.flags / "masters/000001").read_bytes())
     with pytest.raises(fsdispatch.FarmError, match="master runs an older fsdispatch"):
         fsdispatch.Executor(site.flags)
-
-
-@pytest.fixture
-def old_release(tmp_path):
-    """The variables with which Python imports release 0.1.0, taken from this project's history."""
-    command = ["git", "-C", PROJECT, "archive", "--format=zip", "f632f17", "fsdispatch"]
-    archive = shutil.which("git") and subprocess.run(command, capture_output=True).stdout
-    if not archive:
-        pytest.skip("this checkout does not have release 0.1.0")
-    zipfile.ZipFile(io.BytesIO(archive)).extractall(tmp_path / "release")
-    return {"PYTHONPATH": str(tmp_path / "release")}
 
 
 def test_a_standby_of_the_old_release_stops_instead_of_taking_over(old, old_release):

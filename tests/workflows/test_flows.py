@@ -15,8 +15,10 @@ from harness import AT_GATE, PROJECT, is_alive, mark, wait_until
 from fsdispatch.core.origin import Origin
 from fsdispatch.errors import FarmError
 from fsdispatch.share.locate import open_or_create
-from fsdispatch.steps.cache import StepCache, step_key
+from fsdispatch.steps.cache import StepCache
+from fsdispatch.steps.judge import Notes
 from fsdispatch.steps.results_folder import ResultsFolder
+from fsdispatch.steps.work import Work
 from fsdispatch.workflows.plan import read_plan
 
 EXAMPLE = PROJECT / "examples" / "word_count"
@@ -194,17 +196,18 @@ def test_a_long_join_works_up_to_the_system_s_limit_and_then_names_the_remedy(si
 def test_an_attempt_that_outlives_its_job_is_removed_and_cannot_commit(site):
     results = ResultsFolder(open_or_create(str(site.flags)), str(site.path), "results")
     leaf = read_plan(str(site.write("flow.toml", LEAF))).steps[0]
-    results.begin_job("old")
-    cache = StepCache(results, "old", leaf, "")
-    with cache.new_attempt("key", 1) as finished:
+    work = Work(leaf, "", {}, {}, str)
+    results.begin_job("old", Notes())
+    cache = StepCache(results, work)
+    with cache.new_attempt("old", 1) as finished:
         site.write(f"results/{finished}/out.txt", "whole")
-        cache.commit(finished, Origin())
-    with pytest.raises(FarmError, match="taken it over"), cache.new_attempt("key", 2) as late:
-        assert StepCache(results, "old", leaf, "").find("key", lambda _: "")[0] == finished
-        results.begin_job("new")
+        cache.commit("old", finished, Origin())
+    with pytest.raises(FarmError, match="taken it over"), cache.new_attempt("old", 2) as late:
+        assert StepCache(results, work).latest().attempt == finished
+        results.begin_job("new", Notes())
         assert not os.path.exists(results.path(late))
         site.write(f"results/{late}/out.txt", "half")
-        cache.commit(late, Origin())
+        cache.commit("old", late, Origin())
     assert results.listing("steps/a") == [os.path.basename(finished)]
 
 
@@ -438,16 +441,3 @@ def test_master_submits_a_workflow_only_as_the_master_and_revives_no_other_job(s
     site.start(*SLAVE, "-j", "1")
     site.run("master", "flow.toml")
     assert site.marks() == ["ran"]
-
-
-def test_a_step_that_release_0_1_0_finished_is_kept(site):
-    attempt = "steps/a/1.1-d84313f8e7d8ae8883020668-8f502106c8ea"
-    manifest = (
-        '{"format": 1, "sizes": {"a.txt": 2}, "stamps": {"a.txt": "a6162edf744d20afc260202b"}}'
-    )
-    site.write(f"results/{attempt}/.fsdispatch.json", manifest)
-    site.write(f"results/{attempt}/a.txt", "a\n")
-    flow = site.write("flow.toml", step("a", "echo a > {o}", outputs='{ o = "a.txt" }'))
-    results = ResultsFolder(open_or_create(str(site.flags)), str(site.path), "results")
-    old = read_plan(str(flow)).steps[0]
-    assert StepCache(results, "job", old, "").find(step_key(old, {}, {}))[0] == attempt
