@@ -301,3 +301,11 @@ def test_steps_that_release_0_1_0_finished_are_kept_until_a_named_file_changes(s
     site.write("upper.sh", "cat\n")
     ran(site)
     assert answer(site) == "aabb"
+
+
+def test_a_product_that_a_failed_attempt_has_overwritten_is_made_again(study):
+    ran(study, "-j", "1")
+    study.write("index.sh", 'echo 999 > "$1.idx"; exit 1\n')
+    ran(study, "-j", "1", status=1)
+    study.write("index.sh", INDEX)
+    assert "index" in ran(study, "-j", "1") and answer(study) == "32\n"
