@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from functools import cache
 from glob import iglob
 from itertools import chain
+from math import inf
 
 from fsdispatch.client.task_words import TaskWords
-from fsdispatch.commands.changes import Changes, Evidence, Present, Product, products_of
+from fsdispatch.commands.changes import Changes, Evidence, Present, products_of
 from fsdispatch.commands.declared import as_pattern
 from fsdispatch.commands.environment import Environment
 from fsdispatch.commands.programs import listed_digests
@@ -63,11 +64,14 @@ def judge(
             for origin in origins or ():
                 yield Evidence(origin, _Current(job, completion, origin.tasks), is_here, is_ours)
 
-    changes = Changes(present_for(store, job), evidence)
+    def is_listed(task: int) -> bool:
+        return not job.complete or job.tasks.is_listed(task)  # A listing may have been cut off.
+
+    changes = Changes(present_for(store, job), evidence, is_listed)
     for each in unreadable.values():
         changes.blame(_Current(job, each, list(ranges.each(each.done))), "its result is gone")
-    if changes.replaced:
-        _blame_other_jobs(state, store, job, changes)
+    for name, reason in overwritten_products(state, store, job, changes).items():
+        changes.blame(changes.replaced[name], reason)
     if unrecorded and not job.promises:
         _judge_format_1(store, job, list(unrecorded.values()), changes)
     return changes
@@ -130,11 +134,13 @@ def _is_code(path: str) -> bool:
     return (stamp := stamp_at(path)) != GONE and read_version(path, stamp).stamp.is_code
 
 
-def _blame_other_jobs(state: State, store: Store, job: JobState, changes: Changes) -> None:
-    """A product that another job has overwritten is made again. One edited by hand is not."""
-    present = changes.present
+def overwritten_products(
+    state: State, store: Store, job: JobState | None, changes: Changes
+) -> dict[bytes, str]:
+    """Say which job has overwritten each product. One that was edited by hand is left out."""
+    present, reasons = changes.present, dict[bytes, str]()
     names = {present.path(name): name for name in changes.replaced}
-    since = min(changes.products[name].ended for name in changes.replaced)
+    since = min(changes.products[name].ended for name in changes.replaced) if names else inf
     for other in list(state.jobs.values()):
         is_recent = (
             other.last_time > since - 3600
@@ -145,15 +151,22 @@ def _blame_other_jobs(state: State, store: Store, job: JobState, changes: Change
         theirs = products_of(origin for _, origin in origins_of(store, other))
         for their_name, product in theirs.items():
             name = names.get(there.path(their_name))
-            if not name or _was_appended(changes.products[name], product):
+            if not (name and present.holds(name, product.last)):
                 continue
-            if present.holds(name, product.last):
-                reason = f"{os.fsdecode(name)} was overwritten by job {other.number}"
-                changes.blame(changes.replaced[name], reason)
+            has_grown = product.last.size >= changes.products[name].last.size
+            if not (has_grown and (product.is_appended or _is_log(store, other, their_name))):
+                reasons[name] = f"{os.fsdecode(name)} was overwritten by job {other.number}"
+    return reasons
 
 
-def _was_appended(ours: Product, theirs: Product) -> bool:
-    return theirs.last.size >= ours.last.size and theirs.is_log
+def _is_log(store: Store, job: JobState, name: bytes) -> bool:
+    """Say whether a file grew from one of the job's present results to a later one."""
+    writes = sorted(
+        (origin.ended, origin.written[name].size)
+        for completion, origin in origins_of(store, job)
+        if name in origin.written and _Current(job, completion, origin.tasks)
+    )
+    return bool(writes) and writes[-1][1] > writes[0][1]
 
 
 def _judge_format_1(
