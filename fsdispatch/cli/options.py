@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound=Callable[..., Any])
 _NEGATIVE_NUMBER = re.compile(r"-\.?\d.*")
-_SWEEP_SEPARATOR = re.compile(r"::::?\+?")
+_SWEEP_SEPARATOR = re.compile(r"::::?\+?(?:[^\W\d].*)?")
 _PROGRAM_OPTIONS = ("--command", "--filter")
 
 
@@ -27,6 +27,7 @@ INPUTS is one of:
   FILE.toml         the steps of a workflow
   ::: a b ::: 1 2   one task per combination
   ::: a b :::+ 1 2  one task per pair
+  :::rate 1 2       like :::, for {rate} and a column in the results
   :::: FILE         like :::, with the file's lines as values
 Typing the same command again resumes it."""
 

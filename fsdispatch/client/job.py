@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Protocol, Self
+from typing import Any, Literal, Protocol, Self
 
 from fsdispatch.client import control
 from fsdispatch.client.connection import Connection
@@ -13,7 +13,8 @@ from fsdispatch.client.job_run import JobRun
 from fsdispatch.client.local_slave import SlaveOptions
 from fsdispatch.client.options import check_slots
 from fsdispatch.client.reader import FarmReader
-from fsdispatch.client.results import Cursor, Result, result_of, row_of, rows
+from fsdispatch.client.result_table import ExtraColumns
+from fsdispatch.client.results import Cursor, Result, facts_of, output, result_of, row_of, rows
 from fsdispatch.client.status import Counts, count_tasks, has_gone_well, job_state
 from fsdispatch.core.job import JobState
 from fsdispatch.core.tasks import DONE, FAILED, STATE_NAMES
@@ -106,6 +107,22 @@ class Job:
         """
         store, job = self._farm.reader.store, self._read()
         return (result_of(store, job, row) for row in rows(store, job, FAILED if failed else None))
+
+    def table(self, *, parse: Literal["json"] | None = None) -> list[dict[str, Any]]:
+        """Return a row for every task as it stands now, ready for `pandas.DataFrame`.
+
+        A row has the fields of a `Result`, with its outputs as text, and the task's named values.
+        With `parse`, it also has the fields of the JSON objects that the task printed.
+        """
+        store, job = self._farm.reader.store, self._read()
+        extra, table = ExtraColumns(store, job, parse), []
+        for row in rows(store, job):
+            facts = facts_of(job, row)
+            for stream in ("out", "err"):
+                data = b"".join(output(store, job, row, stream))
+                facts[f"std{stream}"] = data.decode(errors="replace")
+            table.append(facts | extra.values(row) | extra.printed(row))
+        return table
 
     def retry(self) -> int:
         """Queue the failed tasks again, and return how many there are. Then call `wait`."""

@@ -109,7 +109,7 @@ class Columns:
             values = "1 value" if self._width == 1 else f"{self._width} values"
             return f"each input has only {values}. Use a lower number."
         names = ", ".join(f"{{{name}}}" for name in self._names if name)
-        return f"the table has no such column. Use one of {names}."
+        return f"the inputs have no such column. Use one of {names}."
 
     def why_several(self, count: int) -> str:
         return f"each input has {count} values. Name them singly, as in {{1}}-{{2}}."

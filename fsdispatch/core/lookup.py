@@ -23,6 +23,7 @@ def job_to_resume(state: State, spec: JobSpec, present: set[str]) -> JobState | 
         return None
     identity = spec.identity
     similar = [job for job in reversed(state.jobs.values()) if job.spec.identity == identity]
+    extensible = None
     for job in sorted(similar, key=lambda job: job.spec.signature != spec.signature):
         stopped = state.has_ended(job) or (job.spec.attached and present.isdisjoint(job.feeds))
         # An equal command may still have other inputs. A pipe may go on differently after its
@@ -39,4 +40,6 @@ def job_to_resume(state: State, spec: JobSpec, present: set[str]) -> JobState | 
                 return None  # Nothing can show that its answers are still good.
         elif same or (stopped and not set(spec.sample).isdisjoint(job.spec.sample)):
             return job
-    return None
+        elif stopped and spec.keep and spec.name == job.spec.name:
+            extensible = extensible or job  # New values may have pushed the old out of the sample.
+    return extensible

@@ -262,7 +262,8 @@ class JobSource:
             self.columns, self.width = request.columns, len(request.values[0])
             return "sweep", _grouped(request.values)
         given = [request.array is not None, request.table is not None, bool(request.inputs)]
-        several_paths = len(request.inputs) > 1 and request.inputs[0] not in sweeps.SEPARATORS
+        is_sweep = bool(request.inputs and sweeps.SEPARATOR.fullmatch(request.inputs[0]))
+        several_paths = len(request.inputs) > 1 and not is_sweep
         if sum(given) != 1 or several_paths:
             raise FarmError(
                 "Give one source of inputs: a folder, a file, - for standard input, --array, "
@@ -281,8 +282,9 @@ class JobSource:
             self.columns, self.width = tuple(header), len(header)
             self.path = None if is_stream(request.table) else request.table
             return "table" if self.path else "stdin", _grouped(rows, _as_saved)
-        if request.inputs[0] in sweeps.SEPARATORS:
-            self.width, combinations = sweeps.parse_sweep(request.inputs, self._values_in)
+        if is_sweep:
+            names, combinations = sweeps.parse_sweep(request.inputs, self._values_in)
+            self.columns, self.width = tuple(names) if any(names) else (), len(names)
             return "sweep", _grouped(combinations)
         return self._open_path(request.inputs[0])
 

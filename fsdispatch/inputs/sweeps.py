@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from fsdispatch.errors import FarmError
 
 MAX_TASKS = 100_000_000
-SEPARATORS = (":::", ":::+", "::::", "::::+")
+SEPARATOR = re.compile(r"(::::?\+?)([^\W\d].*)?")  # A name may follow it, with no space.
 
+_NAME = re.compile(r"\w+(?:[-.]\w+)*")
 _RANGE = re.compile(r"([0-9]{1,18})(?: *- *([0-9]{1,18})(?: *: *([0-9]{1,18}))?)?")
 
 
@@ -22,21 +23,28 @@ def parse_array(text: str) -> Iterator[str]:
 
 def parse_sweep(
     words: Sequence[str], read_file: Callable[[str], list[str]]
-) -> tuple[int, Iterator[tuple[str, ...]]]:
-    """Return how many values each input has, and the inputs. The last group changes fastest.
+) -> tuple[list[str], Iterator[tuple[str, ...]]]:
+    """Return each group's name, if any, and the inputs. The last group changes fastest.
 
     As in GNU parallel, `:::` is followed by values, `::::` by files that each hold a group of
     values, and a `+` pairs a group with the one before it.
     """
     paired_groups: list[list[list[str]]] = []
-    starts = [at for at, word in enumerate(words) if word in SEPARATORS]
+    names: list[str] = []
+    starts = [at for at, word in enumerate(words) if SEPARATOR.fullmatch(word)]
     for start, end in itertools.pairwise([*starts, len(words)]):
-        separator, given = words[start], list(words[start + 1 : end])
+        (separator, name), given = _parse_separator(words[start]), list(words[start + 1 : end])
         if not given:
             raise FarmError(
-                f"A {separator} has no values after it. Give some, as in ::: a b :::: values.txt."
+                f"{words[start]} has no values after it. Give some, as in ::: a b :::: values.txt."
             )
         for group in map(read_file, given) if separator.startswith("::::") else [given]:
+            if name and name in names:
+                raise FarmError(
+                    f"Two groups of values are called {name}. Give each group, and each file of "
+                    "values, a name of its own."
+                )
+            names.append(name)
             if not (separator.endswith("+") and paired_groups):
                 paired_groups.append([])
             elif len(group) != len(paired_groups[-1][0]):
@@ -47,11 +55,20 @@ def parse_sweep(
                 )
             paired_groups[-1].append(group)
     check_count(math.prod(len(groups[0]) for groups in paired_groups), "Combining the ::: values")
-    width = sum(map(len, paired_groups))
-    if width == len(paired_groups):
-        return width, itertools.product(*(groups[0] for groups in paired_groups))
+    if len(names) == len(paired_groups):
+        return names, itertools.product(*(groups[0] for groups in paired_groups))
     pairs = itertools.product(*(zip(*groups, strict=True) for groups in paired_groups))
-    return width, (sum(each, ()) for each in pairs)
+    return names, (sum(each, ()) for each in pairs)
+
+
+def _parse_separator(word: str) -> tuple[str, str]:
+    name = word.lstrip(":+")
+    if name and not _NAME.fullmatch(name):
+        raise FarmError(
+            f"{word} does not name a group of values. Write a plain name and then the values, with "
+            "spaces between them, as in :::beta 0.2 0.4."
+        )
+    return word.removesuffix(name), name
 
 
 def _parse_range(part: str, text: str) -> tuple[range, int]:

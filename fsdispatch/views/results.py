@@ -3,19 +3,22 @@
 import codecs
 import csv
 import io
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
 
 from fsdispatch.client.reader import FarmReader, find_job
+from fsdispatch.client.result_table import ExtraColumns
 from fsdispatch.client.results import Row, facts_of, output, rows
 from fsdispatch.client.status import count_tasks
 from fsdispatch.core.job import JobState
-from fsdispatch.core.messages import FIELD_SEPARATOR
 from fsdispatch.core.state import State
 from fsdispatch.core.tasks import DONE, FAILED
 from fsdispatch.share.codec import encode_text
 from fsdispatch.share.packs import Store, input_text
-from fsdispatch.views.text import DataStream, escape_controls, say, timestamp
+from fsdispatch.views.text import DataStream, escape_controls, plural, say, timestamp
 
 CSV_COLUMNS = (
     "task",
@@ -40,13 +43,18 @@ _FORMULA_WITHIN = re.compile(
 )
 
 
-def print_results(reader: FarmReader, name: str | None, form: str, *, failed: bool) -> bool:
+def print_results(
+    reader: FarmReader, name: str | None, form: str, *, failed: bool, parse: str | None
+) -> bool:
     """Return False if some of what was asked for is missing."""
     state, out = reader.state(), DataStream()
     job = find_job(state, name)
-    chosen = rows(reader.store, job, FAILED if failed else None)
+    chosen = partial(rows, reader.store, job, FAILED if failed else None)
+    extra = ExtraColumns(reader.store, job, parse)
+    if parse:  # A header must name the fields of all the rows.
+        _find_fields(job, extra, chosen())
     form = "failures" if failed and form == "text" else form
-    for data in ResultsView(state, reader.store, job).render(form, chosen):
+    for data in ResultsView(state, reader.store, job, extra).render(form, chosen()):
         out.write(data)
     out.flush()
     if not job.succeeded and not failed:
@@ -54,11 +62,21 @@ def print_results(reader: FarmReader, name: str | None, form: str, *, failed: bo
     return job.succeeded or failed
 
 
+def _find_fields(job: JobState, extra: ExtraColumns, rows: Iterable[Row]) -> None:
+    silent = [row.task for row in rows if not extra.printed(row) and job.tasks[row.task] == DONE]
+    if silent:
+        say(
+            f"{plural(len(silent), 'task')} printed no JSON object at the start of a line. "
+            f"See: fsdispatch show {job.label(silent[0])}"
+        )
+
+
 class ResultsView:
-    def __init__(self, state: State, store: Store, job: JobState) -> None:
+    def __init__(self, state: State, store: Store, job: JobState, extra: ExtraColumns) -> None:
         self._state = state
         self._store = store
         self._job = job
+        self._extra = extra
 
     def render(self, form: str, rows: Iterable[Row]) -> Iterator[bytes]:
         forms: dict[str, Callable[[Iterable[Row]], Iterator[bytes]]] = {
@@ -73,6 +91,10 @@ class ResultsView:
     def _output(self, row: Row, stream: str) -> Iterator[bytes]:
         return output(self._store, self._job, row, stream)
 
+    def _facts(self, row: Row) -> dict[str, Any]:
+        facts, extra = facts_of(self._job, row), self._extra
+        return facts | extra.values(row) | extra.printed(row) if extra.names else facts
+
     def _text(self, rows: Iterable[Row]) -> Iterator[bytes]:
         for row in rows:
             yield from self._output(row, "out")
@@ -84,7 +106,7 @@ class ResultsView:
 
     def _jsonl(self, rows: Iterable[Row]) -> Iterator[bytes]:
         for row in rows:
-            facts, outcome = facts_of(self._job, row), row.outcome
+            facts, outcome = self._facts(row), row.outcome
             if outcome is None or not outcome.detail.output_files:
                 facts["stdout"] = outcome.stdout.decode(errors="replace") if outcome else ""
                 facts["stderr"] = outcome.detail.stderr.decode(errors="replace") if outcome else ""
@@ -108,17 +130,15 @@ class ResultsView:
             writer.writerow([_as_text(c) if isinstance(c, str) and _SIGN(c) else c for c in cells])
             return buffer.getvalue().encode(errors="replace")
 
-        columns = self._job.spec.columns
-        yield line([*CSV_COLUMNS, *(f"input.{c}" if c in CSV_COLUMNS else c for c in columns)])
+        columns = [*CSV_COLUMNS, *self._extra.names]
+        yield line(columns)
         for row in rows:
-            facts = facts_of(self._job, row)
+            facts = self._facts(row)
             for stream in ("out", "err"):
                 text = b"".join(self._output(row, stream)).decode(errors="replace")
                 facts[f"std{stream}"] = text.removesuffix("\n")
-            values = row.input.split(FIELD_SEPARATOR) if columns else []
-            yield line(
-                [*map(facts.get, CSV_COLUMNS), *(v.decode(errors="replace") for v in values)]
-            )
+            cells = map(facts.get, columns)
+            yield line(map(_as_cell, cells) if self._extra.parses else cells)
 
     def _dispense(self, rows: Iterable[Row]) -> Iterator[bytes]:
         job = self._job
@@ -134,6 +154,10 @@ class ResultsView:
                 yield b" ".join(data.splitlines()) + b"\n"
         if not job.tasks.unfinished:
             yield f"Finished [{timestamp(job.last_time)}]\n".encode()
+
+
+def _as_cell(value: object) -> object:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value
 
 
 def _as_text(cell: str) -> str:

@@ -10,9 +10,9 @@ from fsdispatch.inputs.sweeps import parse_sweep
 
 def sweep(text):
     """Here a file holds the letters of its name."""
-    width, inputs = parse_sweep(text.split(), list)
+    names, inputs = parse_sweep(text.split(), list)
     joined = ["".join(values) for values in inputs]
-    assert {len(each) for each in joined} == {width}
+    assert {len(each) for each in joined} == {len(names)}
     return " ".join(joined)
 
 
