@@ -121,9 +121,9 @@ class _StepRun:
     def perform(self, action: Run, needed: dict[str, StepResult]) -> StepResult:
         step, inputs = action.step, resolved(action.arguments, needed)
         if not isinstance(step, Copy):
-            return self._run_step(
-                Work(step, action.piece, inputs, self._setup.spec.env, self._path)
-            )
+            spec = self._setup.spec
+            work = Work(step, action.piece, inputs, spec.env, self._path, spec.setup.line)
+            return self._run_step(work)
         self._runner.enter(self._setup.cwd)
         self._run.timeout_seconds = None  # The limit is for the user's programs.
         pieces = {piece: self._path(file.path) for piece, file in inputs[step.file].items()}

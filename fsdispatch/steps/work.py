@@ -22,8 +22,10 @@ class Work:
         inputs: Inputs,
         env: dict[str, str],
         find: Callable[[str], str],
+        setup: str = "",
     ) -> None:
-        self.step, self.piece, self.inputs, self.env, self.find = step, piece, inputs, env, find
+        self.step, self.piece, self.inputs, self.find = step, piece, inputs, find
+        self.env = env | {"": setup} if setup else env  # No variable has an empty name.
 
     @cached_property
     def key(self) -> str:

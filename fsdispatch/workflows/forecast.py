@@ -106,9 +106,8 @@ class Forecast:
         except KeyError:
             self._add_unknown(step, action.piece)
             return
-        work = Work(
-            step, action.piece, inputs, self._env, partial(os.path.join, self._present.base)
-        )
+        find = partial(os.path.join, self._present.base)
+        work = Work(step, action.piece, inputs, self._env, find, self._request.setup.strip())
         attempts = StepCache(self._results, work)
         self._caches.append(attempts)
         found = attempts.find(self._judge, keep=self._request.keep)

@@ -309,3 +309,11 @@ def test_a_product_that_a_failed_attempt_has_overwritten_is_made_again(study):
     ran(study, "-j", "1", status=1)
     study.write("index.sh", INDEX)
     assert "index" in ran(study, "-j", "1") and answer(study) == "32\n"
+
+
+def test_another_setup_runs_a_step_again(site):
+    site.write("flow.toml", step("a", f"{mark('a')}; printenv V > {{out}}", outputs=OUT))
+    assert ran(site, "--setup", "export V=1 ") == ["a"]
+    assert dry_run(site, "--setup", "export V=1 ") == {}
+    assert ran(site, "--setup", "export V=2") == ["a"]
+    assert answer(site) == "2\n"
