@@ -34,7 +34,7 @@ def test_groups_combine_as_in_gnu_parallel(text, inputs):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("::: a :::", "A ::: has no values"),
+        ("::: a :::", "::: has no values"),
         ("::: a b c :::+ x y", "a group of 3 with a group of 2"),
         (":::: " + ("a" * 1000 + " ") * 3, "1,000,000,000 tasks"),
     ],
