@@ -34,6 +34,9 @@ def apply_and_check(state: State, record: Record, *, in_full: bool = True) -> li
         # So a ticket is at fault only if it takes something of which the slave then has too little.
         pairs = zip(before, astuple(slave.free), strict=True)
         claims.append(("no slave is overbooked", all(new >= min(old, 0) for old, new in pairs)))
+        if job := state.jobs.get(record.job):
+            limit = job.spec.options.max_running
+            claims.append(("--max-running holds", not limit or job.running <= limit))
     if in_full:
         on_jobs = {ticket for job in state.jobs.values() for ticket in job.tickets}
         on_slaves = {ticket for each in state.live.values() for ticket in each.tickets.values()}

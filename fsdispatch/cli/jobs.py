@@ -1,10 +1,8 @@
 """What `run`, `master` and `submit` share: checking the job, and previewing it."""
 
-import math
-
 from fsdispatch import farm
 from fsdispatch.cli.options import FarmArguments, JobArguments
-from fsdispatch.client.job_request import JobOptions, JobRequest, JobSource, Resources
+from fsdispatch.client.job_request import JobOptions, JobRequest, JobSource, split_demand
 from fsdispatch.errors import FarmError
 from fsdispatch.farm import Prepared
 from fsdispatch.views import job_lines
@@ -16,20 +14,23 @@ def request_from(job: JobArguments) -> JobRequest:
         raise FarmError(
             "--at-most-once rules out --retries and --speculate. Drop one or the other."
         )
+    demand, demands = split_demand({"cpus": job.cpus, "memory": job.memory, "gpus": job.gpus})
     options = JobOptions(
-        demand=Resources(job.cpus, math.ceil(job.memory or 0), job.gpus),
+        demand=demand,
         needs=tuple(tag.lower() for tag in job.needs),
         priority=job.priority,
         after=job.after,
         retries=job.retries,
         timeout_seconds=job.timeout,
+        max_running=job.max_running,
+        delay_seconds=job.delay,
         max_fails=job.max_fails,
         speculate=job.speculate,
         at_most_once=job.at_most_once,
         shuffle=job.shuffle,
     )
     same_name = {name: getattr(job, name) for name in JobRequest._fields if name in job._fields}
-    return JobRequest(options=options, **same_name)
+    return JobRequest(options=options, demands=demands, **same_name)
 
 
 def preview(prepared: Prepared, where: FarmArguments) -> int:

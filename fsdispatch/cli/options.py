@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import click
 
+from fsdispatch.amounts import MAX_SLOTS as MAX_SLOTS
+from fsdispatch.amounts import MEGABYTES, SECONDS, amount_in
 from fsdispatch.errors import FarmError
 
 if TYPE_CHECKING:
@@ -75,9 +77,11 @@ class JobArguments(NamedTuple):
     speculate: int
     priority: int
     after: tuple[str, ...]
-    cpus: int
-    memory: float | None
-    gpus: int
+    max_running: int
+    delay: float
+    cpus: str
+    memory: str
+    gpus: str
     needs: tuple[str, ...]
 
 
@@ -106,23 +110,16 @@ class _Amount(click.ParamType):  # type: ignore[type-arg]  # It is generic only 
     def convert(
         self, value: Any, param: click.Parameter | None, ctx: click.Context | None
     ) -> float:
-        match = re.fullmatch(r"(\d{1,12}\.?\d*|\.\d+) ?([a-z]*)", str(value).lower())
-        if not (match and match[2] in self._units and (self._zero or float(match[1]))):
+        amount = amount_in(str(value), self._units)
+        if amount is None or not (amount or self._zero):
             self.fail(f"{value!r} is not a {self.name}. Write it like {self._example}.", param, ctx)
-        return float(match[1]) * self._units[match[2]]
+        return amount
 
 
-_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-_MEGABYTES = {"": 1.0} | {
-    prefix + suffix: 1024.0**power
-    for power, prefix in enumerate("kmgt", -1)
-    for suffix in ("", "b", "ib")
-}
-DURATION = _Amount("duration", _SECONDS, "90, 90s, 15m or 2h")
-DURATION_OR_ZERO = _Amount("duration", _SECONDS, "90, 90s, 15m or 2h", zero=True)
-SIZE = _Amount("size", _MEGABYTES, "500M or 4G")
+DURATION = _Amount("duration", SECONDS, "90, 90s, 15m or 2h")
+DURATION_OR_ZERO = _Amount("duration", SECONDS, "90, 90s, 15m or 2h", zero=True)
+SIZE = _Amount("size", MEGABYTES, "500M or 4G")
 COUNT = click.IntRange(min=0)
-MAX_SLOTS = 1024
 
 
 class JobCommand(click.Command):
@@ -313,14 +310,30 @@ job_options = all_of(
         "--after", multiple=True, metavar="JOB", help="Start only once this job has succeeded."
     ),
     click.option(
-        "--cpus",
-        type=click.IntRange(1, MAX_SLOTS),
-        default=1,
+        "--max-running",
+        type=COUNT,
+        default=0,
         metavar="N",
-        help="Cores for each task. Default: 1.",
+        help="Run at most N tasks at once, on all slaves together.",
     ),
-    click.option("--memory", type=SIZE, help="Memory for each task, as in 4G."),
-    click.option("--gpus", type=COUNT, default=0, metavar="N", help="GPUs for each task."),
+    click.option(
+        "--delay", type=DURATION_OR_ZERO, default=0, help="Wait this long between starting tasks."
+    ),
+    click.option(
+        "--cpus", default="1", metavar="N", help="Cores for each task, or a {column}. Default: 1."
+    ),
+    click.option(
+        "--memory",
+        default="0",
+        metavar="SIZE",
+        help="Memory for each task, as in 4G, or a {column}.",
+    ),
+    click.option(
+        "--gpus",
+        default="0",
+        metavar="N",
+        help="GPUs for each task, as in 2 or 0.5, or a {column}.",
+    ),
     click.option(
         "--needs", multiple=True, metavar="TAG", help="Only slaves started with this --tag."
     ),

@@ -5,10 +5,12 @@ import os
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from itertools import product
 from numbers import Number
+from typing import cast
 
 from fsdispatch.client.options import Inputs, StrPath, SubmitOptions, job_options
 from fsdispatch.core.spec import JobOptions as JobOptions
-from fsdispatch.core.spec import Resources as Resources
+from fsdispatch.core.spec import Resources
+from fsdispatch.inputs.demands import split_demand as split_demand
 from fsdispatch.inputs.job_source import JobRequest as JobRequest
 from fsdispatch.inputs.job_source import JobSource as JobSource
 from fsdispatch.inputs.sweeps import check_count
@@ -18,7 +20,13 @@ _Table = tuple[tuple[str, ...], list[tuple[str, ...]]]  # These are column names
 
 def request_from(inputs: Inputs | None, options: SubmitOptions) -> JobRequest:
     """Check the arguments. No input is read yet, unless it is a Python value."""
-    stored, env = job_options(options, SubmitOptions.__optional_keys__)
+    demands = {
+        key: value
+        for key, value in options.items()
+        if key in Resources.__struct_fields__ and isinstance(value, str) and "{" in value
+    }
+    fixed = cast(SubmitOptions, {key: each for key, each in options.items() if key not in demands})
+    stored, env = job_options(fixed, SubmitOptions.__optional_keys__)
     table, array, sweep = options.get("table"), options.get("array"), options.get("sweep")
     if sum(each is not None for each in (inputs, table, array, sweep)) != 1:
         raise TypeError("Give exactly one of inputs, table=, array= and sweep=.")
@@ -56,6 +64,7 @@ def request_from(inputs: Inputs | None, options: SubmitOptions) -> JobRequest:
         again=options.get("again", False),
         keep=options.get("keep", False),
         options=stored,
+        demands={key.removesuffix("_mb"): text for key, text in demands.items()},
     )
 
 

@@ -7,7 +7,7 @@ from typing import Protocol, TypedDict
 
 import msgspec
 
-from fsdispatch.core.spec import ONLY_ONCE, JobOptions, Resources
+from fsdispatch.core.spec import ONLY_ONCE, JobOptions, Resources, gpus_to_book
 
 StrPath = str | os.PathLike[str]
 Inputs = StrPath | Iterable[object]
@@ -26,17 +26,18 @@ Name = int | str | HasId
 class TaskOptions(TypedDict, total=False):
     """These keyword options say what a task needs, and what to do when it fails.
 
-    cpus: The cores that each task takes. The default is 1.
+    cpus: The cores that each task takes. The default is 1. In `Farm.submit` and `Farm.run`, this
+        and the next two may name a column, as in "{threads}".
     memory_mb: The memory that each task takes, in megabytes.
-    gpus: The GPUs that each task takes.
+    gpus: The GPUs that each task takes. With 0.5, two tasks share one.
     needs: A task runs only on a slave that has all of these tags.
     timeout: A task that runs for more than this many seconds is killed, and fails.
     retries: A task that fails is tried this many more times.
     """
 
-    cpus: int
-    memory_mb: int
-    gpus: int
+    cpus: int | str
+    memory_mb: int | str
+    gpus: float | str
     needs: Sequence[str]
     timeout: float | None
     retries: int
@@ -49,6 +50,8 @@ class Options(TaskOptions, total=False):
     after: The job starts only once these jobs have succeeded. Give jobs, ids or names.
     env: These variables are set for every task.
     setup: This line runs once on each slave, in a login shell, and the tasks get its variables.
+    max_running: No more than this many tasks run at once, on all slaves together.
+    delay: This many seconds pass between the start of one task and the next.
     max_fails: No more tasks start once this many have failed.
     speculate: Idle slaves may race this many copies of a slow task.
     at_most_once: A task whose slave is lost fails, instead of running again.
@@ -59,6 +62,8 @@ class Options(TaskOptions, total=False):
     after: Name | Sequence[Name]
     env: Mapping[str, str]
     setup: str
+    max_running: int
+    delay: float
     max_fails: int
     speculate: int
     at_most_once: bool
@@ -130,17 +135,20 @@ def job_options(
 ) -> tuple[JobOptions, dict[str, str]]:
     """Check the options, and return their stored form and the job's variables."""
     refuse_unknown(options, known)
-    demand = Resources(options.get("cpus", 1), options.get("memory_mb", 0), options.get("gpus", 0))
+    amounts = {key: value for key, value in options.items() if key in Resources.__struct_fields__}
     needs, after = options.get("needs", ()), options.get("after", ())
     earlier = after if isinstance(after, Sequence) and not isinstance(after, str) else [after]
     try:
+        demand = msgspec.convert(amounts, Resources)
         stored = JobOptions(
-            demand=demand,
+            demand=msgspec.structs.replace(demand, gpus=gpus_to_book(demand.gpus)),
             needs=tuple(map(str.lower, [needs] if isinstance(needs, str) else needs)),
             priority=options.get("priority", 0),
             after=tuple(map(name_of, earlier)),
             retries=options.get("retries", 0),
             timeout_seconds=options.get("timeout"),
+            max_running=options.get("max_running", 0),
+            delay_seconds=options.get("delay", 0.0),
             max_fails=options.get("max_fails", 0),
             speculate=options.get("speculate", 0),
             at_most_once=options.get("at_most_once", False),
@@ -150,8 +158,8 @@ def job_options(
         env = msgspec.convert(dict(options.get("env", {})), dict[str, str])
     except (msgspec.ValidationError, TypeError) as error:
         raise TypeError(f"An option has the wrong type: {error}") from None
-    counts = demand.memory_mb, demand.gpus, stored.retries, stored.speculate, stored.max_fails
-    if min(demand.cpus - 1, *counts) < 0:
+    counts = demand.memory_mb, stored.retries, stored.speculate, stored.max_fails
+    if min(demand.cpus - 1, stored.max_running, stored.delay_seconds, *counts) < 0:
         raise ValueError("cpus must be at least 1, and no other count may be negative.")
     if stored.timeout_seconds is not None and not stored.timeout_seconds > 0:
         raise ValueError("timeout must be greater than 0.")

@@ -276,7 +276,7 @@ def _blank_row(key: str, profile: Profile) -> SlaveRow:
         state="",
         slots=capacity.cpus,
         memory_mb=capacity.memory_mb,
-        gpus=capacity.gpus,
+        gpus=int(capacity.gpus),
         tags=profile.tags,
     )
 

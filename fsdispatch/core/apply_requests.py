@@ -4,7 +4,7 @@ from msgspec import structs
 
 from fsdispatch.core import attempts, ranges, records
 from fsdispatch.core.job import JobState
-from fsdispatch.core.messages import AttemptId, Seek
+from fsdispatch.core.messages import AttemptId, Link, Seek
 from fsdispatch.core.state_base import Feed, StateBase, Submission
 from fsdispatch.core.tasks import CANCELLED, DONE, FAILED, HELD, REFUSED, WAITING
 
@@ -65,8 +65,18 @@ def tasks_listed(state: StateBase, job: JobState, record: records.TasksListed) -
         _list_again(state, job, record)
     if job.promises:
         job.promises.add_calls(record.feed, ranges.unpacked(record.tasks), record.links)
+    elif record.links or len(job.groups.all) > 1:
+        _set_needs(job, record)
     if job.cancelled:
         attempts.cancel(state, job, record.tasks)
+
+
+def _set_needs(job: JobState, record: records.TasksListed) -> None:
+    """Give each task the needs of its latest listing. One that a slave holds keeps its booking."""
+    links, plain = {link.position: link for link in record.links}, Link(0)
+    for position, task in enumerate(ranges.each(record.tasks)):
+        if task >= 0 and job.tasks[task] != HELD:
+            job.tasks.set_needs(task, links.get(position, plain))
 
 
 def _list_again(state: StateBase, job: JobState, record: records.TasksListed) -> None:

@@ -31,13 +31,15 @@ class Group:
         self.running = 0  # This many of the held tasks have a slot.
         self.mean_seconds: float | None = None
         self._timed = 0
-        self.tasks: list[int] = []  # They are in order. The plain group lists none.
+        self.tasks: list[int] = []  # They are in order, and some may have left. Plain has none.
         self._waits = bytearray()  # It has a 1 for each of those tasks that waits.
         self._first_waiting = 0  # No task before this position waits.
 
     def add(self, task: int) -> None:
-        self.tasks.append(task)
-        self._waits.append(0)
+        position = bisect_left(self.tasks, task)
+        if self.tasks[position : position + 1] != [task]:
+            self.tasks.insert(position, task)
+            self._waits.insert(position, 0)
 
     def mark(self, task: int, *, waits: bool) -> None:
         position = bisect_left(self.tasks, task)
@@ -81,7 +83,7 @@ class _Shape(NamedTuple):
     """All that decides where and when a group may run, except for its memory."""
 
     cpus: int
-    gpus: int
+    gpus: float
     tags: tuple[str, ...]
     is_internal: bool
 
@@ -99,7 +101,8 @@ class Groups:
         return self._of_task.get(task, self.plain)
 
     def join(self, task: int, link: Link) -> Group:
-        """Put a new task into the group for its needs."""
+        """Put a task into the group for its needs."""
+        self._of_task.pop(task, None)
         if (link.demand, link.tags, link.retries, link.is_internal) == (None, None, None, False):
             return self.plain
         options = self.plain.options
@@ -119,6 +122,13 @@ class Groups:
             self._of_task[task] = group
             group.add(task)
         return group
+
+    def set_options(self, options: JobOptions) -> None:
+        """Give every group the job's new options, but its own demand. No task may be due."""
+        for group in self.all:
+            group.options = structs.replace(options, demand=group.options.demand)
+        self.plain.options = options
+        self._by_needs = {(each.options, each.is_internal): each for each in reversed(self.all)}
 
     def add_due(self, group: Group, *, waiting: int = 0, refused: int = 0) -> None:
         """Change how many of a group's tasks are there to be handed out."""

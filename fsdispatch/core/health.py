@@ -85,7 +85,11 @@ def why_waiting(
     if task in job.outlasted:
         return _outlasted(job, task)
     busy = "every slave that could take it is busy, resting or short of wall time"
-    if task is not None and job.promises:
+    if not job.spare_places:
+        busy = f"its job is at its --max-running {job.spec.options.max_running}"
+    elif delay := job.spec.options.delay_seconds:
+        busy = f"its job starts a task only every {delay:g} s, or {busy}"
+    if task is not None and len(job.groups.all) > 1:
         return _lack_for_group(state, job, job.groups.of(task)) or busy
     return lack_of_slaves(state, job) or busy
 
@@ -118,6 +122,6 @@ def _lack_for_group(state: State, job: JobState, group: Group) -> str:
     demand = group.options.demand
     wants = [f"{demand.cpus} cpus"] if demand.cpus > 1 else []
     wants += [f"{demand.memory_mb} MB of memory"] if demand.memory_mb else []
-    wants += [f"{demand.gpus} GPU{'s' * (demand.gpus > 1)}"] if demand.gpus else []
+    wants += [f"{demand.gpus:.3g} GPU{'s' * (demand.gpus > 1)}"] if demand.gpus else []
     wants += [f"the tag {tag}" for tag in group.options.needs]
     return f"no slave has {' and '.join(wants)}; start one that does, or ask for less"

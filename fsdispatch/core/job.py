@@ -1,5 +1,6 @@
 """One job: its tasks, where their inputs and results are, and who holds them."""
 
+import sys
 from array import array
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -129,6 +130,12 @@ class JobState:
         return bool(self.tasks.unfinished) or (self.awaits_start and not self.cancelled)
 
     @property
+    def spare_places(self) -> int:
+        """How many more tasks `--max-running` allows to run."""
+        limit = self.spec.options.max_running
+        return max(0, limit - self.running) if limit else sys.maxsize
+
+    @property
     def too_many_failures(self) -> bool:
         return 0 < self.spec.options.max_fails <= self.tasks.counts[FAILED]
 
@@ -182,8 +189,8 @@ class JobState:
         self._completions_before[opened.feed] = len(self.completions)
         self.listing_start = len(self.batches)
         self.tasks.unlist_all()
-        self.groups.plain.options = opened.spec.options  # A job that resumes has no other group.
-        self.cores = self.running * opened.spec.options.demand.cpus
+        self.groups.set_options(opened.spec.options)
+        self.cores = sum(b.running * b.group.options.demand.cpus for b in self.bookings.values())
         for score in self.scores.values():
             score.quick_failures = score.refusals_in_a_row = 0
 

@@ -8,12 +8,14 @@ Free resources go to the job with the highest priority, and among equals to the 
 fewest cores. Within a job they go to the largest tasks that the slave could run. When the task
 whose turn it is does not fit yet, the slave makes room: it gets nothing that would stand in that
 task's way, and the tasks that it has run out. No more slaves make room than there are such tasks.
+
+A job that `--max-running` or `--delay` holds back takes no turn, and no slave makes room for it.
 """
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from itertools import islice
-from math import ceil
+from math import ceil, inf
 from typing import NamedTuple
 
 from fsdispatch.core import health, ranges
@@ -72,9 +74,15 @@ class Scheduler:
         self._last_grant: dict[int, int] = {}  # The keys are job numbers.
         # Each task that seems to kill its slaves will fail at this time.
         self._held_until: dict[JobState, dict[int, float]] = {}
+        self._next_start: dict[JobState, float] = {}  # `--delay` holds the job back until then.
         # These two last for one plan.
         self._slots = 0
         self._making_room: Counter[Group] = Counter()  # It counts slaves, for each group.
+
+    @property
+    def next_start(self) -> float:
+        """The time at which the next `--delay` ends."""
+        return min((at for at in self._next_start.values() if at > self._state.now), default=inf)
 
     def plan(self, ready_slaves: list[ReadySlave]) -> Iterator[Allocated | GivenUp]:
         """Yield the records to add. Each must be applied to the state before the next is drawn."""
@@ -82,6 +90,7 @@ class Scheduler:
         jobs = [job for job in state.active.values() if self._may_start(job)]
         yield from filter(None, map(self._give_up, jobs))
         yield from filter(None, map(self._fail_slave_killers, jobs))
+        self._note_delays()
         self._slots = state.slots
         self._making_room.clear()
         # Slaves with free cores choose first, so that no task queues while a slot is idle.
@@ -106,6 +115,8 @@ class Scheduler:
                     record.at_once, record.refill_at = grant.at_once, grant.refill_at
                     self._grants += 1
                     self._last_grant[grant.job.number] = self._grants
+                    if delay := grant.job.spec.options.delay_seconds:
+                        self._next_start[grant.job] = state.now + delay
                 yield record
 
     def _may_start(self, job: JobState) -> bool:
@@ -113,6 +124,21 @@ class Scheduler:
         return not (
             state.low_space or state.obstacle(job) or state.prerequisites(job) or job.awaits_start
         ) and self._serves(job)
+
+    def _note_delays(self) -> None:
+        """Keep a time for each job with a delay. An earlier master may have just started a task."""
+        now, before = self._state.now, self._next_start
+        self._next_start = {
+            job: min(now + delay, before.get(job, now + delay if job.running else now))
+            for job in self._state.active.values()
+            if (delay := job.spec.options.delay_seconds)
+        }
+
+    def _allowance(self, job: JobState) -> int:
+        """How many more of the job's tasks may start now, whatever room the slaves have."""
+        if self._next_start.get(job, -inf) > self._state.now:
+            return 0
+        return min(job.spare_places, 1) if job.spec.options.goes_singly else job.spare_places
 
     # ---- Whose turn it is
 
@@ -156,16 +182,16 @@ class Scheduler:
         rivals: list[JobState],
     ) -> _Grant | Group | None:
         """A ticket of the job, or else the group that the slave must make room for, if any."""
-        for_trial, passed = [], 0
+        for_trial, passed, may_start = [], 0, self._allowance(job) > 0
         for group in ready.due_groups(job, allowed):
             room = free.fits(group.options.demand)
             if health.set_aside(self._state, job, ready.slave, group):
-                for_trial += [group] if room else []
+                for_trial += [group] if room and may_start else []
                 continue
             if grant := self._fill(job, group, ready, _fair_room(job, group, room, rivals)):
                 return grant
             waiting = group.waiting - len(job.too_long_for(group, ready.seconds_left))
-            if waiting and (not room or self._suspects_for(job, group, ready)):
+            if may_start and waiting and (not room or self._suspects_for(job, group, ready)):
                 if self._making_room[group] < waiting or passed == MAX_GROUPS_PASSED:
                     self._making_room[group] += 1
                     return group
@@ -203,12 +229,13 @@ class Scheduler:
         slave = ready.slave
         booking = job.bookings.get((slave.key, group))
         held, at_once = (booking.open, booking.running) if booking else (0, 0)
-        if job.spec.options.at_most_once:
-            room = min(room, 1)
+        if 0 < job.spec.options.max_running < job.running:
+            return None  # Its command was typed again with a lower limit.
+        room = min(room, self._allowance(job))
         at_once += room
         backlog = 0 if booking and booking.recalled else self._backlog(job, group, slave, at_once)
         count = max(0, at_once - held)
-        if job.number in ready.hungry and not job.spec.options.at_most_once:
+        if job.number in ready.hungry and at_once and not job.spec.options.goes_singly:
             # What it holds is done, so it gets as much again. That spares its filters a new start.
             backlog, count = max(backlog, 2 * held), max(count, 1)
         if backlog and held <= at_once + backlog // 2:
@@ -230,7 +257,7 @@ class Scheduler:
         mean, score = group.mean_seconds, job.scores.get(slave.key)
         if mean is None or mean > PREFETCH_BELOW_SECONDS:
             return 0
-        if score is None or job.spec.options.at_most_once:
+        if score is None or job.spec.options.goes_singly:
             return 0
         # A slave with only failures to show gets no queue while it may yet be set aside.
         shown = score.done or (score.quick_failures + score.refusals_in_a_row) // health.SICK_STREAK
@@ -350,7 +377,9 @@ class Scheduler:
         slave, now = ready.slave, self._state.now
         for job in jobs:
             copies = job.spec.options.speculate
-            if not copies or health.looks_sick(job, slave) or _has_waiting_for(job, slave):
+            if not (copies and self._allowance(job)):
+                continue
+            if health.looks_sick(job, slave) or _has_waiting_for(job, slave):
                 continue
             tickets = sorted(job.tickets, key=lambda ticket: ticket.since)
             for ticket in tickets:
@@ -377,11 +406,15 @@ class Scheduler:
         age = self._state.now - booking.since
         if age < RECALL_AFTER_SECONDS:
             return False
-        if not group.waiting and any(
-            other.key != booking.slave
-            and _has_room(other, job, group)
-            and not health.looks_sick(job, other)
-            for other in idle
+        if (
+            not group.waiting
+            and job.spare_places
+            and any(
+                other.key != booking.slave
+                and _has_room(other, job, group)
+                and not health.looks_sick(job, other)
+                for other in idle
+            )
         ):
             return True
         return age > 4 * max(self._horizon, group.mean_seconds or 0) and any(

@@ -35,18 +35,37 @@ class PortablePath(Struct, frozen=True, omit_defaults=True):
         return self.relative or self.absolute
 
 
+_GPU_DIGITS = 6  # Parts of a GPU are kept to this many decimals, so that their sums are exact.
+MAX_TASKS_PER_GPU = 100
+
+
+def gpus_to_book(asked: float) -> int | float:
+    """Round a part of a GPU up to one that divides it evenly, since no task spans two halves."""
+    if asked >= 0 and float(asked).is_integer():
+        return int(asked)
+    if not 1 / MAX_TASKS_PER_GPU <= asked < 1:
+        raise ValueError("gpus must be a whole number, or a part of one GPU from 0.01 to 1.")
+    sharing = int(1 / asked + 1e-3)
+    whole: int = 10**_GPU_DIGITS
+    return 1 if sharing == 1 else whole // sharing / whole
+
+
+def gpus_less(gpus: float, taken: float) -> int | float:
+    return round(gpus - taken, _GPU_DIGITS)
+
+
 class Resources(Struct, frozen=True, omit_defaults=True, gc=False):
     """What a task asks for, or what a slave has."""
 
     cpus: int = 1
     memory_mb: int = 0
-    gpus: int = 0
+    gpus: int | float = 0  # A task may ask for a part of one, as `gpus_to_book` gives it.
 
     def less(self, demand: "Resources", times: int) -> "Resources":
         return Resources(
             self.cpus - demand.cpus * times,
             self.memory_mb - demand.memory_mb * times,
-            self.gpus - demand.gpus * times,
+            gpus_less(self.gpus, demand.gpus * times),
         )
 
     def at_most(self, other: "Resources") -> "Resources":
@@ -70,7 +89,7 @@ class Resources(Struct, frozen=True, omit_defaults=True, gc=False):
         if demand.memory_mb:
             times = min(times, self.memory_mb // demand.memory_mb)
         if demand.gpus:
-            times = min(times, self.gpus // demand.gpus)
+            times = min(times, int(self.gpus / demand.gpus + 1e-9))
         return max(times, 0)
 
 
@@ -93,6 +112,13 @@ class JobOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     speculate: int = 0
     at_most_once: bool = False
     shuffle: bool = False
+    max_running: int = 0  # With 0 there is no limit.
+    delay_seconds: float = 0.0  # This long passes between handing out one task and the next.
+
+    @property
+    def goes_singly(self) -> bool:
+        """Say whether each ticket has only one task, so that none queues on a slave."""
+        return self.at_most_once or bool(self.delay_seconds)
 
 
 class SetupLine(Struct, frozen=True, omit_defaults=True):
@@ -128,6 +154,8 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     options: JobOptions = field(default=JobOptions(), name="terms")
     depends: tuple[str, ...] = ()
     creates: tuple[str, ...] = ()
+    # Each of "cpus", "memory" and "gpus" may have a template here, which each input fills in.
+    demands: dict[str, str] = {}
     again: bool = False
     keep: bool = False
     # If it has this, no task starts until its inputs have been listed and judged once more.

@@ -109,14 +109,22 @@ class TaskTable:
         self._groups.add_due(self._groups.plain, waiting=count)
 
     def set_needs(self, task: int, link: Link) -> None:
-        """Give a task that was just appended the needs that its link states."""
-        group = self._groups.join(task, link)
-        if group is not self._groups.plain:
+        """Give a task that no slave holds the needs that its link states."""
+        groups, code = self._groups, self._states[task]
+        before, group = groups.of(task), groups.join(task, link)
+        if group is before:
+            return
+        self._count_in(before, code, -1)
+        self._count_in(group, code, 1)
+        if before is not groups.plain:
+            before.mark(task, waits=False)
+        if group is groups.plain:
+            self._states[task] &= ~_GROUPED
+            self._first_waiting = min(self._first_waiting, task)
+        else:
             self._states[task] |= _GROUPED
-            self._groups.add_due(self._groups.plain, waiting=-1)
-            self._groups.add_due(group, waiting=1)
-            group.mark(task, waits=True)
-            self.set_hidden(task, hidden=link.is_internal)
+            group.mark(task, waits=self.is_in(task, WAITING))
+        self.set_hidden(task, hidden=link.is_internal)
 
     def set_hidden(self, task: int, *, hidden: bool) -> None:
         if hidden != self.is_hidden(task):
@@ -183,11 +191,11 @@ class TaskTable:
         return found
 
     def _translate(self, tasks: Numbers, table: bytes) -> None:
-        if isinstance(tasks, bytes):
+        if isinstance(tasks, bytes) and len(self._groups.all) == 1:
             self._translate_packed(tasks, table)
             return
         states, groups = self._states, self._groups
-        for start, stop in tasks:
+        for start, stop in ranges.unpacked(tasks):
             before = states[start:stop]
             if not before:
                 continue
@@ -205,7 +213,7 @@ class TaskTable:
                     groups.of(task).mark(task, waits=self.is_in(task, WAITING))
 
     def _translate_packed(self, tasks: bytes, table: bytes) -> None:
-        """Only a job that resumes has packed tasks, and all of them are in the plain group."""
+        """This is a faster way for a job that has only the plain group."""
         states, tally = self._states, [0] * _GROUPED
         for task in ranges.each(tasks):
             old = states[task]
@@ -221,13 +229,16 @@ class TaskTable:
             self.transitions.add((old & _STATE, new & _STATE))
         for code, change in ((new, times), (old, -times)):
             self.counts[code & ~_GROUPED] += change
-            state = code & (_STATE | _UNLISTED)
-            if state == WAITING:
-                self._groups.add_due(group, waiting=change)
-            elif state == REFUSED:
-                self._groups.add_due(group, refused=change)
-            elif state == HELD:
-                group.held += change
+            self._count_in(group, code, change)
+
+    def _count_in(self, group: Group, code: int, change: int) -> None:
+        state = code & (_STATE | _UNLISTED)
+        if state == WAITING:
+            self._groups.add_due(group, waiting=change)
+        elif state == REFUSED:
+            self._groups.add_due(group, refused=change)
+        elif state == HELD:
+            group.held += change
 
 
 def first_of(tasks: Ranges, count: int) -> list[int]:

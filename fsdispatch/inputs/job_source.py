@@ -7,7 +7,7 @@ import os
 import shlex
 import shutil
 import stat
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from glob import iglob
 from hashlib import file_digest
 from itertools import chain, count
@@ -28,6 +28,7 @@ from fsdispatch.core.spec import Action, JobOptions, JobSpec, Listing, Source
 from fsdispatch.errors import FarmError
 from fsdispatch.inputs import sweeps
 from fsdispatch.inputs.commands import DIRECTIVE, read_commands
+from fsdispatch.inputs.demands import ColumnDemands
 from fsdispatch.inputs.folder import FolderScan, FoundFile, NoTasks
 from fsdispatch.inputs.lines import (
     BATCH_BYTES,
@@ -67,6 +68,7 @@ class JobRequest(NamedTuple):
     keep: bool = False
     watch: bool = False
     options: JobOptions = JobOptions()
+    demands: Mapping[str, str] = {}  # These are templates, as in `JobSpec`.
     values: Sequence[tuple[str, ...]] = ()  # These rows come from Python, in place of inputs.
     columns: tuple[str, ...] = ()  # These name the cells of each row of values.
 
@@ -102,6 +104,9 @@ class JobSource:
         is_known = not (self._lack and self.kind == "table")
         self.template = Template(request.command, columns) if request.command and is_known else None
         self._stamps = TaskStamps(self.template, self.columns, self.values)
+        self._demands = ColumnDemands(request.demands, request.options.demand)
+        if request.demands and not self._lack:
+            self._check_demands(columns)
         self._first_group = next(self._groups, [])
         if not (self._first_group or self._lack) and self.kind not in ("folder", "stdin"):
             self._lack = FarmError(f"{self.path} holds no tasks. Add some, or name another file.")
@@ -169,6 +174,7 @@ class JobSource:
             options=request.options,
             depends=tuple(request.depends),
             creates=tuple(request.creates),
+            demands=dict(request.demands),
             again=request.again,
             keep=request.keep,
             attached=attached,
@@ -188,6 +194,7 @@ class JobSource:
             results=self._results_place(),
             sample=self._sample(),
         )
+        self._demands = ColumnDemands(spec.demands, spec.options.demand)
         if not self._lack:
             Declared(spec)  # It raises if a placeholder is mistyped.
         if farm.key_file:
@@ -367,6 +374,19 @@ class JobSource:
             raise FarmError("Say what to do with these values, as in --command './simulate {}'.")
         return "script" if runs_scripts else "shell"
 
+    def _check_demands(self, columns: Columns) -> None:
+        """Read every input now, so that a bad cell stops the job before any task has run."""
+        if self.kind == "folder" or (self.width == 1 and not self.request.has_program):
+            raise FarmError(
+                f"--{min(self.request.demands)} names a column, but these inputs have none. "
+                "Give a number, or a table with --table."
+            )
+        if self.kind != "stdin" or self.request.table:
+            groups = list(self._groups)
+            for group in groups:
+                self._demands.links(group, columns)
+            self._groups = iter(groups)
+
     def _batches(self, groups: Iterable[list[bytes]]) -> Iterator[Batch]:
         for group in groups:
             made = (
@@ -387,6 +407,8 @@ class JobSource:
         if self.action == "script":
             batch.files = [self._script_digests.pop(raw) for raw in inputs]
         self._stamps.stamp(batch)
+        if self._demands:
+            batch.links = self._demands.links(inputs, Columns(self.columns, self.width))
         return batch
 
     def _results_place(self) -> Literal["beside", "packed", "farm"]:

@@ -111,6 +111,7 @@ class MasterLoop:
                 context.replan, self._next_plan = False, now + REPLAN_SECONDS
                 for record in self._scheduler.plan(self.slave_links.ready_slaves()):
                     state_writer.add(record)
+                self._next_plan = min(self._next_plan, self._scheduler.next_start)
             state_writer.commit()
         except OSError as error:
             with suppress(OSError):  # `clean` removes the files of a master that was deposed.

@@ -215,7 +215,7 @@ class RequestReader:
             behind = jobs_with_same_inputs(store, job, batch, others)
             tasks, rerun = matcher.match(batch)
             return records.TasksListed(
-                job=job.number, at=at, tasks=tasks, rerun=rerun, behind=behind
+                job=job.number, at=at, tasks=tasks, rerun=rerun, links=batch.links, behind=behind
             )
 
         def matched(match: records.TasksListed | OSError) -> None:

@@ -9,7 +9,7 @@ from typing import TypeVar
 from fsdispatch.core import ranges
 from fsdispatch.core.messages import Detail, Results, Returned, Running, Work
 from fsdispatch.core.ranges import Ranges
-from fsdispatch.core.spec import Resources
+from fsdispatch.core.spec import Resources, gpus_less
 from fsdispatch.share.packs import JobFiles
 from fsdispatch.slave.slot_pool import SlotPool
 from fsdispatch.slot.protocol import Chunk, Item, Setup, Stop, Update
@@ -59,6 +59,7 @@ class BusySlot:
 
     def __init__(self, assignment: Assignment, gpus: tuple[str, ...]) -> None:
         self.assignment = assignment
+        self.demand = assignment.work.spec.options.demand
         self.gpus = gpus
         self.tasks: list[int] = []
         self.running = 0
@@ -76,7 +77,7 @@ class TaskQueue:
         self.may_hold = True  # Otherwise a filter's results are collected after every chunk.
         self._slot_pool = slot_pool
         self._free = capacity
-        self._free_gpus = list(gpus)
+        self._free_gpus = dict.fromkeys(gpus, 1.0)  # This part of each GPU is free.
         self._busy_slots: dict[int, BusySlot] = {}
         self._idle = list(reversed(range(capacity.cpus)))
         # This has the kind of task that each slot ran last, and the GPUs that it had.
@@ -145,7 +146,7 @@ class TaskQueue:
                 s: busy for s, busy in self._busy_slots.items() if busy.assignment.group == group
             }
             used = len(own_slots)
-            while assignment.queue and used < at_once and self._free.fits(demand):
+            while assignment.queue and used < at_once and self._has_room_for(demand):
                 slot = self._occupy(assignment)
                 self._start(slot, assignment, self._take_chunk(assignment, at_once), now)
                 used += 1
@@ -243,6 +244,23 @@ class TaskQueue:
             size = max(1, min(int(CHUNK_SECONDS / (mean + 1e-6)), fair, MAX_CHUNK_TASKS))
         return [queue.popleft() for _ in range(size)]
 
+    def _has_room_for(self, demand: Resources) -> bool:
+        """Parts of different GPUs do not add up, so a task may have to wait for others to end."""
+        fits = self._free.fits(demand) > 0
+        return fits and (not demand.gpus or len(self._choose_gpus(demand)) >= demand.gpus)
+
+    def _choose_gpus(self, demand: Resources, familiar: Collection[str] = ()) -> tuple[str, ...]:
+        """Take the fullest GPUs that have room, which keeps the others whole."""
+        free = self._free_gpus
+        able = [gpu for gpu in free if free[gpu] >= min(1, demand.gpus)]
+        able.sort(key=lambda gpu: (free[gpu], gpu not in familiar))
+        return tuple(able[: ceil(demand.gpus)])
+
+    def _book(self, demand: Resources, gpus: tuple[str, ...], times: int) -> None:
+        self._free = self._free.less(demand, times)
+        for gpu in gpus:
+            self._free_gpus[gpu] = gpus_less(self._free_gpus[gpu], min(1, demand.gpus) * times)
+
     def _occupy(self, assignment: Assignment) -> int:
         demand = assignment.work.spec.options.demand
         kind = assignment.work.token, demand.cpus, demand.gpus
@@ -251,12 +269,8 @@ class TaskQueue:
         slot = next(warm, self._idle[-1])
         self._idle.remove(slot)
         familiar = self._last_chunk.get(slot, ("", ()))[1]
-        self._free_gpus.sort(key=lambda gpu: gpu not in familiar)
-        gpus, self._free_gpus = (
-            tuple(self._free_gpus[: demand.gpus]),
-            self._free_gpus[demand.gpus :],
-        )
-        self._free = self._free.less(demand, 1)
+        gpus = self._choose_gpus(demand, familiar) if demand.gpus else ()
+        self._book(demand, gpus, 1)
         self._busy_slots[slot] = BusySlot(assignment, gpus)
         self._last_chunk[slot] = kind, gpus
         return slot
@@ -299,8 +313,7 @@ class TaskQueue:
 
     def _release(self, slot: int) -> None:
         busy = self._busy_slots.pop(slot)
-        self._free = self._free.less(busy.assignment.work.spec.options.demand, -1)
-        self._free_gpus += busy.gpus
+        self._book(busy.demand, busy.gpus, -1)
         self._idle.append(slot)
 
     def _note_pace(self, assignment: Assignment, seconds: Collection[float]) -> None:

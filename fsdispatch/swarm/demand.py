@@ -44,8 +44,9 @@ def slaves_wanted(
             rooms.append(_Room(slave, slave.free, beat.seconds_left))
     wanted = 0
     for job in state.active.values():
+        spare = job.spare_places
         for group, count in _due(state, job):
-            due = count
+            due = allowed = min(count, spare)
             for room in rooms:
                 due -= room.take(job, group, due) if due else 0
             while due and wanted < limit:
@@ -55,6 +56,7 @@ def slaves_wanted(
                 rooms.append(room)
                 wanted += 1
                 due -= taken
+            spare -= allowed - due
             rooms = [room for room in rooms if room.free.cpus > 0]
     return wanted
 

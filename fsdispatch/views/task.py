@@ -117,7 +117,7 @@ def _describe_graph_task(store: Store, job: JobState, task: int) -> Iterator[str
     yield f"Folder    {escape_controls(store.farm.find(own.folder or job.spec.cwd), 2000)}"
     needs = [plural(demand.cpus, "cpu")]
     needs += [f"{demand.memory_mb:,} MB of memory"] if demand.memory_mb else []
-    needs += [plural(demand.gpus, "GPU")] if demand.gpus else []
+    needs += [f"{demand.gpus:.3g} GPU{'s' * (demand.gpus > 1)}"] if demand.gpus else []
     needs += [f"the tag {tag}" for tag in options.needs]
     yield f"Needs     {escape_controls(', '.join(needs))}"
     if (promises := job.promises) and (link := promises.links.get(task)):

@@ -57,6 +57,10 @@ class Workflow:
                 "With a workflow, --depends takes no placeholder, since it holds for every step. "
                 "Name the file in one step's inputs instead."
             )
+        if request.demands:
+            raise FarmError(
+                f"With a workflow, --{min(request.demands)} takes no column. Give a number."
+            )
         self._path, self._request = path, request
         self._env = parse_environment(request.env)
         self._folder, self._name = os.path.split(path)

@@ -15,7 +15,7 @@ from fsdispatch.share.packs import Store
 from simulation.history import History
 from simulation.slot_pool import EMISSIONS
 from simulation.truth import require
-from simulation.users import SPACE, TASK_FOLDER
+from simulation.users import SPACE, TASK_FOLDER, demand_in_columns
 from simulation.world import Violation
 
 AGREE = "result files agree"
@@ -139,7 +139,11 @@ def _check_needs(state, attempt):
     token, task, slave, _ = attempt.key
     job = next(job for job in state.jobs.values() if job.token == token)
     link = job.promises and job.promises.links.get(task)
-    demand = (link and link.demand) or job.spec.options.demand
+    demand = (
+        (link and link.demand)
+        or demand_in_columns(job.spec, attempt.input)
+        or job.spec.options.demand
+    )
     profile, guarantee = state.slaves[slave].profile, "a task gets what it needs"
     require(attempt.options.demand == demand, guarantee, attempt.key, attempt.options)
     require(len(attempt.gpus) == demand.gpus, guarantee, attempt.key, attempt.gpus)

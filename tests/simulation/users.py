@@ -32,6 +32,8 @@ OPTIONS = (
     JobOptions(speculate=1),
     JobOptions(shuffle=True, priority=1),
     JobOptions(max_fails=2),
+    JobOptions(max_running=3, speculate=1),
+    JobOptions(delay_seconds=0.05),
     JobOptions(demand=Resources(cpus=2)),
     JobOptions(after=("1",)),
 )
@@ -141,7 +143,9 @@ class Command:
         for first in range(0, len(inputs), size):
             part = inputs[first : first + size]
             files = ["stamp"] * len(part) if source == "folder" else []
-            session.send(Batch(part, first, version, files=files))
+            demands = (demand_in_columns(spec, raw) for raw in part)
+            links = [Link(n, demand=demand) for n, demand in enumerate(demands) if demand]
+            session.send(Batch(part, first, version, files=files, links=links))
             if rng.random() < 0.3:
                 yield
         serial = session.send(Listed())
@@ -150,6 +154,12 @@ class Command:
             session.send(Control(rng.choice(["interrupt", "abort"])))
         elif spec.attached:
             yield from _await_end(session, serial)
+
+
+def demand_in_columns(spec, raw):
+    """Some inputs of a list state their own demand, as the rows of a table may."""
+    kind = sum(raw) % 5 if spec.source == "list" else 0
+    return Resources(kind, 300) if kind in (1, 2) else None
 
 
 def link_with_needs(rng, options, position, promise="", needs=(), senders=()):
