@@ -24,6 +24,7 @@ def request_from(job: JobArguments) -> JobRequest:
         timeout_seconds=job.timeout,
         max_running=job.max_running,
         delay_seconds=job.delay,
+        grace_seconds=job.grace,
         max_fails=job.max_fails,
         speculate=job.speculate,
         at_most_once=job.at_most_once,

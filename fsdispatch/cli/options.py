@@ -72,6 +72,7 @@ class JobArguments(NamedTuple):
     dry_run: bool
     retries: int
     timeout: float | None
+    grace: float
     max_fails: int
     at_most_once: bool
     speculate: int
@@ -279,7 +280,13 @@ job_options = all_of(
     click.option(
         "--retries", type=COUNT, default=0, metavar="N", help="Try a failed task N more times."
     ),
-    click.option("--timeout", type=DURATION, help="Kill and fail a task that runs longer."),
+    click.option("--timeout", type=DURATION, help="Stop and fail a task that runs longer."),
+    click.option(
+        "--grace",
+        type=DURATION_OR_ZERO,
+        default="10s",
+        help="Time for a task to save its state after SIGTERM. Default: 10s.",
+    ),
     click.option(
         "--max-fails",
         type=COUNT,

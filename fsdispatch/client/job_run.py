@@ -263,6 +263,7 @@ class JobRun:
         for number in [None] if self.submission else list(self.connection.followed):
             self.session.send_later(Control("abort" if aborted else "interrupt", number))
         if slave:
+            self.signals.is_in_grace = slave.is_in_grace
             slave.stop(at_once=aborted)
 
     def _has_come_to_rest(self) -> bool:

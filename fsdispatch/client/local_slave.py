@@ -83,6 +83,7 @@ def work(folder: FarmFolder, settings: SlaveSettings, signals: Signals) -> int:
     """Be a slave until it is time to leave, and return how many tasks it has run."""
     slave = SlaveThread(folder, settings)
     signals.on_signal = lambda: slave.stop(at_once=signals.aborted)
+    signals.is_in_grace = slave.is_in_grace
     slave.start()
     try:
         while slave.is_alive() and not signals.interrupted:

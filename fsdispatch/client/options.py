@@ -7,7 +7,7 @@ from typing import Protocol, TypedDict
 
 import msgspec
 
-from fsdispatch.core.spec import ONLY_ONCE, JobOptions, Resources, gpus_to_book
+from fsdispatch.core.spec import GRACE_SECONDS, ONLY_ONCE, JobOptions, Resources, gpus_to_book
 
 StrPath = str | os.PathLike[str]
 Inputs = StrPath | Iterable[object]
@@ -31,7 +31,7 @@ class TaskOptions(TypedDict, total=False):
     memory_mb: The memory that each task takes, in megabytes.
     gpus: The GPUs that each task takes. With 0.5, two tasks share one.
     needs: A task runs only on a slave that has all of these tags.
-    timeout: A task that runs for more than this many seconds is killed, and fails.
+    timeout: A task that runs for more than this many seconds is stopped, and fails.
     retries: A task that fails is tried this many more times.
     """
 
@@ -52,6 +52,7 @@ class Options(TaskOptions, total=False):
     setup: This line runs once on each slave, in a login shell, and the tasks get its variables.
     max_running: No more than this many tasks run at once, on all slaves together.
     delay: This many seconds pass between the start of one task and the next.
+    grace: A task that is stopped has this many seconds to end after SIGTERM. The default is 10.
     max_fails: No more tasks start once this many have failed.
     speculate: Idle slaves may race this many copies of a slow task.
     at_most_once: A task whose slave is lost fails, instead of running again.
@@ -64,6 +65,7 @@ class Options(TaskOptions, total=False):
     setup: str
     max_running: int
     delay: float
+    grace: float
     max_fails: int
     speculate: int
     at_most_once: bool
@@ -149,6 +151,7 @@ def job_options(
             timeout_seconds=options.get("timeout"),
             max_running=options.get("max_running", 0),
             delay_seconds=options.get("delay", 0.0),
+            grace_seconds=options.get("grace", GRACE_SECONDS),
             max_fails=options.get("max_fails", 0),
             speculate=options.get("speculate", 0),
             at_most_once=options.get("at_most_once", False),
@@ -163,6 +166,8 @@ def job_options(
         raise ValueError("cpus must be at least 1, and no other count may be negative.")
     if stored.timeout_seconds is not None and not stored.timeout_seconds > 0:
         raise ValueError("timeout must be greater than 0.")
+    if not stored.grace_seconds >= 0:
+        raise ValueError("grace must be 0 or more seconds.")
     if stored.at_most_once and (stored.retries or stored.speculate):
         raise ValueError(ONLY_ONCE)
     for name, value in env.items():

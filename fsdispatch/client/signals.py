@@ -9,7 +9,7 @@ from contextlib import suppress
 from fsdispatch.system.threads import BackgroundThread
 
 INTERRUPTED = 130  # Shells report this exit status for Ctrl-C.
-ABORT_SECONDS = 4.0  # This is the time for handing tasks back. They are killed at once in any case.
+ABORT_SECONDS = 4.0  # This is the time for handing tasks back, once they have ended.
 
 
 class Signals:
@@ -23,6 +23,7 @@ class Signals:
         self.aborted = False
         self.on_signal: Callable[[], None] = lambda: None  # It must not block.
         self.on_forced_exit: Callable[[], None] = lambda: None
+        self.is_in_grace: Callable[[], bool] = lambda: False  # It must not block.
         self._deadline = float("inf")
 
     def run(self, work: Callable[[], object]) -> None:
@@ -35,6 +36,8 @@ class Signals:
         thread.start()
         while thread.is_alive():
             thread.join(0.5)
+            if self.aborted and self.is_in_grace():
+                self._deadline = time.monotonic() + ABORT_SECONDS
             if time.monotonic() > self._deadline:
                 with suppress(Exception):
                     self.on_forced_exit()

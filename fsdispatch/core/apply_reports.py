@@ -1,6 +1,6 @@
 """How the records about slaves, their tickets and their reports change the state."""
 
-from fsdispatch.core import attempts, ranges, records
+from fsdispatch.core import attempts, more_memory, ranges, records
 from fsdispatch.core.job import Booking, JobState, OpenTicket, SlaveScore
 from fsdispatch.core.messages import AttemptId, Failure
 from fsdispatch.core.ranges import Ranges
@@ -95,7 +95,10 @@ def completed(state: StateBase, job: JobState, record: records.Completed) -> Non
     for failure in record.failed:
         job.fail(failure)
     for failure in record.retried:
-        job.retries_used[failure.task] = job.retries_used.get(failure.task, 0) + 1
+        if failure.memory_mb:
+            more_memory.rebook(state, job, failure)
+        else:
+            job.retries_used[failure.task] = job.retries_used.get(failure.task, 0) + 1
     retried = attempts.without_copies(job, ranges.of(sorted(f.task for f in record.retried)))
     job.count_attempt(retried)
     job.tasks.move(retried, WAITING)
@@ -106,7 +109,7 @@ def completed(state: StateBase, job: JobState, record: records.Completed) -> Non
     score.done += done
     state.slaves[record.slave].done += done
     if record.seconds < QUICK_SECONDS * len(failures):
-        score.quick_failures += len(failures)
+        score.quick_failures += sum(not failure.memory_mb for failure in failures)
     score.refusals_in_a_row, ticket.booking.recalled = 0, False
     score.last_reason = failures[-1].reason if failures else score.last_reason
     _commit_effects(state, job, record)

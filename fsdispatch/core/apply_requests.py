@@ -84,7 +84,7 @@ def _list_again(state: StateBase, job: JobState, record: records.TasksListed) ->
     done, held = tasks.count(DONE), tasks.count(HELD)
     tasks.relist(record.tasks)
     attempts.revoke(state, job, tasks.find(HELD, within=record.rerun))
-    job.reset(record.rerun)
+    job.reset(record.rerun, have_changed=True)
     again = tasks.find(FAILED, CANCELLED, REFUSED, within=record.tasks)
     if job.spec.options.at_most_once:  # Only `retry` runs again what was lost midway.
         lost = (t for t in job.failures if job.earlier[t] and not job.completion_of(t))

@@ -96,6 +96,8 @@ class JobState:
         self.kept = self.adopted = 0  # The latest submission found these done and running.
         self.failures: dict[int, Failure] = {}
         self.earlier = bytearray()  # It counts each task's attempts before its latest.
+        # It counts, modulo 256, how often a task's checkpoint has gone out of date.
+        self.restarts = bytearray()
         self.retries_used: dict[int, int] = {}
         self.losses: dict[int, int] = {}  # It counts the slaves lost while they held a task.
         self.suspects: set[int] = set()  # These unfinished tasks were lost more than once.
@@ -210,6 +212,7 @@ class JobState:
         if (new := ranges.end(tasks) - len(self.tasks)) > 0:
             self.tasks.append(new)
             self.earlier += bytes(new)
+            self.restarts += bytes(new)
             for column in (batch_of, self._completion_of):
                 column.extend(array("i", [-1]) * new)
         if isinstance(tasks, bytes):
@@ -288,7 +291,7 @@ class JobState:
         self.tasks.set_hidden(failure.task, hidden=False)
         self.end([(failure.task, failure.task + 1)], FAILED)
 
-    def reset(self, tasks: Numbers) -> None:
+    def reset(self, tasks: Numbers, *, have_changed: bool = False) -> None:
         """Let tasks that no slave holds run afresh."""
         self.tasks.move(tasks, WAITING)
         for task in ranges.each(tasks):
@@ -297,6 +300,8 @@ class JobState:
                 self._completion_of[task] = -1
                 self.earlier[task] = _ONE_MORE[self.earlier[task]]
             had_failure = self.failures.pop(task, None) is not None
+            if have_changed or (had_result and not had_failure):
+                self.restarts[task] = (self.restarts[task] + 1) % 256
             if (had_result or had_failure) and self.spec.results == "beside":
                 self.superseded.setdefault(task, []).append(had_result)
                 self.unpublished.add(task)

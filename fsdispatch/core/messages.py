@@ -194,6 +194,7 @@ class Work(Message, kw_only=True):
     at_once: int = field(name="lanes")  # This many of the group's tasks may run at once.
     refill_at: int  # The slave says `ready` when no more than this many are unfinished.
     earlier: dict[int, int] = {}  # It counts each task's earlier attempts, if there were any.
+    restarts: dict[int, int] = {}  # These counts, where not 0, name the tasks' checkpoints.
     values: dict[int, dict[str, Value]] = {}  # It has the promises that each task needs.
     fails_left: int = 0
     unattended: bool = False  # No client is left whose last write may still be on its way.
@@ -263,6 +264,9 @@ class Failure(Message, gc=False):
     task: int
     exit_code: int | None
     reason: str
+    # If it was stopped for lack of memory, a report has what it used, and the ledger what it books
+    # for its next attempt.
+    memory_mb: int = 0
 
 
 class Effect(Message, gc=False):
@@ -331,6 +335,7 @@ class Detail(Message, gc=False):
     # It has the checksum of "out" or "err", if that stream went to a file of its own.
     output_files: dict[str, str] = field(default_factory=dict, name="spilled")
     delivered: dict[str, bytes] = {}
+    outgrown_mb: int = 0  # It used this much when it was stopped for lack of memory.
     kept: str = ""  # It names the processes that a Python call started and its worker keeps.
 
 

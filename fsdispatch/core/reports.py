@@ -1,10 +1,10 @@
 """Which of a slave's reported results count: those of attempts that the ledger still holds."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
-from fsdispatch.core import ranges
+from fsdispatch.core import more_memory, ranges
 from fsdispatch.core.job import OpenTicket
-from fsdispatch.core.messages import Finished, Posted, Report, Returned
+from fsdispatch.core.messages import Failure, Finished, Posted, Report, Returned
 from fsdispatch.core.records import (
     Completed,
     Emitted,
@@ -16,7 +16,9 @@ from fsdispatch.core.records import (
 from fsdispatch.core.slaves import Slave
 
 
-def judge(slave: Slave, report: Report, line: int) -> Iterator[Record]:
+def judge(
+    slave: Slave, report: Report, line: int, live: Collection[Slave] = ()
+) -> Iterator[Record]:
     """Yield the records to add. Each must be applied to the state before the next is drawn."""
     if slave.gone:
         return
@@ -33,7 +35,7 @@ def judge(slave: Slave, report: Report, line: int) -> Iterator[Record]:
             case Posted():
                 yield from _posted(ticket, entry, line)
             case Finished():
-                yield from _finished(ticket, entry, line)
+                yield from _finished(ticket, entry, line, live)
             case Returned():
                 yield from _returned(ticket, entry, line)
     if report.presence == "left":
@@ -58,14 +60,24 @@ def _posted(ticket: OpenTicket, entry: Posted, line: int) -> Iterator[Record]:
         )
 
 
-def _finished(ticket: OpenTicket, entry: Finished, line: int) -> Iterator[Record]:
-    job = ticket.booking.job
+def _finished(
+    ticket: OpenTicket, entry: Finished, line: int, live: Collection[Slave]
+) -> Iterator[Record]:
+    job, group = ticket.booking.job, ticket.booking.group
     accepted, stale = ranges.split(entry.tasks, ticket.open)
     if not accepted:
         return
-    failures = [each for each in entry.failures if not ranges.contains(stale, each.task)]
+    failures = [
+        more_memory.verdict(each, job, group, live)
+        for each in entry.failures
+        if not ranges.contains(stale, each.task)
+    ]
     effects = [each for each in entry.effects if not ranges.contains(stale, each.task)]
-    retries = ticket.booking.group.options.retries
+
+    def runs_again(failure: Failure) -> bool:
+        has_retries = job.retries_used.get(failure.task, 0) < group.options.retries
+        return has_retries or bool(failure.memory_mb)
+
     spawned = any(effect.children for effect in effects)
     yield Completed(
         job=job.number,
@@ -77,8 +89,8 @@ def _finished(ticket: OpenTicket, entry: Finished, line: int) -> Iterator[Record
         cpu_seconds=entry.cpu_seconds,
         max_rss_mb=entry.max_rss_mb,
         done=ranges.split(accepted, ranges.of(sorted(each.task for each in failures)))[1],
-        failed=[each for each in failures if job.retries_used.get(each.task, 0) >= retries],
-        retried=[each for each in failures if job.retries_used.get(each.task, 0) < retries],
+        failed=[each for each in failures if not runs_again(each)],
+        retried=[each for each in failures if runs_again(each)],
         effects=effects,
         children=entry.children if spawned else None,
         first_child=len(job.tasks) if spawned else 0,

@@ -93,6 +93,7 @@ class Resources(Struct, frozen=True, omit_defaults=True, gc=False):
         return max(times, 0)
 
 
+GRACE_SECONDS = 10.0
 ONLY_ONCE = (
     "A job with at_most_once never runs a task twice, so neither it nor any of its tasks may have "
     "retries or speculate. Drop one or the other."
@@ -108,6 +109,7 @@ class JobOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     after: tuple[str, ...] = ()
     retries: int = 0
     timeout_seconds: float | None = None
+    grace_seconds: float = GRACE_SECONDS
     max_fails: int = 0
     speculate: int = 0
     at_most_once: bool = False

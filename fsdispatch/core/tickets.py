@@ -26,7 +26,6 @@ def ticket_for(state: State, slave: Slave) -> Ticket:
 
 def _work(state: State, ticket: OpenTicket) -> Work:
     job, group, tasks = ticket.booking.job, ticket.booking.group, ticket.open
-    tried = [span for span in tasks if any(job.earlier[span[0] : span[1]])]
     max_fails = job.spec.options.max_fails
     return Work(
         job=job.number,
@@ -38,12 +37,18 @@ def _work(state: State, ticket: OpenTicket) -> Work:
         inputs=_inputs(job, tasks),
         at_once=ticket.record.at_once,
         refill_at=ticket.record.refill_at,
-        earlier={task: job.earlier[task] for task in ranges.each(tried) if job.earlier[task]},
+        earlier=_unless_zero(job.earlier, tasks),
+        restarts=_unless_zero(job.restarts, tasks),
         values=job.promises.values_for(tasks) if job.promises else {},
         fails_left=max_fails and max(1, max_fails - job.tasks.counts[FAILED]),
         unattended=all(state.feeds[feed].closed for feed in job.feeds),
         load=state.load(),
     )
+
+
+def _unless_zero(counts: bytearray, tasks: Ranges) -> dict[int, int]:
+    spans = [(start, stop) for start, stop in tasks if counts.count(0, start, stop) < stop - start]
+    return {task: counts[task] for task in ranges.each(spans) if counts[task]}
 
 
 def _inputs(job: JobState, tasks: Ranges) -> list[Inputs]:

@@ -29,6 +29,7 @@ class ExecutorOptions(TaskOptions, total=False):
     priority: int
     speculate: int
     at_most_once: bool
+    grace: float
     env: Mapping[str, str]
     setup: str
 
@@ -49,7 +50,8 @@ class Executor(concurrent.futures.Executor):
             safely on the share before `submit` returns.
         key_file: The file with the farm's key, if it has one.
         options: Any of `retries`, `timeout`, `priority`, `cpus`, `memory_mb`, `gpus`, `needs`,
-            `speculate`, `at_most_once`, `env` and `setup`, which mean the same as in `Farm.submit`.
+            `speculate`, `at_most_once`, `grace`, `env` and `setup`, which mean the same as in
+            `Farm.submit`.
     """
 
     def __init__(

@@ -288,7 +288,8 @@ class SlaveLink:
             self._report_offset, self._last_activity = entry.end, now
             self._claimed = max(self._claimed, entry.content.claimed)
             self._hungry = entry.content.hungry
-            for record in judge(slave, entry.content, entry.offset):
+            live = self._context.state.live.values()
+            for record in judge(slave, entry.content, entry.offset, live):
                 self._context.state_writer.add(record)
             self._context.replan = True
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from fsdispatch.core import ranges, records
 from fsdispatch.core.job import JobState
-from fsdispatch.share import feeds, masters, result_files, slaves
+from fsdispatch.share import checkpoints, feeds, masters, result_files, slaves
 from fsdispatch.share.farm import SLAVE_ID, TOKEN, FarmFolder
 from fsdispatch.share.ledger import list_terms
 from fsdispatch.share.packs import Store
@@ -61,7 +61,10 @@ class GarbageScan:
             for _, name in self._task_names(job):
                 yield from result_files.own_files(self.farm, self._store.files(job), name)
         yield from (path for path, _ in self._named_after(job))
+        yield from checkpoints.stored_files(self.farm, job.token)
         yield files.folder
+        if job.spec.results == "packed":
+            yield self.farm.path(f"jobs/{job.token}")
 
     def unaccepted_files_of(self, job: JobState, *, has_master: bool) -> Iterator[str]:
         newest_term = max(self.terms, default=0)
@@ -85,6 +88,7 @@ class GarbageScan:
         for token in sorted(set(self._job_folders) - known):
             folder = self.farm.path(f"jobs/{token}")
             yield from (path for path, _ in self._matching(folder, token))
+            yield from checkpoints.stored_files(self.farm, token)
             yield folder
 
     def files_of_gone_slaves(self) -> Iterator[str]:

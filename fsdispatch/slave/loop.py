@@ -7,13 +7,14 @@ what it has to write until that has succeeded, and is simply tried again on a la
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from math import inf
 from typing import Literal, NamedTuple
 
 from fsdispatch.core import ranges
 from fsdispatch.core.messages import Presence, Profile, Report, Returned, SlaveBeat, Ticket
 from fsdispatch.core.spec import Resources
 from fsdispatch.errors import FarmError
-from fsdispatch.share import slaves
+from fsdispatch.share import checkpoints, slaves
 from fsdispatch.share.farm import FORMAT, OWN_MASTER, FarmFolder
 from fsdispatch.share.flags import QUIT, READY, Flag, flag_name
 from fsdispatch.share.packs import Store
@@ -34,6 +35,8 @@ BEATS_PER_CHECK = 10
 LOCAL_REPORT_SECONDS = 0.1
 SHARE_REPORT_SECONDS = 0.5
 WALL_TIME_MARGIN_SECONDS = 5.0
+GRACE_SHARE = 0.1  # The tasks' grace takes at most this part of a slave's wall time.
+KILL_SECONDS = 1.0  # A slot has this long to kill its task once the grace is over.
 NO_HOLD_SECONDS = 30.0  # This close to the wall time, a filter's answers are proven at once.
 INPUT_LOST = "the farm's copy of its input is damaged or altered. Submit the job again"
 
@@ -88,6 +91,8 @@ class SlaveLoop:
         self._said_ready = False
         self._garbled_looks = 0
         self._aborted = False
+        self._stop_by: float | None = None  # The running tasks must be gone by this time.
+        self._joined_at = host.now()
         self._resting = ""
         self._troubles: dict[str, str] = {}
         self._beats = 0
@@ -106,11 +111,23 @@ class SlaveLoop:
             self.ending, self._next_beat = ending, 0.0
         self._slot_pool.wake()
 
+    def stop(self, ending: Ending) -> None:
+        """Give the running tasks their grace, hand them back and go. Any thread may call it."""
+        if self._stop_by is None:
+            by = min(self._host.now() + self._task_queue.grace_seconds, self._wall_time_end)
+            self._stop_by = by
+            self.leave(ending)
+            self._slot_pool.stop_tasks(by)
+
     def abort(self, ending: Ending) -> None:
         """Kill the running tasks, hand them back and go. Any thread may call it."""
         self._aborted = True
         self._slot_pool.dismiss()
         self.leave(ending)
+
+    @property
+    def is_in_grace(self) -> bool:
+        return not self._aborted and self._slot_pool.is_in_grace
 
     @property
     def is_listening(self) -> bool:
@@ -167,6 +184,11 @@ class SlaveLoop:
             file.close()
 
     @property
+    def _wall_time_end(self) -> float:
+        deadline = self._settings.deadline
+        return inf if deadline is None else deadline - WALL_TIME_MARGIN_SECONDS
+
+    @property
     def _wants_work(self) -> bool:
         if self.ending or self._resting or self._unopened:
             return False
@@ -199,9 +221,14 @@ class SlaveLoop:
             self._troubles.pop(part.__name__, None)
 
     def _check_time_limits(self, now: float) -> None:
-        settings = self._settings
-        if settings.deadline is not None and now > settings.deadline - WALL_TIME_MARGIN_SECONDS:
-            self.abort("wall time")
+        settings, end = self._settings, self._wall_time_end
+        if settings.deadline is not None and self._stop_by is None:
+            grace = min(self._task_queue.grace_seconds, GRACE_SHARE * (end - self._joined_at))
+            if now > end - grace:
+                self._task_queue.wall_time_end = end
+                self.stop("wall time")
+        if self._stop_by is not None and now > self._stop_by + KILL_SECONDS:
+            self.abort(self.ending or "stopped")
         is_late = settings.deadline is not None and now > settings.deadline - NO_HOLD_SECONDS
         self._task_queue.may_hold = not (is_late or self.ending)
         limit = settings.idle_timeout_seconds
@@ -213,7 +240,7 @@ class SlaveLoop:
     def _start_tasks(self, now: float) -> None:
         task_queue = self._task_queue
         if self._aborted:
-            task_queue.abandon(now, wall_time=self.ending == "wall time")
+            task_queue.abandon()
         elif self.ending or self._resting:
             for assignment in task_queue.assignments.values():
                 task_queue.withdraw(assignment)
@@ -278,6 +305,7 @@ class SlaveLoop:
             try:
                 in_use = {each.work.token for each in self._task_queue.assignments.values()}
                 self._result_writer.open_pack(assignment, in_use)
+                checkpoints.refresh(self._farm, assignment.work)
                 assignment.load(read_items(self._store, assignment.work))
                 self._task_queue.add(assignment)
                 if len(assignment.items) < ranges.count(assignment.work.tasks):

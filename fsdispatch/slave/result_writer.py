@@ -187,7 +187,7 @@ class ResultWriter:
         for task, detail in results.details.items():
             self._close_output_files(ticket, task, detail)
         failures = [
-            Failure(task, detail.exit_code, detail.reason)
+            Failure(task, detail.exit_code, detail.reason, detail.outgrown_mb)
             for task, detail in results.details.items()
             if detail.reason
         ]

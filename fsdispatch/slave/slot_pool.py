@@ -3,10 +3,12 @@
 import os
 import subprocess
 import sys
+import time
 import weakref
 from contextlib import suppress
 
 from fsdispatch.errors import FarmError
+from fsdispatch.slot.board import Board, board_file
 from fsdispatch.slot.channel import Channel
 from fsdispatch.slot.protocol import Chunk, Stop, Update
 from fsdispatch.system import processes
@@ -31,6 +33,8 @@ class SlotPool:
         check_room_for_slots(slots)
         processes.allow_open_files(_FILES_PER_SLOT * slots + _OTHER_FILES)
         self._niceness = niceness
+        self._board_file = board_file(slots)
+        self._board = Board(self._board_file.fileno())
         self._channels: dict[int, Channel] = {}
         self._supervisors: list[subprocess.Popen[bytes]] = []
         self._lifeline, self._lifeline_held = os.pipe()
@@ -73,6 +77,15 @@ class SlotPool:
         """End a `wait` early. Any thread may call it."""
         processes.write_now(self._wake_writer, b"!")
 
+    def stop_tasks(self, by: float) -> None:
+        """Give every task SIGTERM and its grace, up to this time. Any thread may call it."""
+        self._board.stop_by = by
+
+    @property
+    def is_in_grace(self) -> bool:
+        """Say whether some task that was told to stop has yet to. Any thread may ask."""
+        return time.monotonic() < self._board.stop_by and bool(self._board.notices())
+
     def dismiss(self) -> None:
         """Kill every task. Any thread may call it, and it does not touch the share."""
         dismissed, self._dismissed = self._dismissed, True
@@ -81,6 +94,7 @@ class SlotPool:
 
     def close(self) -> None:
         self.dismiss()
+        self._board_file.close()
         while self._channels:
             self._channels.popitem()[1].close()
         for supervisor in self._supervisors:
@@ -106,7 +120,8 @@ class SlotPool:
             supervisor for supervisor in self._supervisors if supervisor.poll() is None
         ]
         try:
-            self._supervisors.append(processes.start_detached(argv, env, [self._lifeline, *theirs]))
+            fds = [self._lifeline, self._board_file.fileno(), *theirs]
+            self._supervisors.append(processes.start_detached(argv, env, fds))
         except OSError as error:
             if limit := limit_behind(error, starting_process=True):
                 raise FarmError(f"Cannot start the slave's slots: {limit}.") from None

@@ -75,8 +75,9 @@ class TaskQueue:
         self.assignments: dict[int, Assignment] = {}
         self.returned: list[Returned] = []
         self.may_hold = True  # Otherwise a filter's results are collected after every chunk.
+        self.wall_time_end = 0.0  # It is set once tasks are stopped for that reason.
         self._slot_pool = slot_pool
-        self._free = capacity
+        self._free, self._offered_mb = capacity, capacity.memory_mb
         self._free_gpus = dict.fromkeys(gpus, 1.0)  # This part of each GPU is free.
         self._busy_slots: dict[int, BusySlot] = {}
         self._idle = list(reversed(range(capacity.cpus)))
@@ -93,6 +94,12 @@ class TaskQueue:
     @property
     def is_busy(self) -> bool:
         return bool(self._busy_slots)
+
+    @property
+    def grace_seconds(self) -> float:
+        """The longest grace of any task that it holds. Any thread may ask."""
+        held = list(self.assignments.values())
+        return max((each.work.spec.options.grace_seconds for each in held), default=0.0)
 
     @property
     def has_idle_core(self) -> bool:
@@ -185,7 +192,9 @@ class TaskQueue:
             busy.held.setdefault(assignment, [])[:0] = update.unstarted
         if assignment.withdrawn:
             self.withdraw(assignment)
-        if update.idle:
+        if update.stopped:
+            self._abandon_slot(slot, has_checkpoint=update.has_checkpoint)
+        elif update.idle:
             self._end_chunk(slot, now, may_wait=bool(update.waits))
         elif update.running is not None:
             accounted = {*results.tasks, *update.unstarted, *update.held}
@@ -216,15 +225,10 @@ class TaskQueue:
         tasks, assignment.queue = list(assignment.queue), deque()
         self._give_back(assignment, tasks, unable=unable)
 
-    def abandon(self, now: float, *, wall_time: bool) -> None:
+    def abandon(self) -> None:
         """Hand back everything. The slots have been dismissed."""
-        for slot, busy in list(self._busy_slots.items()):
-            if wall_time and not (busy.is_waiting or busy.is_collecting):
-                seconds = now - busy.since
-                self._give_back(busy.assignment, [busy.running], started=True, outlasted=seconds)
-            for assignment, tasks in ((busy.assignment, busy.tasks), *busy.held.items()):
-                self._give_back(assignment, tasks, started=True)
-            self._release(slot)
+        for slot in list(self._busy_slots):
+            self._abandon_slot(slot)
         for assignment in self.assignments.values():
             self.withdraw(assignment)
 
@@ -285,8 +289,10 @@ class TaskQueue:
             slot=slot + 1,
             items=[assignment.items[task] for task in tasks],
             earlier=_part(work.earlier, tasks),
+            restarts=_part(work.restarts, tasks),
             values=_part(work.values, tasks),
             gpus=busy.gpus,
+            offered_mb=self._offered_mb,
             load=work.load,
             holds=busy.is_collecting or bool(busy.held),
             collects=busy.is_collecting,
@@ -309,6 +315,16 @@ class TaskQueue:
                 busy.is_collecting = True
                 self._start(slot, assignment, tasks, now)
                 return
+        self._release(slot)
+
+    def _abandon_slot(self, slot: int, *, has_checkpoint: bool = False) -> None:
+        busy = self._busy_slots[slot]
+        # A task that goes on from a checkpoint has no need of a longer wall time.
+        if self.wall_time_end and not (has_checkpoint or busy.is_waiting or busy.is_collecting):
+            seconds = max(0.0, self.wall_time_end - busy.since)
+            self._give_back(busy.assignment, [busy.running], started=True, outlasted=seconds)
+        for assignment, tasks in ((busy.assignment, busy.tasks), *busy.held.items()):
+            self._give_back(assignment, tasks, started=True)
         self._release(slot)
 
     def _release(self, slot: int) -> None:

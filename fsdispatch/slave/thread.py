@@ -28,7 +28,11 @@ class SlaveThread(BackgroundThread):
         self._aborted = self._aborted or at_once
         self.stopping.set()
         if loop := self.loop:
-            (loop.abort if self._aborted else loop.leave)("stopped")
+            (loop.stop if self._aborted else loop.leave)("stopped")
+
+    def is_in_grace(self) -> bool:
+        """Say whether a task that was told to stop may still be saving its state."""
+        return self.loop is not None and self.loop.is_in_grace
 
     def serve(self) -> None:
         wanted = self._settings.id

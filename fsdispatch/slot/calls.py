@@ -23,6 +23,7 @@ from fsdispatch.slot.leftovers import Leftovers, names_of
 from fsdispatch.slot.protocol import Chunk
 from fsdispatch.slot.runner import Runner, WorkerProcess, allow_for_shutdown
 from fsdispatch.slot.spawn import CannotStart
+from fsdispatch.system import processes
 from fsdispatch.system.process_tree import children, kill_trees, trees
 from fsdispatch.system.processes import Child
 
@@ -78,6 +79,7 @@ class CallRunner(Runner):
             self._read_results(run, result_buffer, words[USED])
 
         run.catch_up = catch_up
+        run.has_returned = lambda: bool(processes.read_now(worker.channel.reader))
         try:
             reply = self._request_run(run, worker)
             self._read_results(run, result_buffer, words[USED])
@@ -86,7 +88,7 @@ class CallRunner(Runner):
             self._kill(run)
             raise
         finally:
-            run.catch_up = None
+            run.catch_up = run.has_returned = None
 
     def close(self) -> None:
         self._kill(None)

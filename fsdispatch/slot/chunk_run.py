@@ -5,26 +5,34 @@ reports what is done and gives back what has not started, so that nothing waits 
 that turned out to be long.
 """
 
+import os
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from math import ceil
 from typing import NamedTuple, Protocol
 
 from fsdispatch.core.messages import Detail, Effect, Emission, Results
+from fsdispatch.share.checkpoints import checkpoint_folder
+from fsdispatch.slot.board import Board
 from fsdispatch.slot.channel import Channel
+from fsdispatch.slot.memory_guard import why_stop
 from fsdispatch.slot.meter import Meter
 from fsdispatch.slot.protocol import Chunk, Stop, Update
 from fsdispatch.system import processes
+from fsdispatch.system.process_memory import resident_mb
 from fsdispatch.system.progress_file import ProgressFile
 
 TICK_SECONDS = 0.1
 FIRST_TICK_SECONDS = 0.03  # A slave means a chunk to take a little less than this.
+GRACE_POLL_SECONDS = 0.005
 INLINE_SECONDS = 1.0
 INLINE_BYTES = 1 << 17
 MAX_UNSENT_BYTES = 1 << 22
 REASON_CHARACTERS = 300
 TIMED_OUT = 124  # This is the exit code that timeout(1) gives.
+OUT_OF_MEMORY = 137  # Shells give this exit code when the kernel kills a program for that.
 _LIMIT_SIGNALS = {
     "SIGXFSZ": " at the limit on a file's size; raise `ulimit -f`",
     "SIGXCPU": " at the limit on CPU time; raise `ulimit -t`",
@@ -34,8 +42,9 @@ _LIMIT_SIGNALS = {
 class Interrupted(Exception):
     """The running task must be killed, and then passed to `ChunkRun.abandon`."""
 
-    def __init__(self, *, timed_out: bool) -> None:
+    def __init__(self, *, timed_out: bool, shortage: str = "") -> None:
         self.timed_out = timed_out
+        self.shortage = shortage  # It says where memory is about to run out, if that is the cause.
 
 
 class Stderr(NamedTuple):
@@ -58,7 +67,9 @@ class Recording(Protocol):
 
 
 class ChunkRun:
-    def __init__(self, channel: Channel, progress_file: ProgressFile, chunk: Chunk) -> None:
+    def __init__(
+        self, channel: Channel, board: Board, progress_file: ProgressFile, chunk: Chunk
+    ) -> None:
         self.setup = chunk.setup
         self.chunk = chunk
         self.position = 0  # This is the index of the running task, or of the next.
@@ -71,9 +82,14 @@ class ChunkRun:
         # A runner whose program works ahead by itself sets this. It must stop that program from
         # starting more, and bring `position` up to date.
         self.catch_up: Callable[[], None] | None = None
+        # A runner may set these three for the grace period.
+        self.streams: dict[int, str] = {}  # These are the task's output pipes.
+        self.before_sigterm: Callable[[], None] | None = None
+        self.has_returned: Callable[[], bool] | None = None  # Its long-lived program goes on.
         self.is_muted = False
         self.recording: Recording | None = None  # A runner of programs sets this.
         self._channel = channel
+        self._board = board
         self._progress_file = progress_file
         self._next_tick = self.started + (FIRST_TICK_SECONDS if self.limit > 1 else TICK_SECONDS)
         self._output = {"out": bytearray(), "err": bytearray()}
@@ -90,19 +106,58 @@ class ChunkRun:
     def task(self) -> int:
         return self.chunk.items[self.position][0]
 
+    @property
+    def checkpoint(self) -> str:
+        setup, task = self.setup, self.task
+        return checkpoint_folder(setup.farm, setup.token, task, self.chunk.restarts.get(task, 0))
+
     def wait(
         self, fds: Sequence[int], seconds: float | None = None, writable: int | None = None
     ) -> list[int]:
         """Wait, and return those of `fds` that are ready, which may be none. Raises Interrupted."""
-        channel, now = self._channel, time.monotonic()
-        if now >= self._next_tick:
-            self._tick(now)
         limit = self.timeout_seconds
-        if limit is not None and now - self.started >= limit and self.has_more:
+        if limit is not None and time.monotonic() - self.started >= limit and self.has_more:
             position = self.position
             self.give_back_rest()
             if position == self.position:
+                self._let_task_end()
                 raise Interrupted(timed_out=True)
+        ready = self._wait(fds, seconds, writable)
+        # This comes last, since a task that a scheduler has signalled may exit as if it were done.
+        if self._board.stop_by:
+            self.give_back_rest()
+            if self.has_more:
+                self._let_task_end()
+                raise Interrupted(timed_out=False)
+        return ready
+
+    def _let_task_end(self) -> None:
+        """Send the task SIGTERM, and wait until all its processes are gone or its grace is over."""
+        grace, pids = self.setup.spec.options.grace_seconds, self.meter.pids()
+        if self.before_sigterm:
+            self.before_sigterm()
+        if not (grace and pids and processes.ask_to_end(pids)):
+            return
+        began, quiet_looks = time.monotonic(), 0
+        # One look could miss a process whose parent has just ended.
+        while quiet_looks < 2 and not (self.has_returned and self.has_returned()):
+            now = time.monotonic()
+            if now >= min(began + grace, self._board.stop_by or began + grace):
+                self.add_note(f"fsdispatch: killed {now - began:.1f} s after SIGTERM; see --grace")
+                return
+            pause = 0.0 if quiet_looks else max(GRACE_POLL_SECONDS, (now - began) / 20)
+            for fd in self._wait([*self.streams], pause):
+                if fd in self.streams and (data := processes.read_now(fd)):
+                    self.output(self.streams[fd], data)
+            pids = list(filter(resident_mb, pids)) or list(filter(resident_mb, self.meter.pids()))
+            quiet_looks = 0 if pids else quiet_looks + 1
+
+    def _wait(
+        self, fds: Sequence[int], seconds: float | None, writable: int | None = None
+    ) -> list[int]:
+        channel, now = self._channel, time.monotonic()
+        if now >= self._next_tick:
+            self._tick(now)
         pause = self._next_tick - now if seconds is None else min(seconds, self._next_tick - now)
         if len(channel.unsent) > MAX_UNSENT_BYTES:
             fds = ()  # The share is slow or hung. Let the task wait at its own output.
@@ -114,7 +169,8 @@ class ChunkRun:
         if channel.reader in ready:
             stops: list[Stop] = channel.receive()
             self.give_back_rest()
-            if self.has_more and any(self.task in stop.tasks for stop in stops):
+            is_stopped = self.has_more and any(self.task in stop.tasks for stop in stops)
+            if is_stopped and not self._board.stop_by:  # Then it gets its grace all the same.
                 raise Interrupted(timed_out=False)
         return ready
 
@@ -211,7 +267,18 @@ class ChunkRun:
     def abandon(self, interruption: Interrupted) -> None:
         if interruption.timed_out:
             self.finish(TIMED_OUT, self.timeout_reason)
+        elif interruption.shortage:
+            task, used_mb = self.task, ceil(self.meter.memory_mb)
+            booked_mb = self.setup.spec.options.demand.memory_mb
+            asked = f"{booked_mb:,} MB" if booked_mb else "none"
+            reason = f"it used {used_mb:,} MB with {asked} booked, and {interruption.shortage}"
+            self.finish(OUT_OF_MEMORY, f"out of memory: {reason}")
+            self.update.results.details[task].outgrown_mb = used_mb
         else:
+            if self._board.stop_by:
+                self.update.stopped = True
+                with suppress(OSError):
+                    self.update.has_checkpoint = bool(os.listdir(self.checkpoint))
             self._progress_file.collect()
             self._progress_file.empty()
             self._advance(time.monotonic())
@@ -236,6 +303,8 @@ class ChunkRun:
         if self.recording:
             self.recording.sending(update.results, is_idle=idle)
         update.idle = idle
+        if idle:
+            self._board.clear(self.chunk.slot)
         if self.has_more:
             update.running, update.running_seconds = self.task, time.monotonic() - self.started
             self._announced = self.position
@@ -248,6 +317,7 @@ class ChunkRun:
     def _advance(self, now: float) -> None:
         self.position += 1
         self.meter.take()
+        self._board.clear(self.chunk.slot)
         self.started = now
         self.timeout_seconds = self.setup.spec.options.timeout_seconds
         self._output["out"].clear()
@@ -260,7 +330,7 @@ class ChunkRun:
         if not self.has_more:
             return
         self._collect_progress()
-        self.meter.sample(now)
+        self._guard_memory(now)
         if self.recording:
             self.recording.tick()
         if now - self.started >= INLINE_SECONDS:
@@ -269,6 +339,13 @@ class ChunkRun:
         update = self.update
         if self._announced != self.position or update.output or update.emitted or update.progress:
             self.send()
+
+    def _guard_memory(self, now: float) -> None:
+        self.meter.sample(now)
+        chunk, booked_mb = self.chunk, self.setup.spec.options.demand.memory_mb
+        used_mb = self.meter.memory_mb
+        if shortage := why_stop(self._board, chunk.slot, used_mb, booked_mb, chunk.offered_mb):
+            raise Interrupted(timed_out=False, shortage=shortage)
 
     def _send_output(self, stream: str) -> None:
         self._output_files[stream] = ""

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import time
 from functools import cache
 
@@ -11,6 +12,7 @@ from fsdispatch.commands.shell import Invocation, line_invocation
 from fsdispatch.commands.words import Words, words_of_arguments, words_of_line
 from fsdispatch.errors import FarmError
 from fsdispatch.share.mount import leaves_mount
+from fsdispatch.slot import temporary
 from fsdispatch.slot.chunk_run import ChunkRun, Interrupted
 from fsdispatch.slot.leftovers import Leftovers
 from fsdispatch.slot.protocol import Setup
@@ -21,7 +23,6 @@ from fsdispatch.slot.runner import (
     Runner,
     SlotContext,
     allow_for_shutdown,
-    task_variables,
 )
 from fsdispatch.slot.spawn import CannotStart, start_program
 from fsdispatch.system import processes
@@ -29,6 +30,7 @@ from fsdispatch.system.files import mount_point
 from fsdispatch.system.processes import Child
 
 CANNOT_EXECUTE = 126
+MAY_HAVE_SAVED_SECONDS = 1.0  # A shorter task is not worth a look for a checkpoint.
 _CLIMBING_WORD = re.compile(r"(?<![^\s=<>'\"])(?:[\w.-]+/)*\.\./[\w./-]*")
 _CHANGES_FOLDER = re.compile(r"\b(cd|pushd)\b")
 _mount_point = cache(mount_point)
@@ -77,6 +79,7 @@ class ProcessRunner(Runner):
         child = self._start(run, invocation)
         if child is None:
             return CANNOT_EXECUTE
+        run.streams = outputs.streams
         try:
             fds = [*outputs.streams] if child.exit_fd is None else [*outputs.streams, child.exit_fd]
             exit_code = None
@@ -87,7 +90,7 @@ class ProcessRunner(Runner):
                 outputs.pump(run, run.wait(fds, pause))
                 exit_code = child.poll()
             outputs.await_leftovers(run, Leftovers(child, spared))
-            allow_for_shutdown(run, exit_code)
+            self.conclude(run, exit_code)
             return exit_code
         except Interrupted:
             child.kill(spared)
@@ -95,16 +98,35 @@ class ProcessRunner(Runner):
         finally:
             outputs.drain(run)
             run.meter.add(*processes.take_usage())
+            self.slot_context.temporary.task_ended()
+
+    def task_variables(self, run: ChunkRun) -> dict[str, str]:
+        """Return the variables that differ from one attempt to the next."""
+        variables = {
+            "FSDISPATCH_TASK": f"{self.setup.job}.{run.task + 1}",
+            "FSDISPATCH_ATTEMPT": str(run.chunk.earlier.get(run.task, 0) + 1),
+            "FSDISPATCH_CHECKPOINT": run.checkpoint,
+        }
+        for name in temporary.VARIABLES:
+            if name not in self.setup.spec.env:
+                variables[name] = self.slot_context.temporary.path()
+        return variables
+
+    def conclude(self, run: ChunkRun, exit_code: int) -> None:
+        """Follow up the end of all the task's processes. Raises Interrupted."""
+        allow_for_shutdown(run, exit_code)
+        if exit_code or self.setup.spec.options.speculate:  # A copy may be using the checkpoint.
+            return
+        has_resumed = run.chunk.earlier.get(run.task, 0) > run.chunk.restarts.get(run.task, 0)
+        if has_resumed or time.monotonic() - run.started > MAY_HAVE_SAVED_SECONDS:
+            shutil.rmtree(run.checkpoint, ignore_errors=True)
 
     def _start(self, run: ChunkRun, invocation: Invocation) -> Child | None:
         argv = invocation.argv
         if invocation.program and invocation.program != argv[0]:
             self.find_program(invocation.program)
         program = self.find_program(argv[0])
-        env = self.env
-        env.update(task_variables(self.setup, run.task, run.chunk.earlier))
-        if invocation.env:
-            env = {**env, **invocation.env}
+        env = {**self.env, **self.task_variables(run), **invocation.env}
         try:
             return start_program(program, argv, env, (None, *self._outputs.writers))
         except ValueError as error:

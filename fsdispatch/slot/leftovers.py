@@ -23,6 +23,10 @@ class Leftovers:
 
     def __init__(self, ended: Child, spared: Collection[int]) -> None:
         self._ended, self._spared = ended, spared
+        self.signalled = ""  # This names those that got SIGTERM, which may be gone by now.
+
+    def note_signalled(self) -> None:
+        self.signalled = names_of(self.pids())
 
     def exist(self) -> bool:
         return processes.has_leftovers(self._ended, self._spared)
@@ -119,7 +123,7 @@ def names_of(pids: Collection[int]) -> str:
 
 
 def _kill(leftovers: Leftovers, tell: Callable[[str], None], when: str) -> None:
-    names = names_of(leftovers.pids())
+    names = leftovers.signalled or names_of(leftovers.pids())
     leftovers.kill()
     if names:
         tell(f"fsdispatch: killed what the task left running, {when}: {names}")

@@ -3,6 +3,7 @@
 import os
 
 from fsdispatch.errors import FarmError
+from fsdispatch.slot.board import Board
 from fsdispatch.slot.channel import Channel
 from fsdispatch.slot.chunk_run import ChunkRun, Interrupted
 from fsdispatch.slot.commands import CommandRunner
@@ -37,7 +38,10 @@ def _runner_class(setup: Setup) -> type[Runner]:
 
 
 class Slot:
-    def __init__(self, channel: Channel, scratch: str, watch: FileWatch | None) -> None:
+    def __init__(
+        self, channel: Channel, board: Board, scratch: str, watch: FileWatch | None
+    ) -> None:
+        self._board = board
         self._channel = channel
         self._slot_context = SlotContext(scratch, watch)
         self._progress_file = ProgressFile(self._slot_context.progress_path)
@@ -65,7 +69,7 @@ class Slot:
     def _run_chunk(self, chunk: Chunk, *, stopped: bool) -> float:
         """Run a chunk. Return how long to wait for another, if the slot holds results."""
         self._slot_context.slot = chunk.slot
-        run = ChunkRun(self._channel, self._progress_file, chunk)
+        run = ChunkRun(self._channel, self._board, self._progress_file, chunk)
         if stopped:
             run.give_back(0)
         while run.has_more:
@@ -86,6 +90,7 @@ class Slot:
         latest = next(reversed(self._runners.values()), None)
         wait = latest.seconds_to_wait() if latest else 0.0
         run.update.waits = bool(wait)
+        self._slot_context.temporary.remove()
         run.send(idle=True)
         return wait
 
@@ -97,7 +102,7 @@ class Slot:
                 runner.prepare(run, run.setup.spec.setup)
             runner.run(run)
         finally:
-            runner.long_lived = long_lived - others
+            runner.long_lived, run.streams, run.before_sigterm = long_lived - others, {}, None
 
     def _runner(self, chunk: Chunk) -> Runner:
         setup, spec = chunk.setup, chunk.setup.spec
@@ -116,13 +121,13 @@ class Slot:
         return runner
 
 
-def serve_slot(channel: Channel, scratch: str, watch: FileWatch | None) -> bool:
+def serve_slot(channel: Channel, board: Board, scratch: str, watch: FileWatch | None) -> bool:
     """Be a slot. Return True if it ended for lack of work, so that its pipes can be reused."""
     os.makedirs(scratch, exist_ok=True)
     processes.become_parent_of_orphans()
     if watch:
         watch.join()
-    slot = Slot(channel, scratch, watch)
+    slot = Slot(channel, board, scratch, watch)
     try:
         slot.serve()
     except (EOFError, BrokenPipeError):

@@ -67,6 +67,8 @@ def _run_script(path: str, content: bytes, variables: dict[str, str]) -> int:
     folder = os.path.dirname(path)
     os.chdir(folder)
     os.environ.update(variables, PWD=folder)
+    if tempfile := sys.modules.get("tempfile"):
+        vars(tempfile).update(tempdir=None)  # It remembers the preloader's TMPDIR.
     sys.argv[:] = [path]
     sys.path[0] = os.path.dirname(os.path.realpath(path))
     sys.path_importer_cache.pop(sys.path[0], None)

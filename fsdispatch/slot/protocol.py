@@ -33,8 +33,10 @@ class Chunk(Struct, kw_only=True):
     slot: int  # This is the slot's number within the slave, from 1.
     items: list[Item]
     earlier: dict[int, int] = {}
+    restarts: dict[int, int] = {}
     values: dict[int, dict[str, Value]] = {}
     gpus: tuple[str, ...] = ()
+    offered_mb: int = 0  # The slave offers this much memory to all its tasks together.
     load: Load = Load()
     holds: bool = False  # The slave still wants some result that this slot holds.
     collects: bool = False  # These tasks were reported as held, and their results are now wanted.
@@ -61,6 +63,8 @@ class Update(Struct):
     running_seconds: float = 0.0
     progress: str = ""
     idle: bool = False  # The chunk is over. A task that no update accounted for was killed.
+    stopped: bool = False  # The chunk is over because the slave has asked for its tasks to stop.
+    has_checkpoint: bool = False  # The task that was stopped has saved some state.
     # If true, the slot would take more lines before its held results are collected. If no chunk
     # then comes soon, it says otherwise in an update of its own.
     waits: bool | None = None

@@ -14,6 +14,7 @@ from fsdispatch.slot.chunk_run import ChunkRun
 from fsdispatch.slot.leftovers import SAMPLE_SECONDS, Leftovers, await_leftovers
 from fsdispatch.slot.protocol import Setup
 from fsdispatch.slot.spawn import CannotStart, find_program
+from fsdispatch.slot.temporary import TaskTemporary
 from fsdispatch.system import processes
 from fsdispatch.system.file_watch import FileWatch
 from fsdispatch.system.processes import Child
@@ -51,6 +52,7 @@ class SlotContext:
         self.slot = 0  # The slot's number within the slave comes with the first chunk.
         self.scratch = scratch  # This is a private folder on the local disk.
         self.progress_path = os.path.join(scratch, "progress")
+        self.temporary = TaskTemporary(scratch)
         self.long_lived: set[int] = set()  # A task's end must spare these processes.
 
 
@@ -140,7 +142,9 @@ class Outputs:
             self.pump(run, ready)
             return any(fd in self.streams for fd in ready)
 
+        run.before_sigterm = leftovers.note_signalled
         await_leftovers(leftovers, self.writers, pause, run.add_note)
+        run.before_sigterm = None
 
     def drain(self, run: ChunkRun) -> None:
         for fd, stream in self.streams.items():
@@ -177,7 +181,7 @@ class WorkerProcess:
 
     def await_reply(self, run: ChunkRun) -> object | None:
         """Return the next reply, or None if the process has ended. Raises Interrupted."""
-        channel = self.channel
+        channel, run.streams = self.channel, self.outputs.streams
         exit_fd = [] if self.child.exit_fd is None else [self.child.exit_fd]
         while True:
             fds = [channel.reader, *self.outputs.streams, *exit_fd]
@@ -210,13 +214,6 @@ def allow_for_shutdown(run: ChunkRun, exit_code: int) -> None:
         deadline = time.monotonic() + _SHUTDOWN_GRACE_SECONDS
         while (left := deadline - time.monotonic()) > 0:
             run.wait((), left)
-
-
-def task_variables(setup: Setup, task: int, earlier: dict[int, int]) -> dict[str, str]:
-    return {
-        "FSDISPATCH_TASK": f"{setup.job}.{task + 1}",
-        "FSDISPATCH_ATTEMPT": str(earlier.get(task, 0) + 1),
-    }
 
 
 def _environment(

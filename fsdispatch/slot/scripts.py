@@ -14,7 +14,7 @@ from fsdispatch.slot.chunk_run import ChunkRun, Interrupted
 from fsdispatch.slot.commands import ProcessRunner
 from fsdispatch.slot.leftovers import Leftovers
 from fsdispatch.slot.protocol import Setup
-from fsdispatch.slot.runner import SlotContext, WorkerProcess, allow_for_shutdown, task_variables
+from fsdispatch.slot.runner import SlotContext, WorkerProcess
 from fsdispatch.slot.spawn import CannotStart
 from fsdispatch.system import files, processes
 
@@ -107,7 +107,7 @@ class ScriptRunner(ProcessRunner):
             modules = ",".join(self.setup.spec.preload)
             self._preloader = WorkerProcess(self, _PRELOADER, modules, python=self._python)
         preloader = self._preloader
-        variables = task_variables(self.setup, run.task, run.chunk.earlier)
+        variables = self.task_variables(run)
         try:
             reply = preloader.await_reply(run) if is_new else ""
             if reply == "":  # The modules are loaded.
@@ -124,11 +124,13 @@ class ScriptRunner(ProcessRunner):
         except Interrupted:
             self._stop_preloader(run)
             raise
+        finally:
+            self.slot_context.temporary.task_ended()
         if isinstance(reply, tuple):
             run.meter.add(*reply[1:])
             run.meter.add(*processes.take_usage())
             preloader.outputs.drain(run)
-            allow_for_shutdown(run, reply[0])
+            self.conclude(run, reply[0])
             return int(reply[0])
         exit_code = preloader.child.poll()
         self._stop_preloader(run)

@@ -13,6 +13,7 @@ import tempfile
 import traceback
 from contextlib import suppress
 
+from fsdispatch.slot.board import Board
 from fsdispatch.slot.channel import Channel
 from fsdispatch.slot.main import serve_slot
 from fsdispatch.slot.protocol import Chunk, Update
@@ -26,7 +27,10 @@ WATCH_SECONDS = 0.5
 
 
 class Supervisor:
-    def __init__(self, slave_pipe: int, channels: list[Channel], scratch: str) -> None:
+    def __init__(
+        self, slave_pipe: int, channels: list[Channel], board: Board, scratch: str
+    ) -> None:
+        self._board = board
         self._slave_pipe = slave_pipe
         self._scratch = scratch
         self._vacant = {channel.reader: channel for channel in channels}
@@ -68,7 +72,7 @@ class Supervisor:
             for other in (*self._vacant.values(), *(each for _, each in self._working.values())):
                 other.close()
             scratch = os.path.join(self._scratch, str(channel.reader))
-            reusable = serve_slot(channel, scratch, self._watch)
+            reusable = serve_slot(channel, self._board, scratch, self._watch)
         except BaseException:
             traceback.print_exc()
         finally:
@@ -98,16 +102,18 @@ class Supervisor:
 def main() -> None:
     restore_locale()
     niceness, *arguments = sys.argv[1:]
-    slave_pipe, *fds = map(processes.adopt_fd, arguments)
+    slave_pipe, board_fd, *fds = map(processes.adopt_fd, arguments)
+    board = Board(board_fd)
+    os.close(board_fd)
     channels = [Channel(*pair) for pair in zip(fds[::2], fds[1::2], strict=True)]
     processes.become_supervisor(int(niceness), slave_pipe)
     processes.become_parent_of_orphans()
     scratch = tempfile.mkdtemp(prefix="fsdispatch-slots-")
     try:
         if processes.CAN_FORK:
-            Supervisor(slave_pipe, channels, scratch).serve()
+            Supervisor(slave_pipe, channels, board, scratch).serve()
         else:
-            while serve_slot(channels[0], scratch, None):
+            while serve_slot(channels[0], board, scratch, None):
                 pass
     finally:
         processes.kill_leftovers()

@@ -173,6 +173,19 @@ def descendants(spared: Collection[int]) -> list[int]:
     return trees(pid for pid in children(os.getpid()) if pid not in spared)
 
 
+def ask_to_end(pids: Collection[int]) -> bool:
+    """Send SIGTERM, and say whether this system has such a request."""
+    groups = set()  # A signal to a group also reaches a process that is just being forked.
+    for pid in pids:
+        with suppress(OSError):
+            groups.add(os.getpgid(pid))
+    for group in groups - {os.getpgrp()}:
+        with suppress(OSError):
+            os.killpg(group, signal.SIGTERM)
+            os.killpg(group, signal.SIGCONT)
+    return True
+
+
 def adopt_fd(argument: str) -> int:
     os.set_inheritable(int(argument), False)
     return int(argument)

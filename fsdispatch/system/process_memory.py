@@ -26,3 +26,11 @@ def proportional_mb(pid: int) -> float:
     with suppress(OSError), open(f"/proc/{pid}/smaps_rollup", "rb") as file:
         return next((int(line.split()[1]) for line in file if line.startswith(b"Pss:")), 0) / 1024
     return resident_mb(pid)
+
+
+def free_and_total_mb() -> tuple[int, int]:
+    """Return what programs could still get without swapping, and all that the machine has."""
+    import psutil
+
+    memory = psutil.virtual_memory()
+    return memory.available >> 20, memory.total >> 20

@@ -12,6 +12,7 @@ CAN_PRELOAD = _system.CAN_PRELOAD
 Child = _system.Child
 adopt_fd = _system.adopt_fd
 allow_open_files = _system.allow_open_files
+ask_to_end = _system.ask_to_end
 become_supervisor = _system.become_supervisor
 become_parent_of_orphans = _system.become_parent_of_orphans
 descendants = _system.descendants

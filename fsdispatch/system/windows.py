@@ -192,6 +192,10 @@ def descendants(spared: Collection[int]) -> list[int]:
     return [pid for root in _unreleased.keys() - set(spared) for pid in _unreleased[root].pids]
 
 
+def ask_to_end(pids: Collection[int]) -> bool:
+    return False
+
+
 def adopt_fd(argument: str) -> int:
     os.set_handle_inheritable(int(argument), False)
     return _as_fd(int(argument))

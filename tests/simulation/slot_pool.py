@@ -20,6 +20,7 @@ class FakeSlotPool:
             self.slave.machine, "supervisor"
         )  # It runs on if the slave is frozen.
         self.slave.on_death.append(self.dismiss)
+        self.is_stopping = False
         self._runs = {}
         self._updates = []
         self._wake_reader = Event()
@@ -43,6 +44,11 @@ class FakeSlotPool:
 
     def wake(self):
         self._wake_reader.set()
+
+    def stop_tasks(self, by):
+        self.is_stopping = True
+        for run in self._runs.values():
+            run.stop(set())
 
     def dismiss(self):
         self.supervisor.kill()
@@ -80,6 +86,9 @@ class ChunkRun:
                 self._slot_pool.tell(self._slot, None)
                 return
             self._perform(attempt)
+            if self._update.stopped:
+                self._update.unstarted += [item[0] for item in self._items]
+                break
         self._update.idle = True
         self._slot_pool.tell(self._slot, self._update)
 
@@ -99,7 +108,8 @@ class ChunkRun:
                 self._announce(task)
                 self._ear.wait(pause)
                 self._ear.clear()
-                if task in self._stopped:
+                self._update.stopped = self._slot_pool.is_stopping
+                if task in self._stopped or self._update.stopped:
                     return
         if self._chunk.setup.spec.has_promises:
             attempt.effect = self._call(attempt, words)
