@@ -160,8 +160,10 @@ class InputMatcher:
 
     def _lacking_files_beside(self, batch: Batch, known: Known) -> Iterator[int]:
         job, store = self._job, self._store
-        for task in sorted(known.keys() - job.unpublished) if job.spec.results == "beside" else ():
+        for task in sorted(known) if job.spec.results == "beside" else ():
             completion, name = job.completion_of(task), os.fsdecode(batch.inputs[known[task]])
+            if task in job.unpublished:  # It may have ended while an earlier one was looked at.
+                continue
             if completion and not is_intact(store.farm, store.files(job), name, completion):
                 yield task
 
