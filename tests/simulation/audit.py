@@ -4,6 +4,7 @@ import json
 from collections import Counter, defaultdict
 
 from greenlet import getcurrent
+from msgspec import structs
 
 from fsdispatch.client import results
 from fsdispatch.core import records
@@ -144,6 +145,10 @@ def _check_needs(state, attempt):
         or demand_in_columns(job.spec, attempt.input)
         or job.spec.options.demand
     )
+    retried = (each for record in job.completions for each in record.retried if each.task == task)
+    booked_mb = attempt.options.demand.memory_mb
+    if booked_mb >= 2 * demand.memory_mb and any(booked_mb == each.memory_mb for each in retried):
+        demand = structs.replace(demand, memory_mb=booked_mb)
     profile, guarantee = state.slaves[slave].profile, "a task gets what it needs"
     require(attempt.options.demand == demand, guarantee, attempt.key, attempt.options)
     require(len(attempt.gpus) == demand.gpus, guarantee, attempt.key, attempt.gpus)

@@ -136,6 +136,8 @@ class ChunkRun:
             results.details[task] = Detail(
                 1, "exit 1", attempt.output["err"], output_files=output_files
             )
+            if "flaky" in attempt.words and self._world.rng.random() < 0.5:
+                results.details[task].outgrown_mb = self._world.rng.choice([100, 700, 1500])
         elif output_files:
             results.details[task] = Detail(output_files=output_files)
         if effect is None:
