@@ -8,6 +8,7 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Callable, Generator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from benchmarks.tools import command, timed, write_lines
 
 OURS = "fsdispatch"
 WHOLE = "fsdispatch, whole command"
+PIPE_PART = "parallel --pipepart"
 BARE = "bare loop"
 PATIENCE_SECONDS = 7  # A contestant that has taken this long is not repeated.
 SERVERS = ["HyperQueue", "Ray", "dask"]
@@ -100,6 +102,22 @@ def _through_cat(lines: list[bytes]) -> bytes:
             os.write(into, line)
             answers.append(os.read(out_of, 4096))
     return b"".join(answers)
+
+
+def _gigabyte(who: str, *, as_stream: bool) -> Trial:
+    """Each contestant cuts blocks of 1 MiB, and keeps the outputs in order."""
+    block = b"".join(b"%15d\n" % number for number in range(1 << 16))
+    with open("big.txt", "wb") as file:
+        file.writelines([block] * 1024)
+    os.sync()
+    ours = f"{OURS} run {'-' if as_stream else 'big.txt'} --pipe --again -j 2 --command 'wc -l'"
+    line = ours if who == OURS else "parallel --pipe -k -j 2 wc -l"
+    if who == PIPE_PART:
+        line = "parallel --pipepart -a big.txt --block 1M -k -j 2 wc -l"
+    while True:
+        seconds, output = command("sh", "-c", "cat | " * as_stream + line, stdin="big.txt")
+        assert sum(map(int, output.split())) == 1 << 26
+        yield seconds
 
 
 def numpy_scripts(who: str) -> Trial:
@@ -211,6 +229,12 @@ WORKS = {
     "5,000 lines of /bin/true": Work(true_lines, [*_EVERY_PEER, BARE], _rate(5000)),
     "2,000 shell scripts": Work(shell_scripts, ["GNU parallel"], _rate(2000)),
     "200,000 lines through cat": Work(filter_lines, [BARE], _rate(200_000)),
+    "1 GB through wc -l, from a file": Work(
+        partial(_gigabyte, as_stream=False), ["GNU parallel", PIPE_PART], lambda s: f"{s:.2f} s"
+    ),
+    "1 GB through wc -l, from a pipe": Work(
+        partial(_gigabyte, as_stream=True), ["GNU parallel"], lambda s: f"{s:.2f} s"
+    ),
     "20,000 submit calls": Work(submits, ["ProcessPoolExecutor", "Ray"], _rate(20_000)),
     "200,000 calls by map": Work(maps, ["ProcessPoolExecutor"], _rate(200_000)),
     "Fibonacci f(20)": Work(promises, ["Ray", "dask"], lambda s: f"{s:.2f} s"),

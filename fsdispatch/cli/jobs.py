@@ -1,5 +1,7 @@
 """What `run`, `master` and `submit` share: checking the job, and previewing it."""
 
+import math
+
 from fsdispatch import farm
 from fsdispatch.cli.options import FarmArguments, JobArguments
 from fsdispatch.client.job_request import JobOptions, JobRequest, JobSource, split_demand
@@ -31,7 +33,9 @@ def request_from(job: JobArguments) -> JobRequest:
         shuffle=job.shuffle,
     )
     same_name = {name: getattr(job, name) for name in JobRequest._fields if name in job._fields}
-    return JobRequest(options=options, demands=demands, **same_name)
+    same_name.update(lines=job.lines or 0, per_task=job.per_task or 0)
+    block_bytes = math.ceil((job.block or 0) * 2**20)
+    return JobRequest(options=options, demands=demands, block_bytes=block_bytes, **same_name)
 
 
 def preview(prepared: Prepared, where: FarmArguments) -> int:

@@ -57,6 +57,10 @@ class JobArguments(NamedTuple):
     globs: tuple[str, ...]
     recursive: bool
     null: bool
+    pipe: bool
+    block: float | None
+    lines: int | None
+    per_task: int | None
     command: str | None
     filter: str | None
     interpreter: str | None
@@ -120,6 +124,9 @@ class _Amount(click.ParamType):  # type: ignore[type-arg]  # It is generic only 
 DURATION = _Amount("duration", SECONDS, "90, 90s, 15m or 2h")
 DURATION_OR_ZERO = _Amount("duration", SECONDS, "90, 90s, 15m or 2h", zero=True)
 SIZE = _Amount("size", MEGABYTES, "500M or 4G")
+# GNU parallel takes a bare number for bytes and SIZE for megabytes, so a block needs its unit.
+_BLOCK_UNITS = {"b": 2.0**-20} | {unit: size for unit, size in MEGABYTES.items() if unit}
+BLOCK = _Amount("size with a unit", _BLOCK_UNITS, "500K or 10M")
 COUNT = click.IntRange(min=0)
 
 
@@ -141,7 +148,7 @@ class JobCommand(click.Command):
 
 
 def _option_name(word: str) -> str:
-    return "-j" if re.fullmatch(r"-j\d+", word) else word.partition("=")[0]
+    return word[:2] if re.fullmatch(r"-[jLN]\d+", word) else word.partition("=")[0]
 
 
 def _split_sweep(
@@ -236,6 +243,24 @@ job_options = all_of(
     ),
     click.option("--recursive", is_flag=True, help="Look in subfolders too."),
     click.option("-0", "--null", is_flag=True, help="Inputs end with a zero byte, not a newline."),
+    click.option(
+        "--pipe", is_flag=True, help="Cut the input into chunks, each for one --command to read."
+    ),
+    click.option("--block", type=BLOCK, metavar="SIZE", help="The size of a chunk. Default: 1M."),
+    click.option(
+        "-L",
+        "--lines",
+        type=click.IntRange(min=1),
+        metavar="N",
+        help="With --pipe, never cut inside a record of N lines.",
+    ),
+    click.option(
+        "-N",
+        "--per-task",
+        type=click.IntRange(min=1),
+        metavar="N",
+        help="Give N inputs to each command, or N records with --pipe.",
+    ),
     click.option(
         "--command", metavar="TEMPLATE", help="Run this for each input, as in 'gzip -k {}'."
     ),
@@ -346,6 +371,9 @@ job_options = all_of(
     ),
 )
 
+tag_output_option = click.option(
+    "--tag-output", is_flag=True, help="Put the task's input and a tab before each line."
+)
 lease_option = click.option(
     "--lease",
     type=DURATION,

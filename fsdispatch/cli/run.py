@@ -13,6 +13,7 @@ from fsdispatch.cli import options
 @options.notify_option
 @options.report_option
 @click.option("-q", "--quiet", is_flag=True, help="Print only the output, warnings and failures.")
+@options.tag_output_option
 def run(
     where: options.FarmArguments,
     job: options.JobArguments,
@@ -24,6 +25,7 @@ def run(
     notify: str | None,
     report: str | None,
     quiet: bool,
+    tag_output: bool,
 ) -> int:
     """Run a job here. Slaves on other machines may join in."""
     from fsdispatch.cli import jobs
@@ -44,7 +46,7 @@ def run(
     )
     if job.dry_run:
         return jobs.preview(work, where)
-    terminal = Terminal(where, quiet=quiet)
+    terminal = Terminal(where, quiet=quiet, tag_output=tag_output)
     farm = where.open(terminal, create=True, group=job.group)
 
     def work_on_it() -> None:

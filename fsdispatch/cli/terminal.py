@@ -18,7 +18,10 @@ from fsdispatch.views.text import is_terminal, route_messages, say
 class Terminal(Frontend):
     signals: Signals
 
-    def __init__(self, where: FarmArguments, *, quiet: bool = False) -> None:
+    def __init__(
+        self, where: FarmArguments, *, quiet: bool = False, tag_output: bool = False
+    ) -> None:
+        self._tags_output = tag_output
         self._is_quiet = quiet
         self.signals = Signals()
         self._farm_options = job_lines.farm_options(where.flags, where.key_file)
@@ -44,7 +47,7 @@ class Terminal(Frontend):
         else:
             reporter = Reporter(run.session)
         reporter.attach(run)
-        run.on_output = reporter.write
+        run.on_output, run.tags_output = reporter.write, self._tags_output
 
     def stay(self, work: Callable[[], object]) -> None:
         self.signals.run(work)

@@ -5,7 +5,8 @@ import os
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from itertools import product
 from numbers import Number
-from typing import cast
+from operator import index
+from typing import Literal, cast
 
 from fsdispatch.client.options import Inputs, StrPath, SubmitOptions, job_options
 from fsdispatch.core.spec import JobOptions as JobOptions
@@ -52,6 +53,10 @@ def request_from(inputs: Inputs | None, options: SubmitOptions) -> JobRequest:
         globs=_words(options.get("glob", ())),
         recursive=options.get("recursive", False),
         null=options.get("null", False),
+        pipe=options.get("pipe", False),
+        block_bytes=_count(options, "block_bytes"),
+        lines=_count(options, "lines"),
+        per_task=_count(options, "per_task"),
         command=options.get("command"),
         filter=options.get("filter"),
         interpreter=options.get("interpreter"),
@@ -66,6 +71,12 @@ def request_from(inputs: Inputs | None, options: SubmitOptions) -> JobRequest:
         options=stored,
         demands={key.removesuffix("_mb"): text for key, text in demands.items()},
     )
+
+
+def _count(options: SubmitOptions, key: Literal["block_bytes", "lines", "per_task"]) -> int:
+    if key in options and index(options[key]) < 1:
+        raise ValueError(f"{key} must be at least 1.")
+    return index(options.get(key, 0))
 
 
 def _listed(inputs: Iterable[object]) -> _Table:

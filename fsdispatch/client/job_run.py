@@ -14,9 +14,11 @@ from fsdispatch.client.local_slave import SlaveOptions
 from fsdispatch.client.results import Cursor, run_output
 from fsdispatch.client.status import has_gone_well
 from fsdispatch.client.submission import Submission
+from fsdispatch.client.tagging import tagged_output
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Control, Listed, Role
 from fsdispatch.core.records import Record
+from fsdispatch.core.spec import JobSpec
 from fsdispatch.errors import FarmError
 from fsdispatch.inputs.job_source import JobSource
 from fsdispatch.master.election import DEFAULT_LEASE_SECONDS
@@ -66,6 +68,7 @@ class JobRun:
         self.observers: list[Observer] = []
         # It is handed the tasks' "out" and "err", in the order of the inputs.
         self.on_output: Callable[[Iterator[tuple[str, bytes]]], None] | None = None
+        self.tags_output = False
         self.began = time.monotonic()
         self.submission: Submission | None = None
         self._has_told_listing = False
@@ -185,6 +188,9 @@ class JobRun:
     def close(self, *, finished: bool = False, keep_slaves: bool = True) -> None:
         if self.submission:
             self.submission.stopping.set()
+            chunks, job = self.submission.source.chunks, self.session.job
+            if chunks and job and job.succeeded:
+                chunks.discard()
         self.connection.close(finished=finished, dismiss_slaves=finished and not keep_slaves)
         self._look()
         for observer in self.observers:
@@ -209,18 +215,23 @@ class JobRun:
         connection = self.connection
         if isinstance(job, JobSource):
             spec = job.spec(connection.folder, attached=True, waits_for_slaves=mode != "run")
-            self.submission = Submission(self.session, job, spec)
-            self.submission.start()
+            self._new_submission(job, spec).start()
             return
         number = job.begin(connection, mode).number
         with self.session.changed:  # It may have opened a job of its own, and given that up.
             known = [each for each in connection.followed if each in self.session.state.jobs]
             connection.followed = dict.fromkeys([*known, number])
 
+    def _new_submission(self, source: JobSource, spec: JobSpec) -> Submission:
+        if source.chunks:  # A stream always makes a new job, which is named after this feed.
+            source.chunks.store_in(self.session.farm, self.session.feed.name)
+        self.submission = Submission(self.session, source, spec)
+        return self.submission
+
     def _send_inputs(self, source: JobSource, *, stay: bool) -> None:
         session = self.session
         spec = source.spec(session.farm, attached=False, waits_for_slaves=not self.connection.slots)
-        submission = self.submission = Submission(session, source, spec)
+        submission = self._new_submission(source, spec)
         try:
             submission.serve()
             while submission.pick_up_files():  # Nobody will be there to see a copy finish.
@@ -337,7 +348,8 @@ class JobRun:
                 ended = self._cursor.advance(job, skip_unfinished=skip_unfinished)
             if not ended:
                 return
-            self.on_output(run_output(self._store, job, ended, session.feed.name))
+            output = tagged_output if self.tags_output else run_output
+            self.on_output(output(self._store, job, ended, session.feed.name))
 
 
 class FarmWatch(JobRun):

@@ -85,6 +85,10 @@ class SubmitOptions(Options, total=False):
     glob: Only the folder's files that match one of these patterns are tasks.
     recursive: The files in subfolders are tasks too.
     null: The inputs in the list end with a zero byte, and not with a newline.
+    pipe: The file is cut into chunks, and each is the standard input of one `command`.
+    block_bytes: A chunk ends with the record that brings it to this size. The default is 1 MiB.
+    lines: Each record of `pipe` has this many lines. The default is 1.
+    per_task: Each command gets this many inputs, or with `pipe` this many records.
     preload: Python scripts are forked from a parent that has imported these modules.
     name: This is what the job is called.
     depends: A task runs again when one of these files, folders or patterns has changed.
@@ -103,6 +107,10 @@ class SubmitOptions(Options, total=False):
     glob: Sequence[str]
     recursive: bool
     null: bool
+    pipe: bool
+    block_bytes: int
+    lines: int
+    per_task: int
     preload: Sequence[str]
     name: str
     depends: StrPath | Sequence[StrPath]

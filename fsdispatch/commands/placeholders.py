@@ -63,18 +63,18 @@ class Columns:
     """Knows the placeholders of `--command`, for a table's `names` or inputs of `width` values."""
 
     subject = "--command"
-    appends_values = True
     has_arrays = False
 
     def __init__(self, names: Sequence[str] = (), width: int = 1) -> None:
         self._names = names
-        self._width = len(names) or width
+        self.width = len(names) or width
+        self.appends_values = bool(self.width)  # The command of --pipe gets none.
 
     def fields(self, inside: str) -> list[Field] | None:
         if inside in ("#", "%"):
             return [Field(NUMBER if inside == "#" else SLOT, "")]
         if inside in MODIFIERS:
-            return [Field(position, inside) for position in range(self._width)]
+            return [Field(position, inside) for position in range(self.width)]
         for name, modifier in readings(inside):
             matches = positions_of(name, self._names)
             if len(matches) > 1:
@@ -86,9 +86,9 @@ class Columns:
             if matches:
                 return [Field(matches[0], modifier)]
             if _POSITION.fullmatch(name):
-                if abs(number := int(name)) > self._width:
+                if abs(number := int(name)) > self.width:
                     return []
-                return [Field(number - 1 if number > 0 else self._width + number, modifier)]
+                return [Field(number - 1 if number > 0 else self.width + number, modifier)]
         is_mistyped = self._names and LIKE_A_NAME.fullmatch(inside)
         return [] if is_mistyped or self._is_from_parallel(inside) else None
 
@@ -105,8 +105,10 @@ class Columns:
                 "{//}, {/.}, {#} or {%}, or edit the value in the shell, as in "
                 'v={}; echo "${v%%.*}".'
             )
+        if not self.width:
+            return "with --pipe a task gets its chunk on standard input, and has only {#} and {%}."
         if _POSITION.match(braces[1:]):
-            values = "1 value" if self._width == 1 else f"{self._width} values"
+            values = "1 value" if self.width == 1 else f"{self.width} values"
             return f"each input has only {values}. Use a lower number."
         names = ", ".join(f"{{{name}}}" for name in self._names if name)
         return f"the inputs have no such column. Use one of {names}."

@@ -43,7 +43,9 @@ class _Braces(NamedTuple):
 
 class Template:
     def __init__(self, text: str, vocabulary: Vocabulary = _ONE_VALUE) -> None:
+        self._text = text
         self._vocabulary = vocabulary
+        self._width = vocabulary.width if isinstance(vocabulary, Columns) else 0
         if not text.strip():
             raise self._refusal("is empty. Give a command, as in --command 'gzip -k {}'.")
         self._braces: dict[str, _Braces] = {}
@@ -70,6 +72,8 @@ class Template:
 
     def fill(self, values: Sequence[str], number: int, slot: int = 1) -> Invocation:
         """Fill the values in. One that could change the code around it raises FarmError."""
+        if len(values) < self._width:
+            return self._narrowed(values).fill(values, number, slot)
         texts = self._texts(values, number, slot)
         if self._argument_formats:
             argv = [argument.format(*texts) for argument in self._argument_formats]
@@ -86,6 +90,8 @@ class Template:
 
     def preview(self, values: Sequence[str], number: int) -> str:
         """Return a line that does the same as the task when pasted into a shell."""
+        if len(values) < self._width:
+            return self._narrowed(values).preview(values, number)
         if self._argument_formats:
             return shlex.join(self.fill(values, number).argv)
         texts = dict(zip(self._fields, self._texts(values, number, 1), strict=True))
@@ -101,6 +107,16 @@ class Template:
             return context.embed(" ".join(map(single_quoted, words)))
 
         return MARK.sub(literal, self._marked)
+
+    def _narrowed(self, values: Sequence[str]) -> "Template":
+        """Return the template for the last task of -N, which may have fewer inputs."""
+        try:
+            return Template(self._text, Columns(width=len(values)))
+        except FarmError:
+            raise self._refusal(
+                f"names an input that the last task lacks, since it has {len(values)} of "
+                f"{self._width}. Write {{}} for all that there are, or give a multiple of -N."
+            ) from None
 
     def _texts(self, values: Sequence[str], number: int, slot: int) -> tuple[str, ...]:
         texts = [

@@ -19,7 +19,8 @@ def job_to_resume(state: State, spec: JobSpec, present: set[str]) -> JobState | 
     The very same command adopts its job. A similar one, with other inputs or another name,
     takes over only a job that has stopped: it must not drop tasks that someone still awaits.
     """
-    if spec.has_promises:
+    # The chunks of two streams have the same names, whatever they hold.
+    if spec.has_promises or (spec.source == "chunks" and spec.path is None):
         return None
     identity = spec.identity
     similar = [job for job in reversed(state.jobs.values()) if job.spec.identity == identity]

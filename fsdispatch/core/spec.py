@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-Source = Literal["folder", "list", "table", "stdin", "array", "sweep", "python", "graph"]
+Source = Literal["folder", "list", "table", "stdin", "array", "sweep", "chunks", "python", "graph"]
 Action = Literal["script", "shell", "command", "filter", "call", "graph"]
 
 
@@ -137,6 +137,9 @@ class Listing(Struct, frozen=True, omit_defaults=True):
     recursive: bool = False
     null: bool = False
     table_has: tuple[str, ...] = ()
+    block_bytes: int = 0
+    lines: int = 0
+    per_task: int = 0
 
 
 class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -148,7 +151,7 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     prefix: str | None = None  # It is a folder's relative path as typed, or a workflow's file name.
     command: str = ""  # It is the template, the filter or the interpreter.
     columns: tuple[str, ...] = ()
-    width: int = 1  # Each input has this many values.
+    width: int = 1  # Each input has this many values. With -N the last may have fewer.
     env: dict[str, str] = {}
     setup: SetupLine = SetupLine()
     preload: tuple[str, ...] = ()
@@ -182,6 +185,8 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def values_of(self, raw: bytes, source: str) -> list[str]:
         """Return a task's input as arguments. `source` is where this machine has the job's path."""
+        if self.source == "chunks":  # Its command takes no value, but its record names the file.
+            return [source] if self.path else []
         if self.source != "folder":
             return list(map(os.fsdecode, raw.split(b"\0")))
         return [os.path.join(source if self.prefix is None else self.prefix, os.fsdecode(raw))]

@@ -12,7 +12,7 @@ from glob import iglob
 from hashlib import file_digest
 from itertools import chain, count
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 from zlib import crc32
 
 from msgspec import structs
@@ -42,7 +42,11 @@ from fsdispatch.inputs.task_stamps import TaskStamps
 from fsdispatch.share.farm import FarmFolder
 from fsdispatch.system.files import can_create_files_in, is_smb, list_afresh
 
+if TYPE_CHECKING:
+    from fsdispatch.inputs.chunks import Chunks
+
 SAMPLE_SIZE = 16
+MAX_PER_TASK = 10_000
 
 
 class JobRequest(NamedTuple):
@@ -55,6 +59,10 @@ class JobRequest(NamedTuple):
     globs: Sequence[str] = ()
     recursive: bool = False
     null: bool = False
+    pipe: bool = False
+    block_bytes: int = 0
+    lines: int = 0
+    per_task: int = 0
     command: str | None = None
     filter: str | None = None
     interpreter: str | None = None
@@ -87,6 +95,7 @@ class JobSource:
         self.request = request
         self.path: str | None = None
         self.scan: FolderScan | None = None
+        self.chunks: Chunks | None = None
         self.columns: tuple[str, ...] = ()
         self.width = 1
         self.count = 0  # This many inputs have been put into batches.
@@ -98,17 +107,24 @@ class JobSource:
         self._subfolders: set[str] = set()  # These are the ones that hold inputs.
         self._products: list[str] = []  # These files of the folder were left out.
         self._lack: FarmError | None = None  # An earlier job may yet make the inputs.
+        _check_pipe(request)
         self.kind, self._groups = self._open_or_await()
+        if request.pipe:
+            self.width = 0
+        elif request.per_task:
+            self._give_several_to_each()
         self.action = self._choose_action()
         columns = Columns(self.columns, self.width)
         is_known = not (self._lack and self.kind == "table")
         self.template = Template(request.command, columns) if request.command and is_known else None
-        self._stamps = TaskStamps(self.template, self.columns, self.values)
+        version = self.chunks.version if self.chunks else ""
+        self._stamps = TaskStamps(self.template, self.columns, self.values, version)
         self._demands = ColumnDemands(request.demands, request.options.demand)
         if request.demands and not self._lack:
             self._check_demands(columns)
-        self._first_group = next(self._groups, [])
-        if not (self._first_group or self._lack) and self.kind not in ("folder", "stdin"):
+        # A stream's chunks cannot be read before there is a farm to store them in.
+        self._first_group = [] if self.chunks else next(self._groups, [])
+        if not (self._first_group or self._lack) and self.kind not in ("folder", "stdin", "chunks"):
             self._lack = FarmError(f"{self.path} holds no tasks. Add some, or name another file.")
         if not request.options.after:
             self.require_inputs()
@@ -123,7 +139,15 @@ class JobSource:
     def listing(self) -> Listing:
         request = self.request
         has = tuple(request.table_has)
-        return Listing(tuple(request.globs), request.recursive, request.null, has)
+        return Listing(
+            tuple(request.globs),
+            request.recursive,
+            request.null,
+            has,
+            request.block_bytes,
+            request.lines,
+            request.per_task,
+        )
 
     @property
     def may_find_products(self) -> bool:
@@ -155,7 +179,10 @@ class JobSource:
 
     def spec(self, farm: FarmFolder, *, attached: bool, waits_for_slaves: bool) -> JobSpec:
         request, path = self.request, self.path
+        typed: tuple[object, ...]
         typed = (request.name, *request.globs, *request.table_has, request.recursive)
+        if request.pipe or request.per_task:
+            typed += (request.block_bytes, request.lines, request.per_task, request.null)
         if path is None:
             typed += (*request.inputs, request.array, content_stamp(b"\n".join(self._first_group)))
         if request.values:
@@ -224,7 +251,7 @@ class JobSource:
         values = self.values(raw)
         line = " ".join(values)
         if self.template:
-            return self.template.preview(values, number)
+            return self.template.preview(values, number) + (f"  # {line}" if self.chunks else "")
         if self.action != "script":
             return line
         with open(line, "rb") as script:
@@ -257,6 +284,8 @@ class JobSource:
             if not (request.options.after and is_empty and path != "-"):
                 raise
             self.path, self._lack = path, error
+        if request.pipe:
+            return "chunks", iter(())
         is_folder = self.scan or request.globs or request.recursive or request.interpreter
         return (
             "table" if request.table else "folder" if is_folder or request.preload else "list",
@@ -293,7 +322,27 @@ class JobSource:
             names, combinations = sweeps.parse_sweep(request.inputs, self._values_in)
             self.columns, self.width = tuple(names) if any(names) else (), len(names)
             return "sweep", _grouped(combinations)
-        return self._open_path(request.inputs[0])
+        return (self._open_chunks if request.pipe else self._open_path)(request.inputs[0])
+
+    def _open_chunks(self, path: str) -> tuple[Source, Iterator[list[bytes]]]:
+        from fsdispatch.inputs.chunks import DEFAULT_BLOCK_BYTES, Chunks, Cutter
+
+        request = self.request
+        block, lines = request.block_bytes or DEFAULT_BLOCK_BYTES, request.lines or 1
+        self.chunks = Chunks(path, Cutter(block, lines, request.per_task, null=request.null))
+        self.path = path if self.chunks.version else None
+        return "chunks", self.chunks.batches()
+
+    def _give_several_to_each(self) -> None:
+        if self.kind == "folder" or self.request.table or self.columns or self.width > 1:
+            raise FarmError(
+                "-N goes with plain values: a list, --array, or one group after :::. For the files "
+                "of a folder, write ::: FOLDER/*."
+            )
+        if not self.request.command or self.request.per_task > MAX_PER_TASK:
+            raise FarmError(f"-N needs --command, and may be at most {MAX_PER_TASK:,}. Correct it.")
+        self.width = self.request.per_task
+        self._groups = _joined(self._groups, self.width)
 
     def _values_in(self, path: str) -> list[str]:
         values = [os.fsdecode(line) for batch in self._lines(path) for line in batch]
@@ -376,7 +425,7 @@ class JobSource:
 
     def _check_demands(self, columns: Columns) -> None:
         """Read every input now, so that a bad cell stops the job before any task has run."""
-        if self.kind == "folder" or (self.width == 1 and not self.request.has_program):
+        if self.kind in ("folder", "chunks") or (self.width == 1 and not self.request.has_program):
             raise FarmError(
                 f"--{min(self.request.demands)} names a column, but these inputs have none. "
                 "Give a number, or a table with --table."
@@ -419,7 +468,7 @@ class JobSource:
         if self.kind == "folder" and self.action != "filter":
             folders = (os.path.join(path, name) for name in self._subfolders or [""])
             return "beside" if all(map(can_create_files_in, folders)) else "farm"
-        if self.path and self.kind in ("list", "table"):
+        if self.path and self.kind in ("list", "table", "chunks"):
             results = f"{os.path.realpath(path)}.results"
             folder = results if os.path.lexists(results) else os.path.dirname(results)
             return "packed" if can_create_files_in(folder) else "farm"
@@ -428,6 +477,8 @@ class JobSource:
     def _sample(self) -> tuple[int, ...]:
         if self.path is None:
             return tuple(map(crc32, self._first_group[:SAMPLE_SIZE]))
+        if self.chunks:
+            return (crc32(self.chunks.version.encode()),)
         if self.kind == "folder" or self._lack:
             return ()
         with open(self.path, "rb") as file:
@@ -459,6 +510,31 @@ class JobSource:
         if self.path:
             return os.path.basename(os.path.abspath(self.path))
         return "values" if self.request.values else self.kind
+
+
+def _check_pipe(request: JobRequest) -> None:
+    inputs = request.inputs
+    if not request.pipe:
+        if request.block_bytes or request.lines:
+            raise FarmError("--block and -L say how --pipe cuts its input. Add --pipe.")
+    elif len(inputs) != 1 or sweeps.SEPARATOR.fullmatch(inputs[0]):
+        raise FarmError("--pipe cuts up one input. Name a file, or - for standard input.")
+    elif not request.command:
+        raise FarmError("Say what is to read each chunk, as in --pipe --command 'wc -l'.")
+    elif request.block_bytes and request.per_task:
+        raise FarmError("--block and -N both set the size of a chunk. Give only one of them.")
+
+
+def _joined(groups: Iterable[list[bytes]], size: int) -> Iterator[list[bytes]]:
+    """Make one input of each `size` values, as soon as they have arrived."""
+    values: list[bytes] = []
+    for group in groups:
+        values += group
+        if whole := len(values) - len(values) % size:
+            yield [FIELD_SEPARATOR.join(values[at : at + size]) for at in range(0, whole, size)]
+            del values[:whole]
+    if values:
+        yield [FIELD_SEPARATOR.join(values)]
 
 
 def _refuse_case_twins(folder: str, names: list[str]) -> None:

@@ -19,9 +19,11 @@ class TaskStamps:
         template: Template | None,
         columns: tuple[str, ...],
         values_of: Callable[[bytes], list[str]],
+        version: str = "",
     ) -> None:
+        """`version` ends each stamp, so that no result is kept once it has changed."""
         self._template = template
-        self._columns = ascii(columns) if columns else ""
+        self._columns = ascii(columns) if columns else version
         self._values_of = values_of
         self._keyed: tuple[JobSpec, NamedDigests, Declared] | None = None
 

@@ -45,6 +45,7 @@ class ProcessRunner(Runner):
         self._declared = Declared(setup.spec)
         self._creates: list[str] = []
         self._outputs = Outputs()
+        self.stdin: int | None = None
 
     def close(self) -> None:
         self._outputs.close()
@@ -128,7 +129,7 @@ class ProcessRunner(Runner):
         program = self.find_program(argv[0])
         env = {**self.env, **self.task_variables(run), **invocation.env}
         try:
-            return start_program(program, argv, env, (None, *self._outputs.writers))
+            return start_program(program, argv, env, (self.stdin, *self._outputs.writers))
         except ValueError as error:
             run.output("err", os.fsencode(f"cannot start {argv[0][:80]}: {error}\n"))
             return None

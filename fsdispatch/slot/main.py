@@ -34,6 +34,10 @@ def _runner_class(setup: Setup) -> type[Runner]:
         from fsdispatch.slot.graphs import GraphRunner
 
         return GraphRunner
+    if setup.spec.source == "chunks":
+        from fsdispatch.slot.piped import PipeRunner
+
+        return PipeRunner
     return ScriptRunner if setup.spec.action == "script" else CommandRunner
 
 

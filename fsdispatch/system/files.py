@@ -67,6 +67,15 @@ class PatientFile(io.FileIO):
         return count
 
 
+def widen_pipe(fd: int) -> None:
+    """Let a pipe hold more where the system allows it, so that its two ends take fewer turns."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with suppress(OSError):
+            fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, 1 << 20)
+
+
 def list_afresh(path: str) -> list[os.DirEntry[str]]:
     if sys.platform == "linux":
         fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)

@@ -13,6 +13,7 @@ from fsdispatch.client.reader import FarmReader, find_job
 from fsdispatch.client.result_table import ExtraColumns
 from fsdispatch.client.results import Row, facts_of, output, rows
 from fsdispatch.client.status import count_tasks
+from fsdispatch.client.tagging import tagged
 from fsdispatch.core.job import JobState
 from fsdispatch.core.state import State
 from fsdispatch.core.tasks import DONE, FAILED
@@ -81,6 +82,7 @@ class ResultsView:
     def render(self, form: str, rows: Iterable[Row]) -> Iterator[bytes]:
         forms: dict[str, Callable[[Iterable[Row]], Iterator[bytes]]] = {
             "text": self._text,
+            "tagged": self._tagged,
             "failures": self._failures,
             "jsonl": self._jsonl,
             "csv": self._csv,
@@ -98,6 +100,11 @@ class ResultsView:
     def _text(self, rows: Iterable[Row]) -> Iterator[bytes]:
         for row in rows:
             yield from self._output(row, "out")
+
+    def _tagged(self, rows: Iterable[Row]) -> Iterator[bytes]:
+        for row in rows:
+            pieces = (("out", data) for data in self._output(row, "out"))
+            yield from (data for _, data in tagged(input_text(self._job.spec, row.input), pieces))
 
     def _failures(self, rows: Iterable[Row]) -> Iterator[bytes]:
         for facts in (facts_of(self._job, row) for row in rows):

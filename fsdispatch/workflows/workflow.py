@@ -37,6 +37,7 @@ _IN_THE_FILE = "Its inputs and commands are in the file."
 _NOT_FOR_WORKFLOWS = {
     **dict.fromkeys(["array", "table", "table_has", "globs", "recursive", "null"], _IN_THE_FILE),
     **dict.fromkeys(["command", "filter", "interpreter", "preload"], _IN_THE_FILE),
+    **dict.fromkeys(["pipe", "block_bytes", "lines", "per_task"], _IN_THE_FILE),
     "creates": "A step names what it creates in its outputs.",
     "shuffle": "Its steps run as their inputs appear.",
     "at_most_once": "An attempt that is lost leaves no output, so its step must run again.",
@@ -50,7 +51,7 @@ class Workflow:
         for name, why in _NOT_FOR_WORKFLOWS.items():
             value = getattr(request if name in request._fields else request.options, name)
             if value or value == "":
-                option = "glob" if name == "globs" else name.replace("_", "-")
+                option = {"globs": "glob", "block_bytes": "block"}.get(name, name.replace("_", "-"))
                 raise FarmError(f"--{option} does not go with a workflow, so leave it out. {why}")
         if any("{" in each for each in request.depends):
             raise FarmError(
