@@ -50,13 +50,13 @@ def test_a_full_slave_stops_no_task_that_is_within_its_booking(board, monkeypatc
 @pytest.mark.skipif(sys.platform == "win32", reason="The lines need a Unix shell.")
 def test_the_greedy_task_fails_for_lack_of_a_larger_slave_and_its_neighbour_is_spared(site):
     site.write("hold.py", HOLD)
-    site.write("list.txt", f"{mark('calm')}; {AT_GATE}\npython hold.py 100\n")
     site.start("slave", "-j", "2", "--memory", "60M")
-    master = site.start("master", "list.txt", "--memory", "30M")
-    wait_until(lambda: any("failed" in each for each in site.events("completed")), "a failure")
+    site.start("master", "--watch", ":::", f"{mark('calm')}; {AT_GATE}")
+    site.await_marks(1)
+    site.run("submit", "--wait", "--memory", "40M", ":::", "python hold.py 100", status=1)
     site.open_gate()
-    master.finish(1)
-    calm, greedy = site.results()
+    site.await_events("completed", 2)
+    (calm,), (greedy,) = site.results("1"), site.results("2")
     assert (calm["state"], site.marks()) == ("done", ["calm"])
     assert re.search(r"out of memory: it used .* No slave has \d+ MB", greedy["reason"])
 
