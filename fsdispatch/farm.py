@@ -538,6 +538,8 @@ def prepare(
                 "To stay with it and run nothing here, use `fsdispatch run -j 0`."
             )
         return Prepared(Workflow(request.inputs[0], request))
+    if request.params:
+        raise FarmError("--set is for the [params] of a workflow. To pass a variable, use --env.")
     source = JobSource(request)
     if report and source.would_take(report):
         raise FarmError(

@@ -68,6 +68,7 @@ class JobArguments(NamedTuple):
     name: str | None
     env: tuple[str, ...]
     setup: str
+    params: tuple[str, ...]
     depends: tuple[str, ...]
     creates: tuple[str, ...]
     again: bool
@@ -283,6 +284,9 @@ job_options = all_of(
         default="",
         metavar="COMMAND",
         help="Run this once on each slave, as in 'module load bwa'. Tasks get its variables.",
+    ),
+    click.option(
+        "--set", "params", multiple=True, metavar="NAME=VALUE", help="Set a workflow's parameter."
     ),
     click.option(
         "--depends",

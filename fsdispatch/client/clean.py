@@ -4,22 +4,28 @@ A job is forgotten in the ledger first. Then its results go, then its feeds, whi
 results, and its records last. So whatever a killed clean leaves, the next one can still find.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from fsdispatch.client.control import deliver
 from fsdispatch.client.reader import find_job
+from fsdispatch.client.results import rows
 from fsdispatch.client.status import CleanedJob, CleanResult
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Control
+from fsdispatch.core.tasks import DONE
 from fsdispatch.errors import FarmError
 from fsdispatch.master.compact import compact_ledger
-from fsdispatch.share import feeds, ledger, liveness
+from fsdispatch.share import codec, feeds, ledger, liveness
 from fsdispatch.share.delete import Deleter
 from fsdispatch.share.disk import FULL
 from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.garbage import GarbageScan
+from fsdispatch.share.packs import Store
 from fsdispatch.share.session import Session
+from fsdispatch.steps.results_folder import SUFFIX, ResultsFolder
+from fsdispatch.steps.superseded import superseded_paths
+from fsdispatch.steps.tasks import StepResult
 from fsdispatch.system.host import Host
 
 ROOM_TO_RECORD_BYTES = 1 << 16
@@ -97,6 +103,7 @@ class Cleaning:
 
     def run(self, jobs: list[JobState]) -> None:
         """Remove the leftovers and these jobs, which must be in order from newest to oldest."""
+        self.deleter.remove(self._superseded_attempts())
         if self._is_preview:
             self._remove_files(jobs)
             return
@@ -120,6 +127,20 @@ class Cleaning:
         return len(self.garbage_scan.terms) > 1 or bool(
             self.garbage_scan.forgotten or self.deleter.files
         )
+
+    def _superseded_attempts(self) -> Iterator[str]:
+        state, farm = self.garbage_scan.state, self._farm
+        flows = [job for job in state.jobs.values() if job.spec.is_workflow and job.spec.prefix]
+        busy = {job.spec.path for job in flows if not state.has_ended(job)}
+        for job in flows:
+            results = ResultsFolder(farm, farm.find(job.spec.cwd), f"{job.spec.prefix}{SUFFIX}")
+            # Only the latest job owns the folder, and that may be a job of another farm.
+            with suppress(OSError, ValueError, FarmError):
+                if job.spec.path not in busy and results.belongs_to(job.token):
+                    outcomes = (row.outcome for row in rows(Store(farm), job, DONE))
+                    made = (codec.decode(each.value, StepResult) for each in outcomes if each)
+                    in_use = {each.attempt for each in made if each.attempt}
+                    yield from superseded_paths(results, job.token, in_use)
 
     def _remove_files(self, going: list[JobState]) -> None:
         garbage_scan, remove = self.garbage_scan, self.deleter.remove

@@ -63,6 +63,7 @@ def request_from(inputs: Inputs | None, options: SubmitOptions) -> JobRequest:
         name=options.get("name"),
         env=[f"{name}={value}" for name, value in env.items()],
         setup=options.get("setup", ""),
+        params=[f"{name}={_text(value)}" for name, value in options.get("params", {}).items()],
         preload=_words(options.get("preload", ())),
         depends=_words(options.get("depends", ())),
         creates=_words(options.get("creates", ())),

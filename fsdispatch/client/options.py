@@ -91,6 +91,7 @@ class SubmitOptions(Options, total=False):
     per_task: Each command gets this many inputs, or with `pipe` this many records.
     preload: Python scripts are forked from a parent that has imported these modules.
     name: This is what the job is called.
+    params: These values replace the defaults in a workflow's [params].
     depends: A task runs again when one of these files, folders or patterns has changed.
     creates: Each task must make these files, and runs again if one is gone.
     again: Every task runs, even one that has succeeded before.
@@ -113,6 +114,7 @@ class SubmitOptions(Options, total=False):
     per_task: int
     preload: Sequence[str]
     name: str
+    params: Mapping[str, object]
     depends: StrPath | Sequence[StrPath]
     creates: StrPath | Sequence[StrPath]
     again: bool

@@ -154,6 +154,7 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     width: int = 1  # Each input has this many values. With -N the last may have fewer.
     env: dict[str, str] = {}
     setup: SetupLine = SetupLine()
+    params: dict[str, str] = {}  # These replace the defaults in a workflow's [params].
     preload: tuple[str, ...] = ()
     results: Literal["beside", "packed", "farm"] = "farm"
     options: JobOptions = field(default=JobOptions(), name="terms")

@@ -69,6 +69,7 @@ class JobRequest(NamedTuple):
     name: str | None = None
     env: Sequence[str] = ()
     setup: str = ""
+    params: Sequence[str] = ()
     preload: Sequence[str] = ()
     depends: Sequence[str] = ()
     creates: Sequence[str] = ()

@@ -35,12 +35,12 @@ class GraphRunner(ProcessRunner):
         self.prepare(run, task.setup or self.setup.spec.setup)
         if run.chunk.values.get(run.task):  # Its prerequisites may have run on other machines.
             self.recorder.folders.refresh_all(is_deep=not task.step)
+        if task.timeout_seconds is not None:
+            run.timeout_seconds = task.timeout_seconds
         if task.step:
             run_step_task(self, run, task.step, self._step_results)
             return
         self.enter(self.farm.find(task.folder) if task.folder else self.setup.cwd)
-        if task.timeout_seconds is not None:
-            run.timeout_seconds = task.timeout_seconds
         if isinstance(task.command, bytes):
             invocation = line_invocation(line := os.fsdecode(task.command))
             words = self.words_of(line, invocation)

@@ -1,8 +1,10 @@
 """Runs the tasks of a workflow: its steps, the copies of its outputs, and their expansions."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache, partial
+from tempfile import TemporaryDirectory
 
 from fsdispatch.commands.changes import Present
 from fsdispatch.commands.programs import verify_programs
@@ -18,13 +20,14 @@ from fsdispatch.share.retry import retry
 from fsdispatch.slot.chunk_run import ChunkRun, describe_exit
 from fsdispatch.slot.commands import CANNOT_EXECUTE, ProcessRunner
 from fsdispatch.slot.spawn import CannotStart
+from fsdispatch.steps.batch import encode_tasks
 from fsdispatch.steps.cache import Kept, StepCache
 from fsdispatch.steps.copies import Copies
 from fsdispatch.steps.judge import Judge, Notes
-from fsdispatch.steps.layout import encode_tasks, lay_out, resolved
+from fsdispatch.steps.layout import expand, resolved
 from fsdispatch.steps.placeholders import filled
 from fsdispatch.steps.results_folder import ResultsFolder
-from fsdispatch.steps.tasks import Copy, Expand, Paths, Run, Step, StepResult, StepTask
+from fsdispatch.steps.tasks import Copy, Expand, Paths, Run, StepResult, StepTask
 from fsdispatch.steps.work import Work
 from fsdispatch.system.arguments import ONE_ARGUMENT_BYTES, arguments_size, room_for_arguments
 
@@ -94,13 +97,13 @@ def run_step_task(runner: ProcessRunner, run: ChunkRun, raw: bytes, earlier: Ste
 def _expand(
     run: ChunkRun, action: Expand, paths: Paths, needed: dict[str, StepResult]
 ) -> StepResult:
-    known, name = action.known | needed, action.step.name
-    inputs, links = encode_tasks(lay_out(action.step, known), paths)
+    actions, pieces = expand(action, needed)
+    inputs, links = encode_tasks(actions, paths, run.setup.spec.options.demand)
     effect = Effect(run.task, links)
-    if not action.step.each:  # Later steps wait for this task, so its one child answers for it.
-        effect.forward = links[0].promise = f"{name}/"
+    if actions[0].piece == action.piece:  # Later steps wait for this task, so its child answers.
+        effect.forward = links[0].promise = f"{links[0].promise}//{run.task}"
     run.add_effect(effect, inputs)
-    return known.get(name, StepResult())
+    return StepResult(pieces=pieces)
 
 
 class _StepRun:
@@ -122,12 +125,18 @@ class _StepRun:
         step, inputs = action.step, resolved(action.arguments, needed)
         if not isinstance(step, Copy):
             spec = self._setup.spec
-            work = Work(step, action.piece, inputs, spec.env, self._path, spec.setup.line)
-            return self._run_step(work)
+            return self._run_step(
+                Work(
+                    step, action.piece, inputs, spec.env, self._path, spec.setup.line, action.values
+                )
+            )
         self._runner.enter(self._setup.cwd)
         self._run.timeout_seconds = None  # The limit is for the user's programs.
-        pieces = {piece: self._path(file.path) for piece, file in inputs[step.file].items()}
-        Copies(self._results, self._setup.token).add(step.file, pieces)
+        paths = [self._path(file.path) for files in inputs.values() for file in files.values()]
+        folder = f"{step.file}/{action.piece}"
+        folder = folder.rpartition("/")[0] if step.is_named else folder
+        places = [f"{folder}/{os.path.basename(p)}" for p in paths] if step.axes else [step.file]
+        Copies(self._results, self._setup.token).add(dict(zip(places, paths, strict=True)))
         return StepResult()
 
     def _path(self, path: str) -> str:
@@ -145,17 +154,18 @@ class _StepRun:
             line = f"Kept from an earlier run: {self._results.name}/{found.attempt}\n"
             run.output("out", os.fsencode(line))
             recorder.store(run.update.results, found.origin, [run.task])
-            return StepResult(found.outputs, is_kept=True)
+            return StepResult(found.outputs, is_kept=True, attempt=found.attempt)
         self._runner.begin_record(run, work.words(self._results.path(), self._runner.env))
         if setup.key_file:
             verify_programs(step.programs)
         with cache.new_attempt(setup.token, run.chunk.earlier.get(run.task, 0) + 1) as attempt:
-            self._make_outputs(step, work.paths(), self._results.path(attempt))
+            with self._arguments(work) as arguments:
+                self._make_outputs(work, arguments, self._results.path(attempt))
             run.timeout_seconds = None  # The limit is for the user's programs.
             origin = recorder.end()
             outputs = cache.commit(setup.token, attempt, origin)
             recorder.store(run.update.results, origin, [run.task])
-            return StepResult(outputs)
+            return StepResult(outputs, attempt=attempt)
 
     def _judge(self) -> Judge:
         earlier, setup = self._earlier, self._setup
@@ -163,13 +173,31 @@ class _StepRun:
         present = Present(setup.cwd, self._runner.recorder.environment)
         return Judge(present, earlier.notes, setup.spec.depends)
 
-    def _make_outputs(self, step: Step, values: dict[str, list[str]], folder: str) -> None:
-        for name, file in step.outputs.items():
+    @contextmanager
+    def _arguments(self, work: Work) -> Iterator[dict[str, list[str]]]:
+        """Yield the arguments. Files that belong together but lie apart are linked side by side."""
+        arguments = work.arguments()
+        if not work.step.beside:
+            yield arguments
+            return
+        with TemporaryDirectory(dir=self._runner.slot_context.scratch) as links:
+            for name, main in (
+                {main: main for main in work.step.beside.values()} | work.step.beside
+            ).items():
+                for at, piece in enumerate(work.inputs[name]):
+                    path = arguments[name][at]
+                    os.makedirs(folder := os.path.join(links, main, piece), exist_ok=True)
+                    arguments[name][at] = os.path.join(folder, os.path.basename(path))
+                    os.symlink(path, arguments[name][at])
+            yield arguments
+
+    def _make_outputs(self, work: Work, values: dict[str, list[str]], folder: str) -> None:
+        for name, file in work.outputs.items():
             values[name] = [os.path.join(folder, file.rstrip("/"))]
             if file.endswith("/"):
                 os.mkdir(values[name][0])
-        self._execute(filled(step.command, values))
-        for name, file in step.outputs.items():
+        self._execute(filled(work.step.command, values))
+        for name, file in work.outputs.items():
             is_folder, last_line = file.endswith("/"), self._run.last_error_line
             if not (os.path.isdir if is_folder else os.path.isfile)(values[name][0]):
                 lack = f"it did not make the {'folder' if is_folder else 'file'} {{{name}}}"

@@ -23,7 +23,7 @@ from fsdispatch.steps.work import Work
 from fsdispatch.system import files
 
 _ATTEMPTS_TRIED = 5  # An edit that was undone makes an earlier attempt hold again.
-_ATTEMPT = re.compile(r"([0-9]+)\.([0-9]+)-(\w+)-\w+")
+ATTEMPT = re.compile(r"([0-9]+)\.([0-9]+)-(\w+)-\w+")
 
 
 class Kept(NamedTuple):
@@ -40,7 +40,7 @@ class StepCache:
         self._work = work
         self._inside = f"{STEPS}/{work.step.name}/{work.piece}".rstrip("/")
         results.make(self._inside, sync=False)
-        found = map(_ATTEMPT.fullmatch, results.listing(self._inside))
+        found = map(ATTEMPT.fullmatch, results.listing(self._inside))
         self._attempts = sorted((int(m[1]), int(m[2]), m[3], m[0]) for m in found if m)
 
     def find(self, judge: Judge, *, keep: bool) -> Kept | str:
@@ -109,12 +109,15 @@ class StepCache:
             files.sync_folder(entry.path)  # It syncs a file just as well.
             stamps[name] = FOLDER if entry.is_dir() else self._results.digest(entry.path)
         manifest = Manifest(attempt, self._results.sizes(attempt), stamps, self._work.given, origin)
+        paths = (file.path for files in self._work.inputs.values() for file in files.values())
+        prefix = f"{self._results.name}/"
+        manifest.inputs = [path.removeprefix(prefix) for path in paths if path.startswith(prefix)]
         self._results.commit_attempt(job, manifest)
         return self._file_sets(attempt, stamps)
 
     def _file_sets(self, attempt: str, stamps: dict[str, str]) -> dict[str, FileSet]:
         outputs = {}
-        for output, file in self._work.step.outputs.items():
+        for output, file in self._work.outputs.items():
             path = f"{self._results.name}/{attempt}/{file.rstrip('/')}"
             if file.endswith("/"):
                 below = {n.removeprefix(file): s for n, s in stamps.items() if n.startswith(file)}

@@ -11,6 +11,7 @@ import os
 import secrets
 import shutil
 from contextlib import suppress
+from pathlib import PurePath
 
 from fsdispatch.steps.file_sets import FOLDER
 from fsdispatch.steps.results_folder import ResultsFolder
@@ -35,22 +36,28 @@ class Copies:
         with self._results.scratch_folder(self._job) as bin_folder:
             self._withdraw_all(outputs, bin_folder)
 
-    def add(self, name: str, pieces: dict[str, str]) -> None:
-        """Copy an output into place, given each piece's path. An unsplit output's piece is ""."""
-        results = self._results
+    def add(self, files: dict[str, str]) -> None:
+        """Copy files into place, given where each goes. They all belong to one output."""
+        results, stamps = self._results, dict[str, str]()
         with results.scratch_folder(self._job) as scratch:
-            copy = os.path.join(scratch, name)
-            for piece, source in pieces.items():
-                target = os.path.join(copy, piece, os.path.basename(source)) if piece else copy
-                os.makedirs(os.path.dirname(target), exist_ok=True)
+            copies = {inside: os.path.join(scratch, str(n)) for n, inside in enumerate(files)}
+            for inside, source in files.items():
                 if os.path.isdir(source):
-                    shutil.copytree(source, target, copy_function=self._copy_file)
+                    shutil.copytree(source, copies[inside], copy_function=self._copy_file)
                 else:
-                    self._copy_file(source, target)
-            text = json.dumps(self._stamps(copy, name)).encode()
-            path = os.path.join(results.make(f"{_LISTS}/{name}"), f"{secrets.token_hex(6)}.json")
-            results.disk.put(path, text, "new", None, sync=True)
-            self._merge(copy, name, set(results.listing()))
+                    self._copy_file(source, copies[inside])
+                stamps |= self._stamps(copies[inside], inside)
+                stamps |= {folder.as_posix(): FOLDER for folder in PurePath(inside).parents[:-1]}
+            lists = results.make(f"{_LISTS}/{next(iter(files)).partition('/')[0]}")
+            path = os.path.join(lists, f"{secrets.token_hex(6)}.json")
+            results.disk.put(path, json.dumps(stamps).encode(), "new", None, sync=True)
+            for inside, copy in copies.items():
+                # Other pieces arrive at the same time, so their common folders are not renamed in.
+                if folder := inside.rpartition("/")[0]:
+                    results.make(folder)
+                # To list a folder for each of its pieces would take too long.
+                may_be_taken = not folder or os.path.lexists(results.path(inside))
+                self._merge(copy, inside, set(results.listing(folder) if may_be_taken else ()))
 
     def moved_aside(self) -> str | None:
         """Return the folder that this job has moved the user's files to, if there were any."""

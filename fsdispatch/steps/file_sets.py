@@ -59,14 +59,3 @@ def given_files(base: str, path: str) -> FileSet:
         for name, entry in walk(here)
     }
     return folder_files(path, stamps)
-
-
-def matched_files(base: str, paths: list[str]) -> FileSet:
-    """Describe a pattern's matches. Each is named by the part of its path that sets it apart."""
-    common = os.path.commonpath([os.path.dirname(path) for path in paths])
-    pieces = {
-        path.removeprefix(common).lstrip(os.sep).replace(os.sep, "/"): file
-        for path in in_natural_order(paths)
-        for file in given_files(base, path).whole
-    }
-    return FileSet(list(pieces.values()), pieces)

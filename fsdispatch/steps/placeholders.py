@@ -52,7 +52,9 @@ class _StepNames:
 
     def why_unknown(self, braces: str) -> str:
         names = ", ".join(f"{{{name}}}" for name in self._names)
-        return "the step has no such input or output." + (names and f" Use one of {names}.")
+        return "the step has no such input or output, and no such value." + (
+            names and f" Use one of {names}."
+        )
 
     def why_several(self, count: int) -> str:
         return "it stands for several files. Pass them as arguments, or use `each`."

@@ -49,6 +49,7 @@ class Manifest(msgspec.Struct):
     given: str = ""
     origin: Origin | None = None
     format: int = 2
+    inputs: list[str] = []  # Its outputs may hold these paths of other attempts' outputs.
 
 
 class ResultsFolder:

@@ -17,9 +17,9 @@ from fsdispatch.inputs.job_source import JobRequest
 from fsdispatch.share.packs import Store
 from fsdispatch.steps.cache import Kept, StepCache
 from fsdispatch.steps.judge import Judge, Notes
-from fsdispatch.steps.layout import lay_out, promise_of, resolved
+from fsdispatch.steps.layout import Layout, promise_of, resolved
 from fsdispatch.steps.results_folder import STEPS, SUFFIX, Manifest, ResultsFolder
-from fsdispatch.steps.tasks import GIVEN, Run, Step, StepResult
+from fsdispatch.steps.tasks import Expand, Run, Step, StepResult
 from fsdispatch.steps.work import Work
 from fsdispatch.workflows.plan import Plan
 
@@ -87,18 +87,17 @@ class Forecast:
         self._judge = Judge(self._present, self.notes, self._request.depends)
         self._made: dict[str, StepResult] = {}  # This has the results so far, by promise.
         self._running: dict[str | bytes, str] = {}  # These promises and files are to be made anew.
-        known = {GIVEN: StepResult(self._plan.given)}
+        layout = Layout(self._plan.given, self._plan.pieces, self._made)
         for step in self._plan.steps:
             try:
-                actions = [each for each in lay_out(step, known) if isinstance(each, Run)]
+                actions = layout.add(step)
             except FarmError:  # The pieces of an earlier run do not pair.
-                actions = []
+                actions = [Expand(step, {})]
             for action in actions:
-                self._add(step, action)
-            if not actions:
-                self._add_unknown(step, "")
-            if step.name in self._made:
-                known[step.name] = self._made[step.name]
+                if isinstance(action, Run):
+                    self._add(step, action)
+                else:
+                    self._add_unknown(step, action.piece)
 
     def _add(self, step: Step, action: Run) -> None:
         try:
@@ -107,13 +106,17 @@ class Forecast:
             self._add_unknown(step, action.piece)
             return
         find = partial(os.path.join, self._present.base)
-        work = Work(step, action.piece, inputs, self._env, find, self._request.setup.strip())
+        setup = self._request.setup.strip()
+        work = Work(step, action.piece, inputs, self._env, find, setup, action.values)
         attempts = StepCache(self._results, work)
         self._caches.append(attempts)
         found = attempts.find(self._judge, keep=self._request.keep)
         kept, reason = (found, "") if isinstance(found, Kept) else (attempts.latest(), found)
         needs: list[str | bytes] = [
-            promise_of(source.step, piece if source.is_per_piece else "")
+            promise_of(
+                source.step,
+                piece.rsplit("/", len(source.axes) - source.depth)[0] if source.depth else "",
+            )
             for name, source in step.inputs.items()
             for piece in inputs[name]
         ]

@@ -28,6 +28,7 @@ def start_for_submitter(folder: FarmFolder, number: int) -> None:
         request = JobRequest(
             name=spec.name,
             env=[f"{name}={value}" for name, value in spec.env.items()],
+            params=[f"{name}={value}" for name, value in spec.params.items()],
             depends=spec.depends,
             again=spec.again,
             keep=spec.keep,

@@ -21,11 +21,24 @@ from fsdispatch.inputs.job_source import JobRequest, parse_environment
 from fsdispatch.share import codec
 from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.packs import Store
+from fsdispatch.steps.batch import encode_tasks
 from fsdispatch.steps.copies import Copies
-from fsdispatch.steps.file_sets import stamp_of
-from fsdispatch.steps.layout import encode_tasks, lay_out
+from fsdispatch.steps.file_sets import StampedPath, stamp_of
+from fsdispatch.steps.layout import Layout
+from fsdispatch.steps.placeholders import filled
 from fsdispatch.steps.results_folder import SUFFIX, ResultsFolder
-from fsdispatch.steps.tasks import GIVEN, Copy, Expand, Paths, Run, Source, Step, StepResult
+from fsdispatch.steps.tasks import (
+    GIVEN,
+    Copy,
+    Expand,
+    Paths,
+    Run,
+    Source,
+    Step,
+    StepResult,
+    is_unnamed,
+)
+from fsdispatch.steps.work import Work
 from fsdispatch.views.job_lines import counted_reasons
 from fsdispatch.views.text import escape_controls, first_few, plural
 from fsdispatch.workflows.earlier_jobs import is_up_to_date, stop_earlier_jobs, unfinished_jobs
@@ -64,8 +77,11 @@ class Workflow:
             )
         self._path, self._request = path, request
         self._env = parse_environment(request.env)
+        if wrong := [each for each in request.params if "=" not in each]:
+            raise FarmError(f"--set {wrong[0]} has no value. Write it like --set quality=20.")
+        self._params = dict(each.split("=", 1) for each in request.params)
         self._folder, self._name = os.path.split(path)
-        self._plan = read_plan(path, may_lack_inputs=bool(request.options.after))
+        self._plan = read_plan(path, self._params, may_lack_inputs=bool(request.options.after))
         if not request.options.after:
             self._lay_out()
 
@@ -152,18 +168,23 @@ class Workflow:
         return [os.path.join(folder, name) for name in self._plan.outputs if copies.exists(name)]
 
     def _read_again(self) -> None:
-        self._plan = read_plan(self._path)
+        self._plan = read_plan(self._path, self._params)
         self._lay_out()
 
     def _lay_out(self) -> list[Run | Expand]:
-        tasks, known = [], {GIVEN: StepResult(self._plan.given)}
-        copies = (Copy(*each) for each in self._plan.outputs.items())
-        steps: list[Step | Copy] = [*self._plan.steps, *copies]
+        plan, tasks = self._plan, []
+        layout = Layout(plan.given, plan.pieces, {})
+        steps: list[Step | Copy] = [*plan.steps, *plan.outputs.values()]
         for step in steps:
+            where = step.name
             try:
-                tasks += lay_out(step, known)
+                for action in layout.add(step):
+                    where = f"{step.name} {action.piece}".rstrip()
+                    tasks.append(action)
+                    if isinstance(action, Run) and isinstance(step, Step):
+                        _check_values(step, action)
             except FarmError as error:
-                raise FarmError(f"{self._path}, step {step.name}: {error}.") from None
+                raise FarmError(f"{self._path}, step {where}: {str(error).rstrip('.')}.") from None
         return tasks
 
     def _forecast(self, farm: tuple[State, Store] | None) -> Forecast:
@@ -185,9 +206,12 @@ class Workflow:
             lines.append(f"{step.name}: {step.command}")
             for name, source in step.inputs.items():
                 each = "each piece of " if name in step.each else ""
-                lines.append(f"  {name} = {each}{self._describe(source)}")
-        outputs = self._plan.outputs.items()
-        return lines + [f"output {name} = {self._describe(source)}" for name, source in outputs]
+                by = ", ".join(axis for axis in source.matched if not (each or is_unnamed(axis)))
+                lines.append(f"  {name} = {each}{self._describe(source)}{by and f', by {by}'}")
+            lines += (f"  {name} = {shlex.quote(text)}" for name, text in step.params.items())
+        for copy in self._plan.outputs.values():
+            lines.append(f"{copy.name} = {' and '.join(map(self._describe, copy.inputs.values()))}")
+        return lines
 
     def _announce(self, connection: Connection, job: JobState, how: str = "") -> None:
         name, steps = escape_controls(job.spec.name), plural(len(self._plan.steps), "step")
@@ -195,7 +219,7 @@ class Workflow:
 
     def _describe(self, source: Source) -> str:
         if source.step != GIVEN:
-            return f"{source.step}.{source.name}"
+            return f"{source.step}.{source.name}" + f"/{source.split}" * (source.split not in "*")
         return shlex.join(file.path for file in self._plan.given[source.name].whole)
 
     def _results(self, farm: FarmFolder) -> ResultsFolder:
@@ -215,6 +239,7 @@ class Workflow:
             path=farm.place(self._plan.path),
             prefix=self._name,
             env=self._env,
+            params=self._params,
             setup=setup_line(request.setup, self._folder, has_key=bool(farm.key_file)),
             options=request.options,
             again=request.again,
@@ -300,5 +325,20 @@ class Workflow:
         folders = {os.path.dirname(file.path) for file in given}
         folders.update(step.folder for step in self._plan.steps)
         mounted = {folder: farm.place(folder) for folder in filter(os.path.isabs, folders)}
-        inputs, links = encode_tasks(self._lay_out(), Paths(self._name + SUFFIX, mounted))
+        paths = Paths(self._name + SUFFIX, mounted)
+        inputs, links = encode_tasks(self._lay_out(), paths, self._request.options.demand)
         return Batch(inputs, links=links)
+
+
+def _check_values(step: Step, action: Run) -> None:
+    """Raise FarmError if a value does not fit where the command or an output's name has it."""
+    if action.values or step.params:
+        unknown = StampedPath("file", "")
+        inputs = {
+            name: {
+                piece: f if isinstance(f, StampedPath) else unknown for piece, f in files.items()
+            }
+            for name, files in action.arguments.items()
+        }
+        work = Work(step, action.piece, inputs, {}, os.path.abspath, values=action.values)
+        filled(step.command, work.arguments() | {name: [name] for name in work.outputs})

@@ -366,7 +366,7 @@ REFUSALS = {
     '[steps.a]\ninclude = "absent.toml"': "Cannot read",
     '[steps.a]\ninclude = "each.toml"': "it is empty",
     SPLIT + '[steps.a]\ninclude = "each.toml"\ninputs = { y = "s.o" }': "has no input y",
-    SPLIT + '[steps.a]\ninclude = "each.toml"\ninputs = { x = "s.o" }\neach = "x"': "split again",
+    SPLIT + '[steps.a]\ninclude = "each.toml"\ninputs = { x = "s.o" }\neach = "x"': "is one file",
 }
 
 
