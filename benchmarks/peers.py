@@ -105,12 +105,13 @@ def _through_cat(lines: list[bytes]) -> bytes:
 
 
 def _gigabyte(who: str, *, as_stream: bool) -> Trial:
-    """Each contestant cuts blocks of 1 MiB, and keeps the outputs in order."""
+    """Each contestant cuts blocks of 1 MiB, keeps the outputs in order, and has one priority."""
     block = b"".join(b"%15d\n" % number for number in range(1 << 16))
     with open("big.txt", "wb") as file:
         file.writelines([block] * 1024)
     os.sync()
-    ours = f"{OURS} run {'-' if as_stream else 'big.txt'} --pipe --again -j 2 --command 'wc -l'"
+    source = "-" if as_stream else "big.txt"
+    ours = f"{OURS} run {source} --pipe --again --nice 0 -j 2 --command 'wc -l'"
     line = ours if who == OURS else "parallel --pipe -k -j 2 wc -l"
     if who == PIPE_PART:
         line = "parallel --pipepart -a big.txt --block 1M -k -j 2 wc -l"

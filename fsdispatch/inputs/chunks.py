@@ -18,6 +18,7 @@ from fsdispatch.share.disk import reserved_bytes
 from fsdispatch.share.farm import FarmFolder
 from fsdispatch.system import processes
 from fsdispatch.system.files import widen_pipe
+from fsdispatch.system.limits import reuse_large_buffers
 
 DEFAULT_BLOCK_BYTES = 1 << 20
 MAX_STREAM_CHUNK_BYTES = 1 << 30
@@ -182,6 +183,7 @@ def _pieces(stream: BinaryIO) -> Iterator[bytes | None]:
     fd, read = stream.fileno(), getattr(stream, "read1", stream.read)
     can_poll = sys.platform != "win32" or stat.S_ISFIFO(os.fstat(fd).st_mode)
     widen_pipe(fd)
+    reuse_large_buffers()
     due = time.monotonic() + _BATCH_SECONDS
     while piece := read(_PIECE_BYTES):
         yield piece

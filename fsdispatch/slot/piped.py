@@ -19,6 +19,7 @@ from fsdispatch.slot.runner import EXIT_POLL_SECONDS
 from fsdispatch.slot.spawn import CannotStart
 from fsdispatch.system import processes
 from fsdispatch.system.files import widen_pipe
+from fsdispatch.system.limits import reuse_large_buffers
 
 _PIECE_BYTES = 1 << 18
 
@@ -77,6 +78,7 @@ class PipeRunner(CommandRunner):
                 yield piece
 
     def _stream_chunk(self, raw: bytes, number: int) -> bytes:
+        reuse_large_buffers()
         farm, token = self._farm, self.setup.token
         try:
             files = JobFiles(farm, token, self.setup.spec)

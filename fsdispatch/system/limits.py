@@ -6,6 +6,7 @@ import sys
 import threading
 from bisect import bisect
 from collections.abc import Callable
+from functools import cache
 
 from fsdispatch.errors import FarmError
 
@@ -81,3 +82,12 @@ def _check(slots: int, what: str, option: str, limit: int, needs: Callable[[int]
             f"-j {slots} needs {needs(slots)} {what}, and `ulimit {option}` allows {limit}. "
             f"Raise that limit{fewer}."
         )
+
+
+@cache
+def reuse_large_buffers() -> None:
+    """Stop glibc from returning each buffer of a few megabytes to the kernel, which is slow.
+
+    It keeps buffers up to the size of the largest that it has freed, so one is made and freed.
+    """
+    bytes(1 << 24)
