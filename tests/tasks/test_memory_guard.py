@@ -4,7 +4,7 @@ import re
 import sys
 
 import pytest
-from harness import AT_GATE, mark, wait_until
+from harness import AT_GATE, mark
 
 from fsdispatch.slot.board import Board, board_file
 from fsdispatch.slot.memory_guard import why_stop
