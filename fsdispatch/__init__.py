@@ -12,7 +12,15 @@ if TYPE_CHECKING:
     from fsdispatch.calls.promise import Promise
     from fsdispatch.calls.racing import OpenPromise, Sender
     from fsdispatch.calls.space import Space, space
-    from fsdispatch.calls.task import current_task, emit, load, progress, promise, spawn
+    from fsdispatch.calls.task import (
+        checkpoint_folder,
+        current_task,
+        emit,
+        load,
+        progress,
+        promise,
+        spawn,
+    )
     from fsdispatch.client.graph import Graph
     from fsdispatch.client.job import Job, Task
     from fsdispatch.client.results import Result
@@ -39,6 +47,7 @@ __all__ = [
     "Task",
     "TaskError",
     "TransactionError",
+    "checkpoint_folder",
     "current_task",
     "emit",
     "load",
@@ -61,7 +70,15 @@ _MODULES = {
     "calls.promise": ["Promise"],
     "calls.racing": ["OpenPromise", "Sender"],
     "calls.space": ["Space", "space"],
-    "calls.task": ["current_task", "emit", "load", "progress", "promise", "spawn"],
+    "calls.task": [
+        "checkpoint_folder",
+        "current_task",
+        "emit",
+        "load",
+        "progress",
+        "promise",
+        "spawn",
+    ],
 }
 
 if not TYPE_CHECKING:  # A type checker would take any name at all for an attribute.

@@ -1,8 +1,10 @@
 """A running task can add tasks and promises, report on itself, and look at the farm."""
 
+import os
 import sys
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, overload
 
 from fsdispatch.calls import running
@@ -14,6 +16,7 @@ from fsdispatch.calls.racing import OpenPromise
 from fsdispatch.calls.running import running_call
 from fsdispatch.core.messages import Load
 from fsdispatch.core.slaves import slave_id
+from fsdispatch.share.checkpoints import CHECKPOINT_VARIABLE
 from fsdispatch.share.locate import open_farm
 from fsdispatch.stored_names import stored_as
 from fsdispatch.system import progress_file
@@ -56,6 +59,20 @@ def current_task() -> TaskInfo:
     call = running_call("fsdispatch.current_task", in_any_thread=True)
     job, task, slave = call.attempt.job, call.attempt.task, call.attempt.slave
     return TaskInfo(f"{job}.{task + 1}", call.attempt_number, slave_id(slave))
+
+
+def checkpoint_folder() -> Path:
+    """Make and return the folder in which the running task may save state for its next attempt.
+
+    It is removed when the task succeeds. It also works in a Python script that runs as a task.
+    """
+    if running.worker is None and CHECKPOINT_VARIABLE in os.environ:
+        folder = Path(os.environ[CHECKPOINT_VARIABLE])
+    else:
+        call = running_call("fsdispatch.checkpoint_folder")
+        folder, call.has_checkpoint = Path(call.worker.checkpoint(), str(call.part)), True
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 def load() -> Load:
@@ -112,7 +129,11 @@ class CallGroup:
 def _run_group(inputs: list[bytes]) -> list[object]:
     """Each result is pickled at once, because a later call could change what it refers to."""
     assert running.worker is not None
-    return [_as_it_is_now(running.worker.run_call(raw)) for raw in inputs]
+    call, results = running.worker.call, []
+    for raw in inputs:
+        results.append(_as_it_is_now(running.worker.run_call(raw)))
+        call.part += 1
+    return results
 
 
 def _as_it_is_now(value: object) -> object:

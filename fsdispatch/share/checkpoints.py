@@ -12,6 +12,7 @@ from contextlib import suppress
 from fsdispatch.core.messages import Work
 from fsdispatch.share.farm import FarmFolder
 
+CHECKPOINT_VARIABLE = "FSDISPATCH_CHECKPOINT"
 _NAME = re.compile(r"\d+-\d+\.checkpoint")
 
 

@@ -29,6 +29,7 @@ class CallResult(Struct):
     effect: Effect | None = None
     children: list[bytes] = []
     delivered: dict[str, bytes] = {}
+    has_checkpoint: bool = False  # It succeeded, and had asked for its checkpoint's folder.
 
 
 class RunRequest(Struct):

@@ -24,6 +24,7 @@ from fsdispatch.core.messages import AttemptId, Effect, Load
 from fsdispatch.core.spec import Location
 from fsdispatch.errors import FarmError
 from fsdispatch.share.append_file import read_frame
+from fsdispatch.share.checkpoints import checkpoint_folder
 from fsdispatch.share.locate import open_farm
 from fsdispatch.share.packs import JobFiles, Store
 from fsdispatch.share.retry import retry
@@ -121,6 +122,11 @@ class CallWorker:
 
     def new_name(self) -> str:
         return f"{self._name}-{next(self._serials)}"
+
+    def checkpoint(self) -> str:
+        chunk, number = self._chunk, self.call.attempt.task
+        restarts = chunk.restarts.get(number, 0)
+        return checkpoint_folder(self.farm.root, chunk.setup.token, number, restarts)
 
     def session(self) -> "SharedSession":
         """Return the session that tuple spaces need. It is slow to import, so it starts late."""
@@ -230,11 +236,12 @@ class CallWorker:
                 f"The result, a {kind}, cannot be pickled: {error}"
             ) from error
         call = self._call
-        if call is None or call.effect == Effect(call.effect.task):
+        if call is None or (call.effect == Effect(call.effect.task) and not call.has_checkpoint):
             return pickled
         if call.children:
             self._retry(self.encoder.blobs.flush)
-        return CallResult(pickled, "", call.effect, call.children, call.delivered)
+        effect = None if call.effect == Effect(call.effect.task) else call.effect
+        return CallResult(pickled, "", effect, call.children, call.delivered, call.has_checkpoint)
 
     def _value_of(self, name: str) -> Any:
         value = self._chunk.values[self._chunk.items[self._position][0]][name]

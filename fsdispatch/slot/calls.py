@@ -155,6 +155,8 @@ class CallRunner(Runner):
     @staticmethod
     def _record(run: ChunkRun, seconds: float, cpu_seconds: float, result: CallResult) -> None:
         task = run.task
+        if result.has_checkpoint:
+            run.remove_checkpoint()
         if cpu_seconds:
             run.meter.add(cpu_seconds)
         run.finish(1 if result.reason else 0, result.reason, seconds=seconds, value=result.value)

@@ -6,6 +6,7 @@ that turned out to be long.
 """
 
 import os
+import shutil
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -226,6 +227,10 @@ class ChunkRun:
             self._next_tick = now
             if not self.catch_up:
                 self.give_back(self.position)
+
+    def remove_checkpoint(self) -> None:
+        if not self.setup.spec.options.speculate:  # A copy of the task may still be using it.
+            shutil.rmtree(self.checkpoint, ignore_errors=True)
 
     def add_effect(self, effect: Effect, children: list[bytes]) -> None:
         """Record what a task created. `children` holds the inputs of the tasks that it added."""

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import time
 from functools import cache
 
@@ -11,6 +10,7 @@ from fsdispatch.commands.programs import verify_programs
 from fsdispatch.commands.shell import Invocation, line_invocation
 from fsdispatch.commands.words import Words, words_of_arguments, words_of_line
 from fsdispatch.errors import FarmError
+from fsdispatch.share.checkpoints import CHECKPOINT_VARIABLE
 from fsdispatch.share.mount import leaves_mount
 from fsdispatch.slot import temporary
 from fsdispatch.slot.chunk_run import ChunkRun, Interrupted
@@ -106,7 +106,7 @@ class ProcessRunner(Runner):
         variables = {
             "FSDISPATCH_TASK": f"{self.setup.job}.{run.task + 1}",
             "FSDISPATCH_ATTEMPT": str(run.chunk.earlier.get(run.task, 0) + 1),
-            "FSDISPATCH_CHECKPOINT": run.checkpoint,
+            CHECKPOINT_VARIABLE: run.checkpoint,
         }
         for name in temporary.VARIABLES:
             if name not in self.setup.spec.env:
@@ -116,11 +116,11 @@ class ProcessRunner(Runner):
     def conclude(self, run: ChunkRun, exit_code: int) -> None:
         """Follow up the end of all the task's processes. Raises Interrupted."""
         allow_for_shutdown(run, exit_code)
-        if exit_code or self.setup.spec.options.speculate:  # A copy may be using the checkpoint.
+        if exit_code:
             return
         has_resumed = run.chunk.earlier.get(run.task, 0) > run.chunk.restarts.get(run.task, 0)
         if has_resumed or time.monotonic() - run.started > MAY_HAVE_SAVED_SECONDS:
-            shutil.rmtree(run.checkpoint, ignore_errors=True)
+            run.remove_checkpoint()
 
     def _start(self, run: ChunkRun, invocation: Invocation) -> Child | None:
         argv = invocation.argv

@@ -7,6 +7,8 @@ import sys
 import pytest
 from harness import AT_GATE, is_alive, mark
 
+from fsdispatch import Executor
+
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM.")
 
 # It saves slowly, prints more than a pipe holds meanwhile, and then exits as if it were done.
@@ -59,6 +61,20 @@ def test_a_preempted_task_is_handed_back_with_its_checkpoint(site, command):
     site.run("run", "tasks", machine=3)
     (result,) = site.results()
     assert (result["stdout"], result["attempts"]) == ("saved by 1\n", 2)
+
+
+def test_each_call_finds_only_its_own_checkpoint(site):
+    def resume(name):
+        import fsdispatch
+
+        folder = fsdispatch.checkpoint_folder()
+        (folder / f"{name}{fsdispatch.current_task().attempt}").touch()
+        assert name == "a" or (folder / "b2").exists()
+        return sorted(os.listdir(folder))
+
+    with Executor(site.flags, slots=1, retries=1) as executor:
+        assert list(executor.map(resume, "ab")) == [["a1"], ["b1", "b2"]]
+    assert not checkpoints(site)
 
 
 def test_each_attempt_has_an_empty_tmpdir_that_is_removed(site):
