@@ -46,6 +46,7 @@ class ProcessRunner(Runner):
         self._creates: list[str] = []
         self._outputs = Outputs()
         self.stdin: int | None = None
+        self.stdout: int | None = None
 
     def close(self) -> None:
         self._outputs.close()
@@ -128,8 +129,9 @@ class ProcessRunner(Runner):
             self.find_program(invocation.program)
         program = self.find_program(argv[0])
         env = {**self.env, **self.task_variables(run), **invocation.env}
+        out, err = self._outputs.writers
         try:
-            return start_program(program, argv, env, (self.stdin, *self._outputs.writers))
+            return start_program(program, argv, env, (self.stdin, self.stdout or out, err))
         except ValueError as error:
             run.output("err", os.fsencode(f"cannot start {argv[0][:80]}: {error}\n"))
             return None

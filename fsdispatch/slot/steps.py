@@ -25,7 +25,7 @@ from fsdispatch.steps.cache import Kept, StepCache
 from fsdispatch.steps.copies import Copies
 from fsdispatch.steps.judge import Judge, Notes
 from fsdispatch.steps.layout import expand, resolved
-from fsdispatch.steps.placeholders import filled
+from fsdispatch.steps.placeholders import filled, redirections
 from fsdispatch.steps.results_folder import ResultsFolder
 from fsdispatch.steps.tasks import Copy, Expand, Paths, Run, StepResult, StepTask
 from fsdispatch.steps.work import Work
@@ -149,7 +149,11 @@ class _StepRun:
         self._runner.enter(self._path(step.folder))
         self._runner.env["PWD"] = os.getcwd()
         cache = StepCache(self._results, work)
-        found = None if setup.spec.again else cache.find(self._judge(), keep=setup.spec.keep)
+        found = (
+            None
+            if setup.spec.again or cache.is_empty
+            else cache.find(self._judge(), keep=setup.spec.keep)
+        )
         if isinstance(found, Kept):
             line = f"Kept from an earlier run: {self._results.name}/{found.attempt}\n"
             run.output("out", os.fsencode(line))
@@ -196,14 +200,43 @@ class _StepRun:
             values[name] = [os.path.join(folder, file.rstrip("/"))]
             if file.endswith("/"):
                 os.mkdir(values[name][0])
-        self._execute(filled(work.step.command, values))
+        with self._redirected(work, values) as (invocation, line):
+            self._execute(invocation, line)
         for name, file in work.outputs.items():
             is_folder, last_line = file.endswith("/"), self._run.last_error_line
             if not (os.path.isdir if is_folder else os.path.isfile)(values[name][0]):
                 lack = f"it did not make the {'folder' if is_folder else 'file'} {{{name}}}"
                 raise FarmError(f"{lack}: {last_line}" if last_line else lack)
 
-    def _execute(self, invocation: Invocation) -> None:
+    @contextmanager
+    def _redirected(
+        self, work: Work, values: dict[str, list[str]]
+    ) -> Iterator[tuple[Invocation, str]]:
+        """Yield the invocation, with the step's line if no shell is there to name a failure.
+
+        A shell takes longer to start than a short program does, so none starts only to open files.
+        """
+        runner, command = self._runner, work.step.command
+        program, source, target = redirections(command)
+        invocation = filled(program, values)
+        is_plain = target in work.outputs and not work.outputs[target].endswith("/")
+        is_plain &= invocation.program == invocation.argv[0] and not invocation.env
+        if not is_plain or (
+            source and not (source in work.inputs and os.path.isfile(values[source][0]))
+        ):
+            yield filled(command, values) if target else invocation, ""
+            return
+        with (
+            open(values[source][0] if source else os.devnull, "rb", 0) as stdin,
+            open(values[target][0], "wb", 0) as stdout,
+        ):
+            runner.stdin, runner.stdout = stdin.fileno(), stdout.fileno()
+            try:
+                yield invocation, command
+            finally:
+                runner.stdin = runner.stdout = None
+
+    def _execute(self, invocation: Invocation, line: str) -> None:
         runner, scratch = self._runner, self._runner.slot_context.scratch
         size = arguments_size(invocation.argv, invocation.env.values())
         for name, paths in invocation.arrays.items():
@@ -219,7 +252,7 @@ class _StepRun:
         failures = noted_failures(invocation, scratch)
         if exit_code or failures:
             exit_code = exit_code or failures[0][0]
-            command = next((text for code, text in failures if code == exit_code), "")
+            command = next((text for code, text in failures if code == exit_code), line)
             is_unexplained = command and not self._run.last_error_line
             reason = f"{describe_exit(exit_code, '')} from `{command}`" if is_unexplained else ""
             raise _ProgramFailed(exit_code, "" if command.startswith("exit ") else reason)

@@ -42,6 +42,7 @@ class StepCache:
         results.make(self._inside, sync=False)
         found = map(ATTEMPT.fullmatch, results.listing(self._inside))
         self._attempts = sorted((int(m[1]), int(m[2]), m[3], m[0]) for m in found if m)
+        self.is_empty = not self._attempts
 
     def find(self, judge: Judge, *, keep: bool) -> Kept | str:
         """Return the latest attempt that still holds, or else say why none does."""

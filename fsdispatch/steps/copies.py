@@ -54,7 +54,7 @@ class Copies:
             for inside, copy in copies.items():
                 # Other pieces arrive at the same time, so their common folders are not renamed in.
                 if folder := inside.rpartition("/")[0]:
-                    results.make(folder)
+                    self._make_folder(folder)
                 # To list a folder for each of its pieces would take too long.
                 may_be_taken = not folder or os.path.lexists(results.path(inside))
                 self._merge(copy, inside, set(results.listing(folder) if may_be_taken else ()))
@@ -62,6 +62,13 @@ class Copies:
     def moved_aside(self) -> str | None:
         """Return the folder that this job has moved the user's files to, if there were any."""
         return self._edited if self._edited in self._results.listing() else None
+
+    def _make_folder(self, inside: str) -> None:
+        if parent := inside.rpartition("/")[0]:
+            self._make_folder(parent)
+        if self._stamp(self._results.make(inside)) != FOLDER:
+            self._move_aside(inside)
+            self._results.make(inside)
 
     def _copy_file(self, source: str, target: str) -> None:
         """Copy block by block, so that a slot can be stopped in the middle of a large file."""

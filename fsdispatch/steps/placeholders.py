@@ -1,12 +1,15 @@
 """Fills in a step's command, which is a template in which a name can stand for several paths."""
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate, chain, pairwise
 
-from fsdispatch.commands.placeholders import LIKE_A_NAME, Field, positions_of, readings
-from fsdispatch.commands.shell import Invocation
+from fsdispatch.commands.placeholders import BRACES, LIKE_A_NAME, Field, positions_of, readings
+from fsdispatch.commands.shell import Invocation, direct_words
 from fsdispatch.commands.template import Template
+
+_REDIRECTED = re.compile(r"([^<>]+?)(?: +< *\{([\w-]+)\})? +> *\{([\w-]+)\}")
 
 
 def names_used(command: str, counts: Mapping[str, int]) -> list[str]:
@@ -22,6 +25,15 @@ def filled(command: str, paths: Mapping[str, Sequence[str]]) -> Invocation:
 
 def filled_line(command: str, paths: Mapping[str, Sequence[str]]) -> str:
     return _template(command, _counts(paths)).preview([*chain(*paths.values())], 0)
+
+
+@lru_cache(16)
+def redirections(command: str) -> tuple[str, str, str]:
+    """Split `program < {a} > {b}`, where `< {a}` may be missing. Any other line has no names."""
+    match = _REDIRECTED.fullmatch(command)
+    if match and direct_words(BRACES.sub("x", match[1])) and not match[1].startswith("{"):
+        return match[1], match[2] or "", match[3]
+    return command, "", ""
 
 
 def _counts(paths: Mapping[str, Sequence[str]]) -> tuple[tuple[str, int], ...]:

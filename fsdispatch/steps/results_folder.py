@@ -18,6 +18,7 @@ import json
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -165,6 +166,8 @@ class ResultsFolder:
             with open(pending, "r+") as file:  # This mode cannot bring a removed one back.
                 file.write(json.dumps(msgspec.to_builtins(manifest)))
             self.put_in_place(pending, f"{inside}/{MANIFEST}")
+        if sys.platform == "linux":  # Its file systems sync a new folder with the way to it.
+            return
         # Syncing the folders above it only now lets one journal commit serve them all.
         while (inside := inside.rpartition("/")[0]) != STEPS:
             self.disk.sync_folder(self.path(inside))

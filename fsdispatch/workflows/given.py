@@ -38,9 +38,9 @@ def table_pieces(
     """Return the columns that tell a table's rows apart, and a piece for each row."""
     path = os.path.join(folder, sheet.table)
     try:
-        header, body = read_table(os.path.join(base, path), sheet.has, commands)
+        header, body = read_table(os.path.join(base, path), ["header", *sheet.has], commands)
     except FarmError as error:
-        advice = str(error).replace("--table-has ", "has = ").removesuffix(".")
+        advice = re.sub(r"--table-has ([a-z-]+)", r'has = "\1"', str(error))
         raise FarmError(advice) from None
     cells = list(body)
     if twice := [name for name, count in Counter(header).items() if name and count > 1]:

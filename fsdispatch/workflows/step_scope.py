@@ -55,7 +55,8 @@ class StepScope:
         known = [*guesses, *bindings, *table.outputs, *self._params, *values]
         used = self._used(dict.fromkeys(known, 1))
         for key, binding in self._around.items():
-            if key in used or (binding.outer and not binding.names.keys().isdisjoint(used)):
+            may_give = bool(guesses) or not binding.names.keys().isdisjoint(used)
+            if key in used or (binding.outer and may_give):
                 self._inputs[key] = binding
         return self._step(name, folder, guesses)
 

@@ -10,6 +10,7 @@ from test_reruns import dry_run, ran
 from fsdispatch import Farm
 from fsdispatch.errors import FarmError
 from fsdispatch.inputs.job_source import JobRequest
+from fsdispatch.workflows.plan import read_plan
 from fsdispatch.workflows.workflow import Workflow
 
 SAMPLES = '[inputs]\nsamples = { table = "samples.csv" }\n'
@@ -80,8 +81,9 @@ def test_patterns_pair_on_their_names_and_an_index_lies_beside_its_file(site):
     )
     command = "for f in {bam}; do cat $f $f.bai; done > {out}"
     flow += step("all", command, inputs=f'{{ {taken}, bai = "index.o" }}', outputs=OUT)
-    site.write("flow.toml", flow)
+    site.write("flow.toml", flow + '[outputs]\nout = "all.out"\nbams = "pair.o"')
     site.run(*RUN)
+    assert published(site, "bams/a") == ["1.bam", "1.bam.bai", "2.bam", "2.bam.bai"]
     assert answer(site) == "a_11_aa\na_22_aa\nb_11_bb\n"
     assert dry_run(site) == {}
 
@@ -165,3 +167,18 @@ def test_an_unknown_parameter_is_refused(site):
     path = str(site.write("flow.toml", "[params]\nrate = 1\n" + LEAF))
     with pytest.raises(FarmError, match=r"no parameter rat\. Did you mean rate"):
         Workflow(path, JobRequest(params=["rat=2"]))
+
+
+def test_a_program_that_is_only_redirected_needs_no_shell_and_is_named_if_it_fails(site):
+    site.write("parent", "#!/bin/sh\ncat; ps -o comm= -p $PPID\n").chmod(0o755)
+    flow = '[inputs]\ntext = "parent"\n' + step("a", "./parent < {text} > {out}", outputs=OUT)
+    site.write("flow.toml", flow + step("b", "grep absent {text} > {no}", outputs='{ no = "no" }'))
+    assert "exit 1 from `grep absent {text} > {no}`" in site.run(*RUN, status=1).err
+    assert answer(site).startswith("#!") and not answer(site).endswith("bash\n")
+
+
+def test_a_sheet_that_an_earlier_job_will_make_may_have_any_column(site):
+    site.write("one.toml", '[inputs]\nrow = ""\n' + step("a", "echo {sample} > {out}", outputs=OUT))
+    flow = SAMPLES + '[steps.a]\ninclude = "one.toml"\ninputs = { row = "samples" }\neach = "row"\n'
+    path = site.write("flow.toml", flow + JOIN + 'each = "x"\nby = "kind"')
+    assert len(read_plan(str(path), may_lack_inputs=True).steps) == 2
