@@ -48,6 +48,7 @@ def test_a_result_has_what_all_of_its_processes_used(site):
     assert advice[0] in (site.path / "report.html").read_text()
 
 
+@pytest.mark.lab
 def test_a_preloaded_script_is_not_charged_for_the_one_before(site):
     site.write("tasks/a.py", f"{SPIN}b'x' * (60 << 20)")
     site.write("tasks/b.py", "pass")

@@ -41,6 +41,7 @@ def test_a_task_that_timed_out_goes_on_from_its_checkpoint_unless_it_has_changed
     assert not os.listdir(site.flags / "jobs")
 
 
+@pytest.mark.lab
 def test_only_a_task_that_outlives_sigterm_is_waited_for(site):
     site.run("run", "-", "--timeout", "0.2", "--grace", "1h", input="sleep 999 | cat", status=1)
     deaf = f"trap '' TERM; {mark('$$')}; sleep 999"
@@ -77,6 +78,7 @@ def test_each_call_finds_only_its_own_checkpoint(site):
     assert not checkpoints(site)
 
 
+@pytest.mark.lab
 def test_each_attempt_has_an_empty_tmpdir_that_is_removed(site):
     line = f'test -z "$(ls -A $TMPDIR)" && mkdir -m 0 $TMPDIR/d && {mark("$TMPDIR")}'
     site.write("list.txt", f"{line} && echo > $TMPDIR/f\n" * 20)

@@ -48,6 +48,7 @@ def test_a_full_slave_stops_no_task_that_is_within_its_booking(board, monkeypatc
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="The lines need a Unix shell.")
+@pytest.mark.lab
 def test_the_greedy_task_fails_for_lack_of_a_larger_slave_and_its_neighbour_is_spared(site):
     site.write("hold.py", HOLD)
     site.start("slave", "-j", "2", "--memory", "60M")
