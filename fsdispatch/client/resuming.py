@@ -167,10 +167,10 @@ def refuse_if_in_doubt(
         changed = _some([changes.present.path(each.changed) for each in doubts])
         edited = _some([changes.present.path(each.edited) for each in doubts])
         if job:
-            tasks = _some([job.label(each.task) for each in doubts])
+            tasks = _some([job.label(each.task) for each in sorted(doubts)])
             remedy += f" To choose among the tasks in doubt ({tasks}), use `fsdispatch retry TASK`."
         raise FarmError(
-            f"{changed} changed after {owner} had edited "
+            f"{changed} changed, but {owner} seems to have edited "
             f"{'that' if edited == changed else edited} in place, and a second run would repeat "
             f"the edit. {remedy}"
         )

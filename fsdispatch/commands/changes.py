@@ -167,6 +167,16 @@ def products_of(origins: Iterable[Origin]) -> dict[bytes, Product]:
     return products
 
 
+def _code_of(origin: Origin) -> frozenset[bytes]:
+    return frozenset([*origin.programs, *(n for n, each in origin.read.items() if each.is_code)])
+
+
+def _is_at_an_end(origin: Origin, stamp: Stamp) -> bool:
+    """Say whether a file was written just as a task began or ended, as few users' edits are."""
+    moment = stamp.changed / 1e6
+    return min(moment - origin.started, origin.ended - moment) < _LATE_SECONDS
+
+
 class Doubt(NamedTuple):
     """A file has changed, and only the user knows whether this task should run again."""
 
@@ -195,6 +205,9 @@ class Changes:
         self._is_listed = is_listed
         self._runs = Spans()
         self._readers: dict[bytes, list[int]] = {}  # They read a product while no task wrote it.
+        self._code_of_readers: dict[bytes, set[frozenset[bytes]]] = {}
+        self._sole_edits: Counter[tuple[bytes, frozenset[bytes]]] = Counter()
+        self._edited_at_an_end: set[bytes] = set()
         self._during: list[tuple[bytes, Stamp, Evidence]] = []
         self._disputed: list[tuple[bytes, bytes, Evidence]] = []
         self._makers: dict[tuple[int, bytes], Origin] = {}  # These older attempts left a product.
@@ -214,9 +227,8 @@ class Changes:
 
     def blame_returning_tasks(self) -> None:
         """While a line was out of the list, another line may have written the same file."""
-        absent: list[tuple[int, bytes]] = []
-        sizes: dict[bytes, int] = {}
-        logs = set[bytes]()  # Several listed tasks have added to these.
+        absent: list[tuple[int, bytes, Stamp]] = []
+        versions: dict[bytes, set[Stamp]] = {}  # These are a few of those that listed tasks left.
         for each in self._evidence() if self.products else ():
             origin = each.origin
             for name, stamp in origin.written.items():
@@ -225,12 +237,12 @@ class Changes:
                     continue
                 for task in each.tasks:
                     if self._is_listed(task):
-                        if sizes.setdefault(name, stamp.size) != stamp.size:
-                            logs.add(name)
+                        if len(versions.setdefault(name, set())) < 3:
+                            versions[name].add(stamp)
                     elif stamp != product.last and origin.read.get(name, stamp) == stamp:
-                        absent.append((task, name))
-        for task, name in absent:
-            if name not in logs:
+                        absent.append((task, name, stamp))
+        for task, name, stamp in absent:
+            if len(versions.get(name, set()) - {stamp}) < 2:  # Otherwise the tasks share the file.
                 self.blame([task], f"{os.fsdecode(name)} was overwritten by another task")
 
     def blame_readers_of_products(self) -> None:
@@ -280,12 +292,17 @@ class Changes:
 
     def _judge(self, each: Evidence) -> None:
         origin, products = each.origin, self.products
+        if origin.sole_edit:
+            self._sole_edits[origin.sole_edit, _code_of(origin)] += 1
         for name, stamp in origin.read.items():
             if product := products.get(name):
                 if name in origin.written or product.spans.overlap(origin.started, origin.ended):
                     self._during.append((name, stamp, each))
+                    if name in origin.written and _is_at_an_end(origin, origin.written[name]):
+                        self._edited_at_an_end.add(name)
                     continue
                 self._readers.setdefault(name, []).extend(each.tasks)
+                self._code_of_readers.setdefault(name, set()).add(_code_of(origin))
                 if product.last == GONE == self.present.stamp(name):  # It was used up.
                     continue
             self._judge_read(name, stamp, each)
@@ -333,7 +350,7 @@ class Changes:
     def _judge_read_of_product(self, name: bytes, stamp: Stamp, each: Evidence) -> None:
         present, last, own = self.present, self.products[name].last, each.origin.written.get(name)
         if own in (None, stamp):
-            if name in self.changed or name in self._readers:
+            if name in self.changed or name in self._readers or self._has_twin(name, each):
                 self._judge_read(name, stamp, each)
         elif not present.holds(name, last):
             # The task edited it in place. It may have been replaced since, or edited by hand.
@@ -343,13 +360,23 @@ class Changes:
                 self.blame(each.tasks, f"{os.fsdecode(name)} changed")
             elif now != GONE:
                 self._disputed.append((name, name, each))
-        elif name in self._readers:
-            # Other tasks read it too, so perhaps it was a user who edited it while this one ran.
-            is_common = len(self._readers[name]) > 1 and self.products[name].was_written_once
-            if name in self.changed and (is_common or stamp.is_code):
-                self._judge_read(name, stamp, each)
-            elif name in self.changed or is_common:
-                self._disputed.append((name, name, each))
+        elif last != GONE:
+            self._judge_who_edited(name, stamp, each)
+
+    def _judge_who_edited(self, name: bytes, stamp: Stamp, each: Evidence) -> None:
+        """A user's edit seems to be a task's own if the task was writing at that moment."""
+        is_single_edit = self.products[name].was_written_once
+        if self._has_twin(name, each) or (stamp.is_code and name in self.changed):
+            self._judge_read(name, stamp, each)
+        elif name in self.changed or (is_single_edit and name not in self._edited_at_an_end):
+            self._disputed.append((name, name, each))
+
+    def _has_twin(self, name: bytes, each: Evidence) -> bool:
+        """Say whether a file was written once, though two tasks with the same code have read it."""
+        if not self.products[name].was_written_once:
+            return False
+        code = _code_of(each.origin)
+        return code in self._code_of_readers.get(name, ()) or self._sole_edits[name, code] > 1
 
     def _judge_product(self, name: bytes, each: Evidence) -> None:
         present, last = self.present, self.products[name].last

@@ -42,3 +42,5 @@ class Origin(Struct, omit_defaults=True, kw_only=True):
     # These words were programs on PATH. The path is empty for one that belongs to the system.
     programs: dict[bytes, bytes] = {}
     unwatched: list[bytes] = []  # Reads below these folders may have gone unseen.
+    # The task names this file and read it, and it was then written once. No other was so edited.
+    sole_edit: bytes = b""

@@ -25,6 +25,8 @@ from fsdispatch.system.file_watch import (
     LOST,
     OPENED,
     REMOVED,
+    WRITTEN_AGAIN,
+    merged,
 )
 from fsdispatch.system.write_times import WriteTimes
 
@@ -96,6 +98,7 @@ class FileUses:
         self._events: dict[str, int] = {}
         self._listed: set[str] = set()
         self._has_sampled = False
+        self._edits: dict[bytes, _Use] = {}  # These files were read, and then changed.
 
     @property
     def is_empty(self) -> bool:
@@ -112,8 +115,8 @@ class FileUses:
                 self.new_folders[path] = None
         elif mask & REMOVED:
             # A new folder is watched late, so this may be the only sign of a temporary file in it.
-            if path not in self._events and self._is_in_new_folder(path):
-                self.note(APPEARED, path, is_claimed)
+            if rest := (mask & ~REMOVED) | (APPEARED if self._is_in_new_folder(path) else 0):
+                self.note(rest, path, is_claimed)
         elif "__pycache__" in path and (module := _COMPILED_MODULE.fullmatch(path)):
             # A second import opens only this copy.
             self.note(CLOSED_AFTER_READ, f"{module[1]}{module[2]}.py", lambda _: False)
@@ -122,7 +125,7 @@ class FileUses:
             events = self._events if events is None else events
             if (known := events.get(path, 0)) or len(events) < MAX_FILES:
                 is_first = mask & CLOSED_AFTER_READ and not (known | mask) & _WRITTEN
-                events[path] = known | mask | (_READ_FIRST if is_first else 0)
+                events[path] = merged(known, mask) | (_READ_FIRST if is_first else 0)
             else:
                 self.has_lost_events |= events is self._events
 
@@ -172,6 +175,10 @@ class FileUses:
                 if not stamp.digest:
                     stamp = with_digest(path, use.now) if use.is_code or use.is_word else use.now
                 (origin.read if use.was_read else origin.maybe_read)[key] = stamp
+        if len(self._edits) == 1:
+            ((key, use),) = self._edits.items()
+            if use.naming and use.is_seen and not use.events & WRITTEN_AGAIN:
+                origin.sole_edit = key
 
     def _is_in_new_folder(self, path: str) -> bool:
         while self.new_folders and (path := path.rpartition("/")[0]):
@@ -196,6 +203,8 @@ class FileUses:
 
     def _record_change(self, origin: Origin, key: bytes, use: _Use) -> None:
         earlier = UNSTEADY if use.before == GONE else use.before
+        if use.was_read_before_change:
+            self._edits[key] = use
         if self._is_own_change(use, origin.ended):
             origin.written[key] = use.now
             if use.was_read_before_change:
@@ -216,12 +225,19 @@ class FileUses:
             # Users often edit a script that is running. A formatter rewrites all of it, and ends.
             is_last_act = ended - now.modified / 1e6 < _LAST_ACT_SECONDS
             may_format = is_last_act and now.size > 0 and not self.runs_a_script
+            may_format = may_format and not self._has_written_data()
             return may_format and self._could_have_written(now.size, now) and self._writes.is_known
         if use.is_word and (before == GONE or not use.was_read):
             return True
         # A program is written as a whole, whereas data may only have grown.
         size = now.size if before.is_code else now.size - before.size
         return self._could_have_written(size if before != GONE else 0, now)
+
+    def _has_written_data(self) -> bool:
+        since = (self.started - _CLOCK_MARGIN_SECONDS) * 1e6
+        written = (path for path, mask in self._events.items() if mask & _WRITTEN)
+        data = (path for path in written if not (is_script(path, b"") or _is_incidental(path)))
+        return any(stamp_at(path).modified > since for path in data)
 
     def _has_changed(self, use: _Use) -> bool:
         now, is_local = use.now, self._folders.is_local

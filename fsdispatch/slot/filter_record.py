@@ -63,7 +63,8 @@ class FilterRecord:
         for task in filter(self._files.__contains__, results.tasks if self._files else ()):
             own = Origin(tasks=[task], started=shared.started, ended=shared.ended)
             for path, before in self._files.pop(task).items():
-                name, now = os.fsencode(self._name(path)), stamp_at(path)
+                name = os.fsencode(self._name(path))
+                now = stamp_at(os.path.join(self._setup.cwd, path))  # The slot may have left it.
                 own.read[name] = before
                 if not before.has_same_size_and_time(now) and recorder.has_written(now):
                     own.written[name] = now

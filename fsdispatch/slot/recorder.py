@@ -209,7 +209,7 @@ class Recorder:
             self._note_pattern(self._cwd, pattern)
         self._name_targets(uses, words)
         self._note_variables(words.variables)
-        self._sourced.update(map(os.path.realpath, words.sourced))
+        self._note_sourced(words)
         paths = []
         for word in plain:
             if self.environment.has_program(word):
@@ -279,12 +279,16 @@ class Recorder:
 
     def _note_mentions(self, uses: FileUses, mentions: Words) -> None:
         self._note_variables(mentions.variables)
-        self._sourced.update(map(os.path.realpath, mentions.sourced))
+        self._note_sourced(mentions)
         uses.mentioned_patterns += (os.path.join(self._cwd, each) for each in mentions.patterns)
         for word in mentions.plain:
             if self.environment.has_program(word):
                 self.add_program(word)
             self._name(uses, word, Naming.MENTION)
+
+    def _note_sourced(self, words: Words) -> None:
+        for word in words.sourced:
+            self._sourced.add(os.path.realpath(os.path.join(self._cwd, word)))
 
     def _note_variables(self, names: list[str]) -> None:
         origin = self._origin

@@ -25,6 +25,7 @@ T = TypeVar("T")
 CLOSED_AFTER_WRITE, CLOSED_AFTER_READ, OPENED = 0x8, 0x10, 0x20
 APPEARED = 0x80 | 0x100  # It was moved in, or created.
 REMOVED = 0x40 | 0x200  # It was moved away, or deleted.
+WRITTEN_AGAIN = 1 << 17  # The kernel has no such bit. It is set when two writes are merged.
 LOST, IS_FOLDER = 0x4000, 0x40000000
 _WANTED = CLOSED_AFTER_WRITE | CLOSED_AFTER_READ | OPENED | APPEARED | REMOVED
 _WRITTEN = CLOSED_AFTER_WRITE | APPEARED
@@ -146,7 +147,7 @@ class FileWatch:
             known = masks.get(key := (number, data[at - size : at]), 0)
             if mask & _WRITTEN and known & CLOSED_AFTER_READ and not known & _WRITTEN:
                 read_first.append((key, known))
-            masks[key] = known | mask
+            masks[key] = merged(known, mask)
         events: list[Event] = [(LOST, "")] if len(data) >= _FLOOD_BYTES else []
         for (number, padded), mask in (*read_first, *masks.items()):
             name = padded.rstrip(b"\0")
@@ -186,6 +187,10 @@ class FileWatch:
             entries.append(marshal.loads(data[at + _NUMBER.size : at + length]))
             at += length
         return entries
+
+
+def merged(known: int, mask: int) -> int:
+    return known | mask | (WRITTEN_AGAIN if known & mask & _WRITTEN else 0)
 
 
 def _start_inotify() -> tuple[Any, int, Callable[[int], object]]:

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
+from msgspec import structs
 from recording import Slot, judged, let_files_age, write
 
 from fsdispatch.commands.changes import Doubt
@@ -153,6 +154,12 @@ def test_logs_temporary_files_and_products_edited_by_hand_rerun_nothing(slot):
     assert slot.reasons() == {1: "out/1 is gone"}
 
 
+def test_a_product_that_is_removed_and_made_anew_is_recorded(slot):
+    write("1.dat", "old")
+    write("sim.sh", "rm $1.dat; echo new > $1.dat")
+    assert list(slot.run("sh sim.sh 1").written) == [b"1.dat"]
+
+
 def test_a_temporary_file_that_only_a_neighbour_saw_is_no_product(watch, slot):
     def neighbour_ends():
         watch.add(os.path.abspath("work"))
@@ -249,6 +256,52 @@ def test_an_edit_during_a_task_that_writes_nothing_is_a_users(slot, monkeypatch,
     write(name, "true")
     slot.run(f"sh {name}", meanwhile=lambda: write(name, "true; true"))
     assert slot.reasons() == {0: f"{name} changed"}
+
+
+def test_a_script_that_changes_while_its_task_writes_data_was_edited_by_a_user(slot):
+    write("sim.sh", "seq 1000 | tee out.txt")
+    slot.run("sh sim.sh", meanwhile=lambda: write("sim.sh", "true"))
+    assert slot.reasons() == {0: "sim.sh changed"}
+
+
+def test_a_users_edit_that_seems_to_be_a_tasks_own_does_not_pass(watch):
+    write("k.txt", "newer")
+    now = stamp_at("k.txt")
+
+    def record(task, start, end, program=b"sim", **files):
+        times = {"started": now.changed / 1e6 + start, "ended": now.changed / 1e6 + end}
+        return Origin(tasks=[task], programs={program: b""}, **times, **files)
+
+    edit = {"read": {b"k.txt": UNSTEADY}, "written": {b"k.txt": now}}
+    later = {"read": {b"k.txt": now}}
+    assert judged([record(0, -1, 1, **edit), record(1, 2, 3, **later)]).reasons == {
+        0: "k.txt changed",
+        1: "k.txt is to be made again",
+    }
+    other_program = judged([record(0, -1, 1, **edit), record(1, 2, 3, b"cat", **later)])
+    assert (other_program.reasons, other_program.doubts(0)) == ({}, [])
+    assert judged([record(0, -60, 60, **edit)]).doubts(0) == [Doubt(0, b"k.txt", b"k.txt")]
+    assert judged([record(0, -60, 1, **edit)]).doubts(0) == []
+
+
+@pytest.mark.parametrize(("writes", "outdated"), [(1, [0, 1]), (2, [])])
+def test_two_tasks_side_by_side_cannot_both_have_made_a_single_edit(
+    slot, monkeypatch, writes, outdated
+):
+    def edit():
+        for _ in range(writes):
+            write("k.txt", "newer")
+
+    monkeypatch.setattr(slot.recorder.writes, "could_have_written", lambda *_: True)
+    write("k.txt", "old")
+    origin = slot.run("cat k.txt", meanwhile=edit)
+    assert sorted(judged([origin, structs.replace(origin, tasks=[1])]).reasons) == outdated
+
+
+def test_a_scratch_file_that_all_tasks_overwrite_is_not_made_again(slot):
+    for number in range(3):
+        slot.run(f"seq {3 - number} > last")
+    assert slot.reasons(unlisted=[0]) == {}
 
 
 def test_looking_for_new_scripts_does_not_read_the_products_of_running_tasks(slot):

@@ -88,7 +88,7 @@ def test_several_slots_are_not_misled_by_their_own_writes(site):
 
     site.write("d/c.txt", "xx\nby hand\n")
     refusal = site.run("run", "d", "--command", "sh sim.sh {}", status=2).err
-    assert "d/c.txt changed after job 1 had edited that in place" in refusal
+    assert "d/c.txt changed, but job 1 seems to have edited that in place" in refusal
     assert "(1.3)" in refusal
     assert read(site, "all.log").count("\n") == 8
 
@@ -110,12 +110,19 @@ def test_edits_during_a_run_are_named_and_redone(site):
     assert to_run(again).startswith("2 to run")
 
 
-def test_a_filter_runs_again_for_what_it_read_at_its_start(site):
-    site.write("list", "1\n2\n")
-    site.write("f.sh", 'k=$(cat k.txt); while read line; do echo "$k$line"; done')
+def test_a_filter_runs_again_for_what_it_read_at_its_start_and_for_a_lines_file(site):
+    site.write("list", "1.txt\n2.txt\n")
+    site.write("f.sh", 'k=$(cat k.txt); while read line; do echo "$k$(cat $line)"; done')
+    site.write("1.txt", "1")
+    site.write("2.txt", "2")
+    command = "run", "list", "-j1", "--filter", "sh f.sh"
     for text in ("a", "bb"):
         site.write("k.txt", text)
-        assert site.run("run", "list", "-j1", "--filter", "sh f.sh").out == f"{text}1\n{text}2\n"
+        process = site.run(*command)
+        assert process.out == f"{text}1\n{text}2\n"
+        assert "out of date" not in process.err
+    site.write("2.txt", "22")
+    assert site.run(*command).out == "bb1\nbb22\n"
 
 
 def test_a_later_job_lists_and_judges_its_inputs_when_it_starts(site):
