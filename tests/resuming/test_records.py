@@ -174,7 +174,7 @@ def test_a_temporary_file_that_only_a_neighbour_saw_is_no_product(watch, slot):
 
 def test_readers_of_a_product_run_again_with_the_task_that_makes_it(slot):
     write("a", "1")
-    for line in ("cp a b", "cp b c", "cat c", "true"):
+    for line in ("cat a > b", "cat b > c", "cat c", "true"):
         slot.run(line)
     assert slot.reasons() == {}
     write("a", "22")

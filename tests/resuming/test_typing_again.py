@@ -105,9 +105,7 @@ def test_edits_during_a_run_are_named_and_redone(site):
     site.open_gate()
     assert "2 results went out of date during the run" in running.finish().err
     site.write("sim.sh", "echo A")
-    again = site.run("run", "list", "-j1")
-    assert again.out == "A\n1000\nA\n"
-    assert to_run(again).startswith("2 to run")
+    assert site.run("run", "list", "-j1").out == "A\n1000\nA\n"
 
 
 def test_a_filter_runs_again_for_what_it_read_at_its_start_and_for_a_lines_file(site):

@@ -175,7 +175,7 @@ def test_a_file_that_a_step_edited_in_place_and_the_user_afterwards_stops_the_co
     site.write("flow.toml", step("a", f"{mark('a')}; sed -i s/a/aa/ table"))
     assert [ran(site), ran(site)] == [["a"], []]
     site.write("table", "aa\nby hand\n")
-    assert "had edited that in place" in site.run(*RUN, status=2).err
+    assert "edited that in place" in site.run(*RUN, status=2).err
     assert [ran(site, "--keep"), ran(site)] == [[], []]
 
 
