@@ -205,9 +205,11 @@ class Changes:
         self._is_listed = is_listed
         self._runs = Spans()
         self._readers: dict[bytes, list[int]] = {}  # They read a product while no task wrote it.
-        self._code_of_readers: dict[bytes, set[frozenset[bytes]]] = {}
+        # These count records by the code that they ran, and the second by a product that they read.
+        self._records: Counter[frozenset[bytes]] = Counter()
+        self._reads: Counter[tuple[bytes, frozenset[bytes]]] = Counter()
         self._sole_edits: Counter[tuple[bytes, frozenset[bytes]]] = Counter()
-        self._edited_at_an_end: set[bytes] = set()
+        self._edited: dict[bytes, bool] = {}  # It is true if an edit came at an end of its task.
         self._during: list[tuple[bytes, Stamp, Evidence]] = []
         self._disputed: list[tuple[bytes, bytes, Evidence]] = []
         self._makers: dict[tuple[int, bytes], Origin] = {}  # These older attempts left a product.
@@ -292,17 +294,19 @@ class Changes:
 
     def _judge(self, each: Evidence) -> None:
         origin, products = each.origin, self.products
+        code = _code_of(origin) if products else frozenset()
+        self._records[code] += 1
         if origin.sole_edit:
-            self._sole_edits[origin.sole_edit, _code_of(origin)] += 1
+            self._sole_edits[origin.sole_edit, code] += 1
         for name, stamp in origin.read.items():
             if product := products.get(name):
+                self._reads[name, code] += 1
                 if name in origin.written or product.spans.overlap(origin.started, origin.ended):
                     self._during.append((name, stamp, each))
-                    if name in origin.written and _is_at_an_end(origin, origin.written[name]):
-                        self._edited_at_an_end.add(name)
+                    if (own := origin.written.get(name, stamp)) != stamp:
+                        self._edited[name] = self._edited.get(name) or _is_at_an_end(origin, own)
                     continue
                 self._readers.setdefault(name, []).extend(each.tasks)
-                self._code_of_readers.setdefault(name, set()).add(_code_of(origin))
                 if product.last == GONE == self.present.stamp(name):  # It was used up.
                     continue
             self._judge_read(name, stamp, each)
@@ -333,7 +337,8 @@ class Changes:
     def _blame_for_file(self, name: bytes, what: str, each: Evidence, *, is_certain: bool) -> None:
         """A file may have been a neighbour's, and that must not make a task repeat an edit."""
         origin = each.origin
-        if not (is_certain or self._runs.is_alone(origin.started, origin.ended)):
+        is_alone = name not in self.products and self._runs.is_alone(origin.started, origin.ended)
+        if not (is_certain or is_alone):
             for edited in origin.written.keys() & origin.read.keys() - {name}:
                 product = self.products[edited]
                 is_edit = origin.written[edited] not in (GONE, origin.read[edited])
@@ -350,7 +355,9 @@ class Changes:
     def _judge_read_of_product(self, name: bytes, stamp: Stamp, each: Evidence) -> None:
         present, last, own = self.present, self.products[name].last, each.origin.written.get(name)
         if own in (None, stamp):
-            if name in self.changed or name in self._readers or self._has_twin(name, each):
+            is_replaced = name in self._readers and not present.holds(name, last)
+            is_edited = name in self._edited and self._has_twin(name, each)
+            if name in self.changed or is_replaced or is_edited:
                 self._judge_read(name, stamp, each)
         elif not present.holds(name, last):
             # The task edited it in place. It may have been replaced since, or edited by hand.
@@ -368,7 +375,7 @@ class Changes:
         is_single_edit = self.products[name].was_written_once
         if self._has_twin(name, each) or (stamp.is_code and name in self.changed):
             self._judge_read(name, stamp, each)
-        elif name in self.changed or (is_single_edit and name not in self._edited_at_an_end):
+        elif name in self.changed or (is_single_edit and not self._edited[name]):
             self._disputed.append((name, name, each))
 
     def _has_twin(self, name: bytes, each: Evidence) -> bool:
@@ -376,7 +383,11 @@ class Changes:
         if not self.products[name].was_written_once:
             return False
         code = _code_of(each.origin)
-        return code in self._code_of_readers.get(name, ()) or self._sole_edits[name, code] > 1
+        # A user who looks at a file during the run seems to be only some of the tasks.
+        is_read_by_all = (
+            name in self._readers and self._reads[name, code] == self._records[code] > 1
+        )
+        return is_read_by_all or self._sole_edits[name, code] > 1
 
     def _judge_product(self, name: bytes, each: Evidence) -> None:
         present, last = self.present, self.products[name].last

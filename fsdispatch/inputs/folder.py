@@ -308,10 +308,14 @@ class FolderScan:
     def _is_script(self, name: str, head: bytes) -> bool:
         if is_script(name, head):
             return True
-        return self._interpreter_given and (bool(self._globs) or not _has_data_extension(name))
+        is_data = os.path.splitext(name)[1][1:].lower() in _DATA_EXTENSIONS
+        return self._interpreter_given and (bool(self._globs) or not is_data)
 
     def _is_plainly_data(self, name: str) -> bool:
-        return self._scripts_only and _has_data_extension(name) and not self._is_script(name, b"")
+        """Say whether a file has an extension that is no script's, and cannot be executed."""
+        if not self._scripts_only or not os.path.splitext(name)[1] or self._is_script(name, b""):
+            return False
+        return not os.access(self._path(name), os.X_OK)
 
     def _obstacle(self, name: str, status: os.stat_result) -> str | None:
         if is_open_for_writing(self._path(name), status.st_dev):
@@ -346,10 +350,6 @@ class FolderScan:
             else "Put the input files there, or check --glob and --recursive."
         )
         return f"{self._folder} holds no tasks. {f'Skipped: {skipped}. ' * bool(skipped)}{remedy}"
-
-
-def _has_data_extension(name: str) -> bool:
-    return os.path.splitext(name)[1][1:].lower() in _DATA_EXTENSIONS
 
 
 def _state(status: os.stat_result) -> tuple[int, ...]:

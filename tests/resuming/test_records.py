@@ -298,6 +298,27 @@ def test_two_tasks_side_by_side_cannot_both_have_made_a_single_edit(
     assert sorted(judged([origin, structs.replace(origin, tasks=[1])]).reasons) == outdated
 
 
+def test_looking_at_files_during_a_run_reruns_nothing_and_repeats_no_edit(slot):
+    write("sim.sh", "sed -i s/x/xx/ $1.txt")
+    for number in range(4):
+        write(f"{number}.txt", "x")
+    let_files_age()
+    slot.run("sh sim.sh 0")
+    slot.run("sh sim.sh 1", meanwhile=Path("0.txt").read_text)
+    slot.run("sh sim.sh 2", meanwhile=Path("3.txt").read_text)
+    assert (slot.reasons(), slot.changes().doubts(0)) == ({}, [])
+    slot.run("sh sim.sh 3")
+    assert slot.reasons() == {}
+
+
+def test_a_neighbour_that_saw_a_product_half_written_is_kept(watch):
+    write("out", "whole")
+    maker = Origin(tasks=[0], started=1, ended=3, written={b"out": stamp_at("out")})
+    neighbour = Origin(tasks=[1], started=1, ended=2, read={b"out": UNSTEADY})
+    later = Origin(tasks=[2], started=4, ended=5, read={b"out": stamp_at("out")})
+    assert judged([neighbour, maker, later]).reasons == {}
+
+
 def test_a_scratch_file_that_all_tasks_overwrite_is_not_made_again(slot):
     for number in range(3):
         slot.run(f"seq {3 - number} > last")
@@ -315,7 +336,7 @@ def test_looking_for_new_scripts_does_not_read_the_products_of_running_tasks(slo
         list_folder=lambda folder: list(os.scandir(folder)),
     )
     scan.first()
-    write("earlier.png", "picture")
+    write("earlier.counts", "picture")
     assert slot.run("true", meanwhile=lambda: scan.later(0)).read == {}
 
 
