@@ -167,6 +167,16 @@ def products_of(origins: Iterable[Origin]) -> dict[bytes, Product]:
     return products
 
 
+def _code_of(origin: Origin) -> frozenset[bytes]:
+    return frozenset([*origin.programs, *(n for n, each in origin.read.items() if each.is_code)])
+
+
+def _is_at_an_end(origin: Origin, stamp: Stamp) -> bool:
+    """Say whether a file was written just as a task began or ended, as few users' edits are."""
+    moment = stamp.changed / 1e6
+    return min(moment - origin.started, origin.ended - moment) < _LATE_SECONDS
+
+
 class Doubt(NamedTuple):
     """A file has changed, and only the user knows whether this task should run again."""
 
@@ -195,6 +205,11 @@ class Changes:
         self._is_listed = is_listed
         self._runs = Spans()
         self._readers: dict[bytes, list[int]] = {}  # They read a product while no task wrote it.
+        # These count records by the code that they ran, and the second by a product that they read.
+        self._records: Counter[frozenset[bytes]] = Counter()
+        self._reads: Counter[tuple[bytes, frozenset[bytes]]] = Counter()
+        self._sole_edits: Counter[tuple[bytes, frozenset[bytes]]] = Counter()
+        self._edited: dict[bytes, bool] = {}  # It is true if an edit came at an end of its task.
         self._during: list[tuple[bytes, Stamp, Evidence]] = []
         self._disputed: list[tuple[bytes, bytes, Evidence]] = []
         self._makers: dict[tuple[int, bytes], Origin] = {}  # These older attempts left a product.
@@ -214,9 +229,8 @@ class Changes:
 
     def blame_returning_tasks(self) -> None:
         """While a line was out of the list, another line may have written the same file."""
-        absent: list[tuple[int, bytes]] = []
-        sizes: dict[bytes, int] = {}
-        logs = set[bytes]()  # Several listed tasks have added to these.
+        absent: list[tuple[int, bytes, Stamp]] = []
+        versions: dict[bytes, set[Stamp]] = {}  # These are a few of those that listed tasks left.
         for each in self._evidence() if self.products else ():
             origin = each.origin
             for name, stamp in origin.written.items():
@@ -225,12 +239,12 @@ class Changes:
                     continue
                 for task in each.tasks:
                     if self._is_listed(task):
-                        if sizes.setdefault(name, stamp.size) != stamp.size:
-                            logs.add(name)
+                        if len(versions.setdefault(name, set())) < 3:
+                            versions[name].add(stamp)
                     elif stamp != product.last and origin.read.get(name, stamp) == stamp:
-                        absent.append((task, name))
-        for task, name in absent:
-            if name not in logs:
+                        absent.append((task, name, stamp))
+        for task, name, stamp in absent:
+            if len(versions.get(name, set()) - {stamp}) < 2:  # Otherwise the tasks share the file.
                 self.blame([task], f"{os.fsdecode(name)} was overwritten by another task")
 
     def blame_readers_of_products(self) -> None:
@@ -280,10 +294,17 @@ class Changes:
 
     def _judge(self, each: Evidence) -> None:
         origin, products = each.origin, self.products
+        code = _code_of(origin) if products else frozenset()
+        self._records[code] += 1
+        if origin.sole_edit:
+            self._sole_edits[origin.sole_edit, code] += 1
         for name, stamp in origin.read.items():
             if product := products.get(name):
+                self._reads[name, code] += 1
                 if name in origin.written or product.spans.overlap(origin.started, origin.ended):
                     self._during.append((name, stamp, each))
+                    if (own := origin.written.get(name, stamp)) != stamp:
+                        self._edited[name] = self._edited.get(name) or _is_at_an_end(origin, own)
                     continue
                 self._readers.setdefault(name, []).extend(each.tasks)
                 if product.last == GONE == self.present.stamp(name):  # It was used up.
@@ -316,7 +337,8 @@ class Changes:
     def _blame_for_file(self, name: bytes, what: str, each: Evidence, *, is_certain: bool) -> None:
         """A file may have been a neighbour's, and that must not make a task repeat an edit."""
         origin = each.origin
-        if not (is_certain or self._runs.is_alone(origin.started, origin.ended)):
+        is_alone = name not in self.products and self._runs.is_alone(origin.started, origin.ended)
+        if not (is_certain or is_alone):
             for edited in origin.written.keys() & origin.read.keys() - {name}:
                 product = self.products[edited]
                 is_edit = origin.written[edited] not in (GONE, origin.read[edited])
@@ -333,7 +355,9 @@ class Changes:
     def _judge_read_of_product(self, name: bytes, stamp: Stamp, each: Evidence) -> None:
         present, last, own = self.present, self.products[name].last, each.origin.written.get(name)
         if own in (None, stamp):
-            if name in self.changed or name in self._readers:
+            is_replaced = name in self._readers and not present.holds(name, last)
+            is_edited = name in self._edited and self._has_twin(name, each)
+            if name in self.changed or is_replaced or is_edited:
                 self._judge_read(name, stamp, each)
         elif not present.holds(name, last):
             # The task edited it in place. It may have been replaced since, or edited by hand.
@@ -343,13 +367,27 @@ class Changes:
                 self.blame(each.tasks, f"{os.fsdecode(name)} changed")
             elif now != GONE:
                 self._disputed.append((name, name, each))
-        elif name in self._readers:
-            # Other tasks read it too, so perhaps it was a user who edited it while this one ran.
-            is_common = len(self._readers[name]) > 1 and self.products[name].was_written_once
-            if name in self.changed and (is_common or stamp.is_code):
-                self._judge_read(name, stamp, each)
-            elif name in self.changed or is_common:
-                self._disputed.append((name, name, each))
+        elif last != GONE:
+            self._judge_who_edited(name, stamp, each)
+
+    def _judge_who_edited(self, name: bytes, stamp: Stamp, each: Evidence) -> None:
+        """A user's edit seems to be a task's own if the task was writing at that moment."""
+        is_single_edit = self.products[name].was_written_once
+        if self._has_twin(name, each) or (stamp.is_code and name in self.changed):
+            self._judge_read(name, stamp, each)
+        elif name in self.changed or (is_single_edit and not self._edited[name]):
+            self._disputed.append((name, name, each))
+
+    def _has_twin(self, name: bytes, each: Evidence) -> bool:
+        """Say whether a file was written once, though two tasks with the same code have read it."""
+        if not self.products[name].was_written_once:
+            return False
+        code = _code_of(each.origin)
+        # A user who looks at a file during the run seems to be only some of the tasks.
+        is_read_by_all = (
+            name in self._readers and self._reads[name, code] == self._records[code] > 1
+        )
+        return is_read_by_all or self._sole_edits[name, code] > 1
 
     def _judge_product(self, name: bytes, each: Evidence) -> None:
         present, last = self.present, self.products[name].last
