@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from fsdispatch.calls.encoding import Reference
     from fsdispatch.calls.errors import BrokenPromise, TaskError, TransactionError
     from fsdispatch.calls.promise import Promise
     from fsdispatch.calls.racing import OpenPromise, Sender
@@ -31,6 +32,7 @@ __all__ = [
     "Job",
     "OpenPromise",
     "Promise",
+    "Reference",
     "Result",
     "Sender",
     "Space",
@@ -56,6 +58,7 @@ _MODULES = {
     "client.job": ["Job", "Task"],
     "client.results": ["Result"],
     "client.status": ["Status"],
+    "calls.encoding": ["Reference"],
     "calls.errors": ["BrokenPromise", "TaskError", "TransactionError"],
     "executor.executor": ["Executor"],
     "calls.promise": ["Promise"],

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from fsdispatch.share.session import Session
     from fsdispatch.slave.loop import SlaveSettings
     from fsdispatch.swarm.swarm import Swarm
+    from fsdispatch.system.remover import Remover
     from fsdispatch.workflows.workflow import Workflow
 
 TEMPORARY_PREFIX = "fsdispatch-farm-"
@@ -86,6 +87,7 @@ class Farm:
         self.connected_jobs: set[Job] = set()
         self._named = os.path.abspath(named) if named else None
         self._pid = os.getpid()
+        self._remover: Remover | None = None
 
     @classmethod
     def temporary(cls, *, key_file: StrPath | None = None) -> Self:
@@ -96,10 +98,15 @@ class Farm:
         import shutil
         import tempfile
 
+        from fsdispatch.system.remover import Remover
+
         _remove_dead_temporary_farms(tempfile.gettempdir())
         root = tempfile.mkdtemp(prefix=TEMPORARY_PREFIX)
         try:
+            key = None if key_file is None else os.fspath(key_file)
+            locate.open_or_create(root, key, temporary=True)
             farm = cls(root, key_file=key_file)
+            farm._remover = Remover(root)
         except BaseException:
             shutil.rmtree(root, ignore_errors=True)
             raise
@@ -132,8 +139,9 @@ class Farm:
                 job._leave()
         finally:
             atexit.unregister(self.close)
-            if self.is_temporary and self._pid == os.getpid():
+            if self._remover and self._pid == os.getpid():
                 shutil.rmtree(self.path, ignore_errors=True)
+                self._remover.dismiss()
 
     def preview(self, inputs: Inputs | None = None, **options: Unpack[SubmitOptions]) -> list[str]:
         """Return what `run` would run and why, as `--dry-run` prints it."""
@@ -604,7 +612,7 @@ def _names(given: Sequence[Name]) -> list[str]:
 
 
 def _remove_dead_temporary_farms(parent: str) -> None:
-    """Remove the temporary farms of programs that were killed before they could do so."""
+    """Remove the temporary farms of programs that died together with their `Remover`."""
     import shutil
     from glob import escape, glob
 

@@ -6,12 +6,13 @@ What is large, or used again, is stored once in a file of the job, and the input
 import io
 import logging
 import pickle
+import sys
 import threading
 from collections.abc import Callable
 from hashlib import sha256
 from operator import getitem, is_
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from fsdispatch.calls import generators, memmaps
 from fsdispatch.calls.pickle_refs import (
@@ -23,6 +24,13 @@ from fsdispatch.calls.pickle_refs import (
     pickle_context,
 )
 from fsdispatch.calls.pickle_reuse import IMMUTABLE, Graph, is_pickled_by_name
+from fsdispatch.calls.value_files import (
+    FILE_BYTES,
+    ValueFile,
+    ValueWriter,
+    buffer_callback,
+    pickle_naming,
+)
 from fsdispatch.core.messages import FIELD_SEPARATOR
 from fsdispatch.core.spec import Location
 from fsdispatch.share.append_file import AppendFile
@@ -30,6 +38,7 @@ from fsdispatch.share.farm import FarmFolder
 from fsdispatch.share.locate import explained
 from fsdispatch.share.packs import JobFiles
 
+T = TypeVar("T")
 log = logging.getLogger("fsdispatch")
 LARGE_BYTES = 1 << 14
 REPEATED_BYTES = 256  # A function larger than this is stored once it is used twice.
@@ -53,10 +62,35 @@ class _StoredValue(NamedTuple):
     dependencies: Dependencies
 
 
+class Reference(Generic[T]):
+    """It stands for a value that `Executor.put` has stored. A call gets the value in its place."""
+
+    def __init__(self, job: str, stored: LoadedAs, dependencies: Dependencies) -> None:
+        self._job = job
+        self._stored = stored
+        self._dependencies = dependencies
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._job != pickle_context.job or pickle_context.dependencies is None:
+            raise pickle.PicklingError(
+                "A reference works only in the calls of the Executor whose `put` made it."
+            )
+        pickle_context.dependencies.add(self._dependencies)
+        return self._stored.__reduce__()
+
+
 def pickle_result(value: object) -> bytes:
     if type(value) in IMMUTABLE:
         return pickle.dumps(value, PROTOCOL)
     return _Pickler.dumps(value)
+
+
+def store_result(value: object, writer: ValueWriter) -> bytes:
+    """Pickle a result, with its large buffers in files. The rest is a file too if it is large."""
+    buffers: list[ValueFile] = []
+    pickled = _Pickler.dumps(value, buffer_callback(writer.write, buffers))
+    file = writer.write(memoryview(pickled)) if len(pickled) >= FILE_BYTES else None
+    return pickle_naming(file or pickled, buffers) if file or buffers else pickled
 
 
 def split_input(raw: bytes) -> tuple[int, int]:
@@ -69,6 +103,7 @@ class BlobWriter:
     """It appends one job's stored objects to a file that no other process writes."""
 
     def __init__(self, files: JobFiles, writer: str) -> None:
+        self.values = ValueWriter(files, writer)
         self._files = files
         self._writer = writer
         self._log: AppendFile | None = None
@@ -106,6 +141,15 @@ class BlobWriter:
             self._log.close()
 
 
+def _reduce_scattered(array: Any) -> Any:
+    """numpy hands pickle a buffer only for an array whose items lie side by side."""
+    numpy = sys.modules.get("numpy")
+    is_large = numpy is not None and type(array) is numpy.ndarray and array.nbytes >= FILE_BYTES
+    if is_large and not (array.flags.forc or array.dtype.hasobject):
+        return array.copy().__reduce_ex__(PROTOCOL)
+    return NotImplemented
+
+
 class _Pickler(Pickler):
     """It adds our own rules for random generators and arrays."""
 
@@ -123,7 +167,7 @@ class _Pickler(Pickler):
     def _reduce_array(self, array: Any) -> Any:
         whole = memmaps.backing_map(array)
         if whole is None or not memmaps.is_basic(array):
-            return NotImplemented
+            return _reduce_scattered(array)
         why = memmaps.why_copy_is_read_only(array, whole, is_result=True)
         return memmaps.copy_for_call, (memmaps.plain_copy(array), type(array), why)
 
@@ -133,7 +177,9 @@ class _CallPickler(_Pickler):
 
     def __init__(self, encoder: "Encoder", large: dict[int, _StoredValue]) -> None:
         self._file = io.BytesIO()
-        super().__init__(self._file, PROTOCOL)
+        self.buffers: list[ValueFile] = []
+        write = encoder.blobs.values.write_once
+        super().__init__(self._file, PROTOCOL, buffer_callback(write, self.buffers))
         self.dependencies = Dependencies()
         self._encoder = encoder
         self._large = large
@@ -145,7 +191,8 @@ class _CallPickler(_Pickler):
         self._root = value
         try:
             self.dump(value)
-            return self._file.getvalue()
+            pickled = self._file.getvalue()
+            return pickle_naming(pickled, self.buffers) if self.buffers else pickled
         finally:
             pickle_context.dependencies, pickle_context.job = outer
 
@@ -169,7 +216,7 @@ class _CallPickler(_Pickler):
         entry = cache.get(id(value))
         if entry is None:
             pickler = _CallPickler(encoder, self._large)
-            if len(pickled := pickler.pickle(value)) < LARGE_BYTES:
+            if len(pickled := pickler.pickle(value)) < LARGE_BYTES and not pickler.buffers:
                 return None
             entry = _StoredValue(value, encoder.blobs.stand_in(pickled), pickler.dependencies)
         with encoder.cache_lock:
@@ -185,7 +232,7 @@ class _CallPickler(_Pickler):
             if (record := memmaps.mapped_record(array)) is not None:
                 return getitem, (record, ())
             stored = self._stored_array(array)
-            return stored.__reduce__() if stored else NotImplemented
+            return stored.__reduce__() if stored else _reduce_scattered(array)
         if reference := memmaps.reduce_to_reference(array, whole, self._encoder.farm):
             return reference
         if not memmaps.is_basic(array):
@@ -250,6 +297,10 @@ class Encoder:
             _clear_if_full(self._functions)
             self._functions[id(function)] = function, result, graph.is_unchanged
         return result
+
+    def put(self, value: T) -> Reference[T]:
+        pickler = _CallPickler(self, {})
+        return Reference(self.job, self.blobs.stand_in(pickler.pickle(value)), pickler.dependencies)
 
     def encode(
         self,

@@ -61,6 +61,7 @@ class _PickleContext(threading.local):
     job: str = ""  # This is the token of the job that the call belongs to.
     is_worker: bool = False
     load_stored: Callable[[Location], Any] = staticmethod(_cannot_load)
+    read_file: Callable[[Any], memoryview] = staticmethod(_cannot_load)
     value_of: Callable[[str], Any] = staticmethod(_cannot_load)
     promise_named: Callable[[str], Any] = staticmethod(_cannot_load)
 
@@ -146,9 +147,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return _reduce_class(value, reduced) if is_class_by_value and reduced[2:] else reduced
 
     @classmethod
-    def dumps(cls, value: object) -> bytes:
+    def dumps(cls, value: object, buffer_callback: Callable[[Any], bool] | None = None) -> bytes:
         file = io.BytesIO()
-        cls(file, PROTOCOL).dump(value)
+        cls(file, PROTOCOL, buffer_callback).dump(value)
         return file.getvalue()
 
 
@@ -163,16 +164,16 @@ class _Unpickler(pickle.Unpickler):
 
 
 @stored_as("unpickle")
-def unpickle(pickled: bytes) -> Any:
+def unpickle(pickled: bytes | memoryview, buffers: list[memoryview] | None = None) -> Any:
     """Load a pickle from a farm. The plain unpickler starts sooner, so it loads those it can."""
     size = len(pickled)
     if size > _SHORTEST_SEARCH_BYTES and (
         size > _LONGEST_SEARCH_BYTES
-        or (size > _SMALLEST_CLASS_BYTES and _FILLS_CLASS.encode() in pickled)
+        or (size > _SMALLEST_CLASS_BYTES and _FILLS_CLASS.encode() in bytes(pickled))
         or _NAMES_OUR_MODULE.search(pickled)
     ):
-        return _Unpickler(io.BytesIO(pickled)).load()
-    return pickle.loads(pickled)
+        return _Unpickler(io.BytesIO(pickled), buffers=buffers).load()
+    return pickle.loads(pickled, buffers=buffers) if buffers else pickle.loads(pickled)
 
 
 @stored_as("load_stored")

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
-from fsdispatch.calls.encoding import Encoder, pickle_result
+from fsdispatch.calls.encoding import Encoder
 from fsdispatch.core.messages import AttemptId, Effect, Link, Load
 from fsdispatch.share.farm import FarmFolder
 
@@ -23,6 +23,7 @@ class Worker(Protocol):
     @property
     def encoder(self) -> Encoder: ...
     def new_name(self) -> str: ...
+    def pickle_result(self, value: object) -> bytes: ...
     def session(self) -> "SharedSession": ...
     def known_load(self) -> tuple[Load, bool]: ...
     def run_call(self, raw: bytes) -> object: ...
@@ -56,7 +57,7 @@ class RunningCall:
 
     def deliver(self, name: str, value: object) -> None:
         if name not in self.delivered:
-            self.delivered[name] = pickle_result(value)
+            self.delivered[name] = self.worker.pickle_result(value)
             self.effect.delivers.append(name)
 
 

@@ -111,9 +111,9 @@ class CallGroup:
 @stored_as("run_batch")
 def _run_group(inputs: list[bytes]) -> list[object]:
     """Each result is pickled at once, because a later call could change what it refers to."""
-    assert running.worker is not None
-    return [_as_it_is_now(running.worker.run_call(raw)) for raw in inputs]
-
-
-def _as_it_is_now(value: object) -> object:
-    return value if type(value) in IMMUTABLE else LoadedAs(unpickle, pickle_result(value))
+    worker = running.worker
+    assert worker is not None
+    return [
+        value if type(value) in IMMUTABLE else LoadedAs(unpickle, worker.pickle_result(value))
+        for value in map(worker.run_call, inputs)
+    ]

@@ -69,7 +69,8 @@ class Connection:
     def start(self) -> None:
         """Start the slave, the session, and a master that serves whenever no other does."""
         if self.slots:
-            self.start_slave(SlaveOptions(self.slots, self._task.slave.tags if self._task else ()))
+            options = SlaveOptions(self.slots, self._task.slave.tags if self._task else ())
+            self.start_slave(options._replace(nice=0) if self.is_private else options)
         self.start_master(Role.EMBEDDED)
         self.session.start()
         if not self.is_private:

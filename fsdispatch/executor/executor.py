@@ -9,6 +9,7 @@ from operator import index
 from typing import Any, NoReturn, Self, TypeVar, Unpack, cast, overload
 
 from fsdispatch.calls import task  # noqa: F401 (It declares stored names.)
+from fsdispatch.calls.encoding import Reference
 from fsdispatch.calls.promise import Promise
 from fsdispatch.calls.racing import OpenPromise
 from fsdispatch.calls.space import Space
@@ -146,6 +147,13 @@ class Executor(concurrent.futures.Executor):
         self._shutdown.maps.add(calls)
         calls.send(fn, iterables)
         return calls.results()
+
+    def put(self, value: T) -> Reference[T]:
+        """Store a value as it is now, and return a reference to pass to calls in its place.
+
+        Each call gets its own copy. `submit` need not look at the value again, however large.
+        """
+        return self._open_job().encoder.put(value)
 
     def promise(self) -> OpenPromise[Any]:
         """Make a promise for calls to race for. Pass them its `sender`."""

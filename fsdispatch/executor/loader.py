@@ -7,12 +7,16 @@ import pickle
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-from fsdispatch.calls.errors import one_line
+from fsdispatch.calls.errors import TaskError, one_line
 from fsdispatch.calls.pickle_refs import pickle_context, unpickle
 from fsdispatch.calls.promise import Promise
+from fsdispatch.calls.value_files import ValueFile, ValueReader
+from fsdispatch.share.farm import FarmFolder
+from fsdispatch.share.retry import retry
 
 TAKE_OVER_SECONDS = 0.5  # After this, a new thread takes over the results that wait behind one.
 LIMIT_SECONDS = 60.0
@@ -32,13 +36,21 @@ class LoaderThread(threading.Thread):
     def __init__(self, serve: Callable[["LoaderThread"], None]) -> None:
         super().__init__(name="loader", target=serve, args=[self], daemon=True)
         self.load: _Load | None = None
+        self.file_bytes = 0  # The load has asked for files of this size.
         self.timed: tuple[_Load | None, float] = None, 0.0  # The load has taken this long.
 
 
 class Loader:
     """Any thread may `add` a pickle. Call `watch` a few times a second, to enforce the limit."""
 
-    def __init__(self, promise_named: Callable[[str], Promise[Any]], on_idle: Callable[[], None]):
+    def __init__(
+        self,
+        farm: FarmFolder,
+        promise_named: Callable[[str], Promise[Any]],
+        on_idle: Callable[[], None],
+    ) -> None:
+        self._farm = farm
+        self._values = ValueReader(farm)
         self._promise_named = promise_named
         self._on_idle = on_idle
         self._queue: SimpleQueue[_Load | None] = SimpleQueue()
@@ -73,7 +85,10 @@ class Loader:
             thread.timed = load, seconds
             if load is None:
                 continue
-            if seconds > LIMIT_SECONDS + len(load.pickled) / SLOWEST_BYTES_PER_SECOND:
+            if (
+                seconds
+                > LIMIT_SECONDS + (len(load.pickled) + thread.file_bytes) / SLOWEST_BYTES_PER_SECOND
+            ):
                 self._give_up(load, f"it had not finished after {seconds:.0f} s")
             if seconds > TAKE_OVER_SECONDS and thread is self._thread:
                 self._replaced.append(thread)
@@ -88,11 +103,12 @@ class Loader:
 
     def _serve(self, thread: LoaderThread) -> None:
         pickle_context.promise_named = self._promise_named
+        pickle_context.read_file = partial(self._read_file, thread)
         while thread is self._thread:
             if (load := self._queue.get()) is None:
                 self._queue.put(None)  # A thread that was just replaced may be waiting too.
                 return
-            thread.load, value, error = load, None, None
+            thread.load, thread.file_bytes, value, error = load, 0, None, None
             try:
                 value = load.how(load.pickled)
             except Exception as problem:
@@ -103,6 +119,13 @@ class Loader:
             thread.load = None
             self._answer(load, value, error)
             del load, value, error
+
+    def _read_file(self, thread: LoaderThread, file: ValueFile) -> memoryview:
+        thread.file_bytes += file.size
+        try:
+            return retry(self._farm, lambda: self._values.read(file))
+        except OSError as error:
+            raise TaskError(f"Its result cannot be read: {error}") from None
 
     def _give_up(self, load: _Load, why: str) -> None:
         self._answer(load, None, _cannot_load(why))

@@ -59,7 +59,7 @@ class PythonJob:
         self.code = CodeSender(farm.folder, spec, self.send_queue, has_job=attached is not None)
         self.encoder = Encoder(self._token, blobs, farm.folder, self.code.send_new)
         self.held = HeldPromises(self.send_queue)
-        self.loader = Loader(self.promise_named, self._wake_if_closing)
+        self.loader = Loader(farm.folder, self.promise_named, self._wake_if_closing)
         self.collector = Collector(session, self.loader)
         self.callbacks = Callbacks()
         self._durable = durable

@@ -48,7 +48,7 @@ def decode(payload: bytes, kind: Any) -> Any:
 class _RunningCrc:
     _crc = 0
 
-    def update(self, data: bytes | bytearray) -> None:
+    def update(self, data: bytes | bytearray | memoryview) -> None:
         self._crc = crc32(data, self._crc)
 
     def hexdigest(self) -> str:

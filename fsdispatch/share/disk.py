@@ -55,13 +55,14 @@ def _retrying(call: Callable[[], T]) -> T:
 class Writer:
     """A file that is kept open for writing, which also stops NFSv4 from delegating it."""
 
-    def __init__(self, path: str, fd: int, sync_flag: int = 0) -> None:
+    def __init__(self, path: str, fd: int, sync_flag: int = 0, *, syncs: bool = True) -> None:
         self.path = path
+        self._syncs = syncs
         self._sync_flag = sync_flag
         self._fd: int | None = fd
 
     @files.with_posix_errors
-    def write(self, offset: int, data: bytes, *, sync: bool) -> None:
+    def write(self, offset: int, data: bytes | memoryview, *, sync: bool) -> None:
         try:
             if self._fd is None:
                 self._fd = files.open_file(self.path, _WRITING | self._sync_flag)
@@ -69,7 +70,7 @@ class Writer:
             rest = memoryview(data)
             while rest:
                 rest = rest[os.write(self._fd, rest) :]
-            if sync and not self._sync_flag:
+            if sync and self._syncs and not self._sync_flag:
                 files.sync_data(self._fd)
         except OSError as error:
             if error.errno not in FULL:  # Reopening can block on a reader that is cut off.
@@ -84,6 +85,8 @@ class Writer:
 
 
 class Disk:
+    syncs = True  # It is false for a farm that nobody can resume after a crash.
+
     def __init__(self, *, local: bool, smb_mount: str = "") -> None:
         self.local = local
         # Samba tells no client of a write made on the server itself, so Linux would keep a file's
@@ -128,12 +131,12 @@ class Disk:
         `mode` overrides the umask. `durable` is for a file that others act on as soon as they see
         it. On local disk it makes a write and its sync one call, so that no kill parts them.
         """
-        sync_flag = files.SYNC_EACH_WRITE if durable and self.local else 0
+        sync_flag = files.SYNC_EACH_WRITE if durable and self.local and self.syncs else 0
         flags = _WRITING | os.O_CREAT | _OPENING_FLAGS[opening] | sync_flag
         fd = files.open_file(path, flags, 0o666 if mode is None else mode)
         if mode is not None and mode & 0o020:
             files.set_mode(path, mode)
-        return Writer(path, fd, sync_flag)
+        return Writer(path, fd, sync_flag, syncs=self.syncs)
 
     @files.with_posix_errors
     def make_folder(self, path: str, mode: int | None = None) -> None:
@@ -153,7 +156,7 @@ class Disk:
                 os.close(files.open_file(path, _WRITING))
 
     def sync_folder(self, path: str) -> None:
-        if self.local:  # A file server commits a new name before it answers.
+        if self.local and self.syncs:  # A file server commits a new name before it answers.
             files.sync_folder(path)
 
     @files.with_posix_errors

@@ -32,6 +32,7 @@ class Manifest(Struct, omit_defaults=True):
     id: str
     group: bool = False
     key_check: str = ""  # Present if the farm has a key.
+    temporary: bool = False  # It goes with the program that made it, so nothing is synced.
 
 
 class FarmFolder:

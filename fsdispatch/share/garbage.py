@@ -21,7 +21,7 @@ from fsdispatch.share.slaves import Incarnation
 _ATTEMPT = rf"(?P<token>{TOKEN.pattern})-(?P<slave>{SLAVE_ID.pattern}\.\d+)-(?P<ticket>\d+)"
 _OUTPUT_FILE = re.compile(rf"(?:\.fsdispatch-)?{_ATTEMPT}-(?P<task>\d+)\.(?:out|err)")
 _PACK = re.compile(rf"{_ATTEMPT}\.pack")
-_STORED = re.compile(rf"(?P<token>{TOKEN.pattern})-[0-9a-f]+(?:-\d+)?\.data")
+_STORED = re.compile(rf"(?P<token>{TOKEN.pattern})-[0-9a-f]+(?:-\d+)*\.data")
 _DRAFT = re.compile(rf"\.fsdispatch-(?P<token>{TOKEN.pattern})-(?P<term>\d+)-\d+\.json")
 
 

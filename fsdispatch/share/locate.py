@@ -64,6 +64,7 @@ def open_farm(named: str | None, key_file: str | None = None) -> FarmFolder:
     root = os.path.realpath(root)
     disk = Disk.holding(root)
     manifest = _read_manifest(disk, root)
+    disk.syncs = not manifest.temporary
     key_file = key_file or os.environ.get(KEY_VARIABLE)
     key = _read_key(key_file)
     if manifest.key_check != _key_check(manifest.id, key):
@@ -80,12 +81,13 @@ def open_farm(named: str | None, key_file: str | None = None) -> FarmFolder:
 
 
 def open_or_create(
-    named: str | None, key_file: str | None = None, *, group: bool = False
+    named: str | None, key_file: str | None = None, *, group: bool = False, temporary: bool = False
 ) -> FarmFolder:
     root = locate(named) or DEFAULT_ROOTS[0]
     try:
         if not is_farm(root) or _undo_failed_creation(root):
-            _create(root, _read_key(key_file or os.environ.get(KEY_VARIABLE)), group=group)
+            key = _read_key(key_file or os.environ.get(KEY_VARIABLE))
+            _create(root, key, group=group, temporary=temporary)
         farm = open_farm(root, key_file)
     except OSError as error:
         raise explained(error, root) from None
@@ -126,10 +128,11 @@ def check_trust(farm: FarmFolder, *, pointed_at: bool) -> None:
         )
 
 
-def _create(root: str, key: bytes | None, *, group: bool) -> None:
+def _create(root: str, key: bytes | None, *, group: bool, temporary: bool) -> None:
     farm_id = secrets.token_hex(8)
-    manifest = Manifest(FORMAT, farm_id, group, _key_check(farm_id, key))
+    manifest = Manifest(FORMAT, farm_id, group, _key_check(farm_id, key), temporary)
     farm = FarmFolder(os.path.abspath(root), manifest, Disk(local=False), key)
+    farm.disk.syncs = not temporary
     parent = os.path.dirname(farm.root)
     if not os.path.isdir(parent):
         raise FarmError(

@@ -46,7 +46,7 @@ class JobFiles:
     """The paths of one job's results on this machine."""
 
     def __init__(self, farm: FarmFolder, token: str, spec: JobSpec) -> None:
-        self._farm = farm
+        self.farm = farm
         self.token = confined(token)
         self.spec = spec
         self.source = farm.find(spec.path) if spec.path else ""
@@ -60,12 +60,12 @@ class JobFiles:
     def refresh_beside(self, name: str) -> None:
         """List a task's folder once, since NFS may remember earlier results as missing."""
         folder = os.path.dirname(self.task_file(name))
-        if not self._farm.disk.local and folder not in self._refreshed:
-            self._farm.disk.list(folder)
+        if not self.farm.disk.local and folder not in self._refreshed:
+            self.farm.disk.list(folder)
             self._refreshed.add(folder)
 
     def create_log(self, writer: str, suffix: str = "pack") -> AppendFile:
-        farm, base = self._farm, f"{self.token}-{writer}.{suffix}"
+        farm, base = self.farm, f"{self.token}-{writer}.{suffix}"
         if self.spec.results == "packed":
             try:
                 self._make_folder(self.folder, farm.folder_mode if farm.manifest.group else None)
@@ -73,7 +73,7 @@ class JobFiles:
             except OSError as error:
                 if error.errno not in UNWRITABLE:
                     raise
-        return AppendFile(farm, f"jobs/{self.token}/{base}", self._create_in_farm(base))
+        return AppendFile(farm, f"jobs/{self.token}/{base}", self.create_in_farm(base))
 
     def create_output_file(
         self, slave: str, ticket: int, task: int, stream: str, name: str
@@ -87,20 +87,20 @@ class JobFiles:
         except OSError as error:
             if error.errno not in UNWRITABLE:
                 raise
-        return self._create_in_farm(os.path.basename(path))
+        return self.create_in_farm(os.path.basename(path))
 
     def read_frame(self, at: Location) -> bytes:
         folder, _, base = at.file.rpartition("/")
         path = os.path.join(self._farm_folder if folder else self.folder, confined(base))
         try:
-            return read_frame(self._farm, at, path)
+            return read_frame(self.farm, at, path)
         except FileNotFoundError:
-            if self._farm.disk.local:
+            if self.farm.disk.local:
                 raise
         # The submitter has looked for the results folder, so NFS may remember it as missing.
         for each in (os.path.dirname(os.path.dirname(path)), os.path.dirname(path)):
-            self._farm.disk.list(each)
-        return read_frame(self._farm, at, path)
+            self.farm.disk.list(each)
+        return read_frame(self.farm, at, path)
 
     def output_file(self, slave: str, ticket: int, task: int, stream: str, name: str = "") -> str:
         """Return the path of an attempt's large output. `name` is the task's file, if any."""
@@ -113,24 +113,24 @@ class JobFiles:
         """Return where an output file is, if its slave had to keep it in the farm instead."""
         path = os.path.join(self._farm_folder, os.path.basename(usual))
         with suppress(FileNotFoundError):
-            if path != usual and self._farm.disk.size(path):
+            if path != usual and self.farm.disk.size(path):
                 return path
         return None
 
-    def _create_in_farm(self, base: str) -> Writer:
-        self._make_folder(self._farm_folder, self._farm.folder_mode)
+    def create_in_farm(self, base: str) -> Writer:
+        self._make_folder(self._farm_folder, self.farm.folder_mode)
         if os.path.islink(self._farm_folder):
             raise OSError(errno.ELOOP, "The job's folder has become a link", self._farm_folder)
         return self._create(os.path.join(self._farm_folder, base))
 
     def _make_folder(self, folder: str, mode: int | None) -> None:
         with suppress(FileExistsError):
-            self._farm.disk.make_folder(folder, mode)
-            self._farm.disk.sync_folder(os.path.dirname(folder))
+            self.farm.disk.make_folder(folder, mode)
+            self.farm.disk.sync_folder(os.path.dirname(folder))
 
     def _create(self, path: str) -> Writer:
-        writer = self._farm.disk.open(path, "keep", self.file_mode)
-        self._farm.disk.sync_folder(os.path.dirname(path))
+        writer = self.farm.disk.open(path, "keep", self.file_mode)
+        self.farm.disk.sync_folder(os.path.dirname(path))
         return writer
 
     def task_file(self, name: str) -> str:

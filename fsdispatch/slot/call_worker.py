@@ -14,12 +14,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from fsdispatch.calls import running, task  # noqa: F401 (It declares stored names.)
 from fsdispatch.calls.code_bundle import BundleImporter
 from fsdispatch.calls.copies import Functions, StoredValues, never
-from fsdispatch.calls.encoding import BlobWriter, Encoder, pickle_result, split_input
+from fsdispatch.calls.encoding import BlobWriter, Encoder, split_input, store_result
 from fsdispatch.calls.errors import one_line, pack_exception
 from fsdispatch.calls.memmaps import call_maps
 from fsdispatch.calls.pickle_refs import pickle_context, unpickle
 from fsdispatch.calls.pickle_reuse import IMMUTABLE
 from fsdispatch.calls.promise import Promise
+from fsdispatch.calls.value_files import FILE_BYTES, ValueFile, ValueReader
 from fsdispatch.core.messages import AttemptId, Effect, Load
 from fsdispatch.core.spec import Location
 from fsdispatch.errors import FarmError
@@ -87,7 +88,8 @@ class CallWorker:
         self.has_output = False
         self.farm = open_farm(setup.farm, setup.key_file)
         self._result_buffer = open_result_buffer(buffer_path)
-        self._scratch = os.path.dirname(buffer_path)
+        slave_scratch = os.path.dirname(os.path.dirname(buffer_path))
+        self._values = ValueReader(self.farm, os.path.join(slave_scratch, "values"))
         self._name, self._serials = Host().new_token()[-12:], count(1)
         self._files = JobFiles(self.farm, setup.token, setup.spec)
         self._position = 0
@@ -122,6 +124,9 @@ class CallWorker:
     def new_name(self) -> str:
         return f"{self._name}-{next(self._serials)}"
 
+    def pickle_result(self, value: object) -> bytes:
+        return store_result(value, self.encoder.blobs.values)
+
     def session(self) -> "SharedSession":
         """Return the session that tuple spaces need. It is slow to import, so it starts late."""
         from fsdispatch.calls.shared_session import SharedSession
@@ -150,8 +155,8 @@ class CallWorker:
     def _start_caches(self) -> None:
         self._store = Store(self.farm, frames_kept=8)
         self._functions, self._last = Functions(), _NO_FUNCTION
-        self._stored = StoredValues(self._read, self._scratch)
-        pickle_context.load_stored = self._stored.load
+        self._stored = StoredValues(self._read)
+        pickle_context.load_stored, pickle_context.read_file = self._stored.load, self._read_file
 
     def run_chunk(self, request: RunRequest) -> RunReply:
         """Run calls until the slot is needed. It is one loop, since each call pays for it."""
@@ -168,7 +173,8 @@ class CallWorker:
             try:
                 value = self.run_call(raw)
                 plain = self._call is None and type(value) in IMMUTABLE
-                result = pickle.dumps(value) if plain else self._result_of(value)
+                if not plain or len(result := pickle.dumps(value)) >= FILE_BYTES:
+                    result = self._result_of(value)
             except (_Unreachable, CannotStart) as error:
                 return RunReply(refusal=str(error))
             except BaseException as error:
@@ -223,7 +229,7 @@ class CallWorker:
         if isinstance(value, Promise) and value._job == pickle_context.job:
             self.call.effect.forward, value = value._name, None
         try:
-            pickled = pickle_result(value)
+            pickled = self.pickle_result(value)
         except Exception as error:
             kind = type(value).__name__
             raise pickle.PicklingError(
@@ -242,6 +248,10 @@ class CallWorker:
 
     def _read(self, at: Location) -> bytes:
         return self._retry(lambda: read_frame(self.farm, at))
+
+    def _read_file(self, file: ValueFile) -> memoryview:
+        self._stored.garbage.make_room_for(file.size)
+        return self._retry(lambda: self._values.read(file))
 
     def _retry(self, operation: Callable[[], T]) -> T:
         try:

@@ -1,7 +1,6 @@
 """A call gets what travels by value as it was sent, whichever worker or batch it is in."""
 
 import dataclasses
-import gc
 import random
 import types
 from collections import namedtuple
@@ -9,14 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy
-import psutil
 import pytest
 from joblib import Parallel, delayed, parallel_config
 from python_calls import terminating
 
 import fsdispatch
 from fsdispatch.calls.bytecode import uses_in
-from fsdispatch.calls.copies import GARBAGE_MAPS, MAPPED_BYTES, Functions, StoredValues
+from fsdispatch.calls.copies import Functions, StoredValues
 from fsdispatch.calls.encoding import pickle_result
 from fsdispatch.calls.pickle_refs import pickle_context
 from fsdispatch.calls.pickle_reuse import Graph
@@ -119,7 +117,7 @@ def test_no_call_sees_what_another_did_to_an_argument(pool, way):
         type(instance).n = getattr(instance, "n", 0) + 1
         return instance.n
 
-    for shared in ([0], [0] * 20_000, numpy.zeros(MAPPED_BYTES), pool.submit(lambda: [0])):
+    for shared in ([0], [0] * 20_000, numpy.zeros(1 << 20), pool.submit(lambda: [0])):
         if way is not by_spawn or not isinstance(shared, fsdispatch.Promise):
             assert way(pool, bump, [shared] * CALLS) == [1] * CALLS
     assert way(pool, bump_class, [script("class M: pass")["M"]()] * CALLS) == [1] * CALLS
@@ -302,24 +300,11 @@ def test_a_function_with_a_large_table_can_be_spawned(pool):
     assert by_map(pool, script(ROWS + text)["f"], range(4)) == [[0]] * 4
 
 
-def test_the_values_of_one_call_stay_cached_however_large(tmp_path, monkeypatch):
+def test_the_values_of_one_call_stay_cached_however_large(monkeypatch):
     monkeypatch.setattr("fsdispatch.calls.copies.STORED_CACHE_BYTES", 10)
     reads = []
-    stored = StoredValues(lambda at: reads.append(at.file) or pickle_result([1]), str(tmp_path))
+    stored = StoredValues(lambda at: reads.append(at.file) or pickle_result([1]))
     for call in ("ab", "ab", "c", "a"):
         stored.in_use.clear()
         assert [stored.load(Location(name, 0, 8)) for name in call] == [[1]] * len(call)
     assert reads == list("abca")
-
-
-def test_large_copies_in_cycles_do_not_pile_up(tmp_path):
-    pickled, me = pickle_result(numpy.zeros(MAPPED_BYTES, "u1")), psutil.Process()
-    stored, descriptors = StoredValues(lambda _: pickled, str(tmp_path)), me.num_fds()
-    gc.disable()
-    try:
-        for _ in range(3 * GARBAGE_MAPS):
-            cycle = [stored.load(Location("a", 0, len(pickled)))]
-            cycle.append(cycle)
-    finally:
-        gc.enable()
-    assert me.num_fds() - descriptors < 2 * GARBAGE_MAPS

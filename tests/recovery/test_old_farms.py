@@ -180,9 +180,9 @@ def test_a_standby_of_the_old_release_stops_instead_of_taking_over(old, old_rele
 
 def test_stored_names_never_change():
     names = """
-        BundledModule CodeBundle Load MappedFile PortablePath ProcessId TaskInfo itself load_stored
-        memmap_copy open_memmap promise_named random_generator rebuild_exception run_batch unpickle
-        value_of
+        BundledModule CodeBundle Load MappedFile PortablePath ProcessId TaskInfo itself load_files
+        load_stored memmap_copy open_memmap promise_named random_generator rebuild_exception
+        run_batch unpickle value_of
     """
     assert fsdispatch.Executor  # It imports every declaration.
     assert sorted(stored_names._DECLARED) == names.split()
