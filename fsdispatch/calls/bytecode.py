@@ -20,7 +20,7 @@ _SETS_VARIABLE = (*_SETS_GLOBAL, "STORE_DEREF", "DELETE_DEREF")
 
 class Uses(NamedTuple):
     reaches_any: bool  # It may get at variables that it does not name.
-    sets_globals: bool
+    assigned_globals: set[str]
     # Every use of a variable begins with this many look-ups: x[k], x.get, k in x or len(x).
     lookup_depths: dict[str, int]
 
@@ -38,17 +38,18 @@ def names_in(code: CodeType) -> set[str]:
 
 @lru_cache(1024)
 def uses_in(code: CodeType) -> Uses:
-    sets_globals, depths = False, dict[str, int]()
+    assigned, depths = set[str](), dict[str, int]()
     for each in code_objects(code):
         steps = [step for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG"]
         for position, step in enumerate(steps):
-            sets_globals |= step.opname in _SETS_GLOBAL
+            if step.opname in _SETS_GLOBAL:
+                assigned.add(step.argval)
             if step.opname in _SETS_VARIABLE:
                 depths[step.argval] = 0
             elif step.opname.startswith(_LOADS_VARIABLE):
                 depth = _is_only_measured(steps, position) or _lookup_depth(steps, position)
                 depths[step.argval] = min(depth, depths.get(step.argval, depth))
-    return Uses(not _REACH_ANY_VARIABLE.isdisjoint(names_in(code)), sets_globals, depths)
+    return Uses(not _REACH_ANY_VARIABLE.isdisjoint(names_in(code)), assigned, depths)
 
 
 def _is_only_measured(steps: list[dis.Instruction], position: int) -> bool:

@@ -17,7 +17,7 @@ from typing import ClassVar
 
 from msgspec import Struct
 
-from fsdispatch.core.spec import PortablePath
+from fsdispatch.core.spec import Location, PortablePath
 from fsdispatch.share.farm import FarmFolder
 from fsdispatch.stored_names import stored_as
 
@@ -34,14 +34,21 @@ class BundledModule(Struct):
         return os.path.dirname(path) if os.path.basename(path) == "__init__.py" else None
 
 
+@stored_as("WorkerRules")
+class WorkerRules(Struct, frozen=True):
+    initializer: Location | None = None  # This pickle holds the function with its arguments.
+    max_tasks: int | None = None
+
+
 @stored_as("CodeBundle")
 class CodeBundle(Struct):
     modules: dict[str, BundledModule]
     folders: list[PortablePath]  # The submitter looks for its own modules in these.
+    rules: WorkerRules = WorkerRules()
 
     @property
     def digest(self) -> str:
-        digest = sha256(ascii(self.folders).encode())
+        digest = sha256(ascii((self.folders, self.rules)).encode())
         for name, module in sorted(self.modules.items()):
             digest.update(ascii((name, module.path, len(module.source or b""))).encode())
             digest.update(module.source or b"")

@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Callable
 from enum import Enum
-from functools import partial
+from functools import lru_cache, partial
 from importlib import import_module
 from types import CodeType
 from typing import Any
@@ -20,6 +20,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import cloudpickle
 
 from fsdispatch import stored_names
+from fsdispatch.calls.standard_objects import is_cache_of_script, reduce_cache, reduce_proxy
 from fsdispatch.core.messages import Load
 from fsdispatch.core.spec import Location, PortablePath
 from fsdispatch.share import format1
@@ -31,6 +32,7 @@ _NAMES_OUR_MODULE = re.compile(rb"fsdispatch\.(?!stored_names)")
 _SMALLEST_CLASS_BYTES = 128
 _SHORTEST_SEARCH_BYTES = 32
 PROTOCOL = 5
+_CACHES_KEPT = 64
 _LONGEST_SEARCH_BYTES = 1 << 16
 
 
@@ -67,6 +69,7 @@ class _PickleContext(threading.local):
 
 
 pickle_context = _PickleContext()
+kept_by_worker: dict[int, object] = {}  # An initializer has set these values, which are here by id.
 
 
 class LoadedAs:
@@ -103,7 +106,7 @@ def _member_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
 def _fill_class(fill: Callable[[type, Any], type], kind: Any, state: Any) -> Any:
     """Give a call the class as it was sent, but never overwrite a client's own class."""
     is_own = kind in _own_classes or vars(sys.modules["__main__"]).get(kind.__name__) is kind
-    if is_own and not pickle_context.is_worker:
+    if (is_own and not pickle_context.is_worker) or id(kind) in kept_by_worker:
         return kind
     first = _first_names.setdefault(kind, frozenset(vars(kind)))
     for added in vars(kind).keys() - first - state[0].keys():
@@ -142,7 +145,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented
         if isinstance(value, CodeType):
             return _reduce_code(value)
-        reduced = super().reducer_override(value)
+        if is_cache_of_script(value):
+            return self._reduce_cache(value)
+        reduced = reduce_proxy(value) or super().reducer_override(value)
         is_class_by_value = isinstance(value, type) and reduced is not NotImplemented
         return _reduce_class(value, reduced) if is_class_by_value and reduced[2:] else reduced
 
@@ -151,6 +156,16 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         file = io.BytesIO()
         cls(file, PROTOCOL, buffer_callback).dump(value)
         return file.getvalue()
+
+    def _reduce_cache(self, cached: object) -> tuple[Any, ...]:
+        return _load_cache, (_CachePickler.dumps(cached),)
+
+
+class _CachePickler(Pickler):
+    """It pickles a cached function by itself, so that equal pickles can share one cache."""
+
+    def _reduce_cache(self, cached: object) -> tuple[Any, ...]:
+        return reduce_cache(cached)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -174,6 +189,14 @@ def unpickle(pickled: bytes | memoryview, buffers: list[memoryview] | None = Non
     ):
         return _Unpickler(io.BytesIO(pickled), buffers=buffers).load()
     return pickle.loads(pickled, buffers=buffers) if buffers else pickle.loads(pickled)
+
+
+_unpickle_once = lru_cache(_CACHES_KEPT)(unpickle)
+
+
+@stored_as("load_cache")
+def _load_cache(pickled: bytes) -> Any:
+    return _unpickle_once(pickled)
 
 
 @stored_as("load_stored")

@@ -20,6 +20,8 @@ import cloudpickle
 
 from fsdispatch.calls import generators
 from fsdispatch.calls.bytecode import names_in, uses_in
+from fsdispatch.calls.pickle_refs import kept_by_worker
+from fsdispatch.calls.standard_objects import CACHED_FUNCTION
 
 IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 # These never change, or are pickled by name. They are named so that nothing has to be imported.
@@ -130,6 +132,8 @@ class Graph:
     def _watch(self, value: Any) -> Iterable[object] | None:
         """Return the objects that the value holds, or None if it cannot be watched."""
         kind = type(value)
+        if self._is_copy and (kind is CACHED_FUNCTION or id(value) in kept_by_worker):
+            return ()  # Its state is meant to last.
         if kind in _CONTAINERS:
             self._views += (value, value.values(), _END) if kind is dict else (value, _END)
             return _items(value)
@@ -169,7 +173,7 @@ class Graph:
             self._views.append(used := _Lookups(namespace, names))
             return [*parts, *used, *cells]
         uses = uses_in(code)
-        if uses.sets_globals or uses.reaches_any:
+        if uses.assigned_globals or uses.reaches_any:
             self._watch_mapping(namespace)
         if uses.reaches_any or "len" in namespace:
             self._has_open_namespace = True
@@ -179,6 +183,7 @@ class Graph:
         variables = [
             Variable(name, namespace[name], partial(namespace.__setitem__, name))
             for name in names & namespace.keys()
+            if id(namespace[name]) not in kept_by_worker
         ]
         for name, cell in zip(code.co_freevars, cells, strict=True):
             setter = partial(setattr, cell, "cell_contents")

@@ -2,7 +2,7 @@
 
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from functools import partial
@@ -78,6 +78,12 @@ class Promise(Future[T]):
             return False
         self._kill()
         return self.cancelled()
+
+    def __await__(self) -> Generator[Any, None, T]:
+        import asyncio  # It is slow to import.
+
+        self._require_owner().about_to_wait(self)
+        return asyncio.wrap_future(self).__await__()
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._job != pickle_context.job:

@@ -5,6 +5,7 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from operator import index
 from typing import Any, NoReturn, Self, TypeVar, Unpack, cast, overload
 
@@ -15,6 +16,7 @@ from fsdispatch.calls.racing import OpenPromise
 from fsdispatch.calls.space import Space
 from fsdispatch.client.options import Options, StrPath, TaskOptions, job_options
 from fsdispatch.core.messages import Load
+from fsdispatch.executor.future_map import check_sizes, map_by_futures
 from fsdispatch.executor.mapping import Map
 from fsdispatch.executor.python_job import PythonJob
 from fsdispatch.executor.shutdown import Shutdown
@@ -50,6 +52,9 @@ class Executor(concurrent.futures.Executor):
         name: The job's name, by which `attach` finds it later. In a named job, each call is
             safely on the share before `submit` returns.
         key_file: The file with the farm's key, if it has one.
+        initializer: Each worker calls this before its first call. What it sets lasts there.
+        initargs: The initializer gets these arguments.
+        max_tasks_per_child: A worker is replaced after this many calls.
         options: Any of `retries`, `timeout`, `priority`, `cpus`, `memory_mb`, `gpus`, `needs`,
             `speculate`, `at_most_once`, `grace`, `env` and `setup`, which mean the same as in
             `Farm.submit`.
@@ -62,6 +67,9 @@ class Executor(concurrent.futures.Executor):
         slots: int | None = None,
         name: str | None = None,
         key_file: StrPath | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        max_tasks_per_child: int | None = None,
         **options: Unpack[ExecutorOptions],
     ) -> None:
         stored_options, env = job_options(cast(Options, options), ExecutorOptions.__optional_keys__)
@@ -71,6 +79,11 @@ class Executor(concurrent.futures.Executor):
             raise TypeError(f"The first argument is a farm's folder. Write Executor(slots={farm}).")
         if slots is not None and index(slots) < (1 if farm is None else 0):
             raise ValueError("slots must be greater than 0.")
+        if initializer is not None and not callable(initializer):
+            raise TypeError("initializer must be a callable.")
+        if max_tasks_per_child is not None and index(max_tasks_per_child) < 1:
+            raise ValueError("max_tasks_per_child must be >= 1.")
+        start = None if initializer is None else partial(initializer, *initargs)
         script = getattr(sys.modules["__main__"], "__file__", None) or "python"
         if farm is None:
             opened, slots = Farm.temporary(key_file=key_file), slots or machine.usable_cpus()
@@ -83,6 +96,11 @@ class Executor(concurrent.futures.Executor):
                 opened, slots or 0, name, stored_options, env, setup, durable=is_durable
             )
         )
+        try:
+            self._python_job.code.set_rules(start, max_tasks_per_child)
+        except BaseException:
+            self.terminate()
+            raise
 
     @classmethod
     def attach(
@@ -119,6 +137,7 @@ class Executor(concurrent.futures.Executor):
         *iterables: Iterable[Any],
         timeout: float | None = None,
         chunksize: int = 1,
+        buffersize: int | None = None,
     ) -> Iterator[T]: ...
     @overload
     def map(
@@ -127,6 +146,7 @@ class Executor(concurrent.futures.Executor):
         *iterables: Iterable[Any],
         timeout: float | None = None,
         chunksize: int = 1,
+        buffersize: int | None = None,
     ) -> Iterator[T]: ...
     def map(
         self,
@@ -134,15 +154,20 @@ class Executor(concurrent.futures.Executor):
         *iterables: Iterable[Any],
         timeout: float | None = None,
         chunksize: int = 1,
+        buffersize: int | None = None,
     ) -> Iterator[Any]:
         """Call `fn` on the items of the iterables, and return an iterator of the results in order.
 
         All calls are submitted at once. The iterator raises `TimeoutError` if a result is still
         missing `timeout` seconds after this call. If it raises or is closed, the remaining calls
         are cancelled. Calls are batched by how long they take, so `chunksize` is ignored.
+
+        With `buffersize`, only that many calls are submitted ahead of the results that you have
+        taken, so the iterables may be endless.
         """
-        if chunksize < 1:
-            raise ValueError("chunksize must be >= 1.")
+        check_sizes(chunksize, buffersize)
+        if buffersize:
+            return map_by_futures(lambda row: self.submit(fn, *row), iterables, timeout, buffersize)
         calls = Map(self._open_job(), timeout)
         self._shutdown.maps.add(calls)
         calls.send(fn, iterables)

@@ -6,11 +6,12 @@ A module is the user's own unless it is part of Python or of an installed packag
 import dis
 import importlib.util
 import os
+import pickle
 import re
 import sys
 import sysconfig
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from importlib.machinery import FileFinder, ModuleSpec, SourceFileLoader
 from pathlib import Path
@@ -19,7 +20,9 @@ from types import CodeType, FunctionType
 from msgspec import structs
 
 from fsdispatch.calls.bytecode import code_objects
-from fsdispatch.calls.code_bundle import BundledModule, BundleImporter, CodeBundle
+from fsdispatch.calls.code_bundle import BundledModule, BundleImporter, CodeBundle, WorkerRules
+from fsdispatch.calls.encoding import pickle_result
+from fsdispatch.calls.errors import one_line
 from fsdispatch.calls.pickle_refs import Pickler, unpickle
 from fsdispatch.core.messages import Control, Submit
 from fsdispatch.core.spec import Code, JobSpec
@@ -50,6 +53,21 @@ class CodeSender:
         earlier = unpickle(read_frame(farm, spec.code.at)) if spec.code else None
         self._finder = _Finder(farm, earlier)
 
+    def set_rules(self, initializer: Callable[[], object] | None, max_tasks: int | None) -> None:
+        """Say how the job's workers begin and end. It must come before the first call."""
+        stored = None
+        if initializer:
+            try:
+                pickled = pickle_result(initializer)
+            except Exception as error:
+                raise pickle.PicklingError(
+                    f"The initializer and its initargs cannot be pickled: {one_line(error)}. "
+                    "To share a queue or a lock, make it with multiprocessing.Manager()."
+                ) from error
+            self._finder.look(initializer)
+            stored = self._send_queue.blobs.store(pickled)
+        self._finder.bundle.rules = WorkerRules(stored, max_tasks)
+
     def send_new(self, function: object = None) -> None:
         """See that the job has the modules in use by now, and those that `function` imports."""
         if function is None and self._modules_seen == len(sys.modules):
@@ -69,9 +87,9 @@ class CodeSender:
 
     def send_all_again(self) -> None:
         with self._lock:
-            names = list(self._finder.bundle.modules)
-            self._finder = _Finder(self._farm)
-            self._finder.take(names)
+            earlier, self._finder = self._finder.bundle, _Finder(self._farm)
+            self._finder.bundle.rules = earlier.rules
+            self._finder.take(earlier.modules)
             self._finder.look()
             self._send()
 

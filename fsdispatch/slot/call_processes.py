@@ -10,8 +10,14 @@ import os
 import subprocess
 import sys
 import weakref
+from multiprocessing.reduction import ForkingPickler
+from types import FunctionType
+from typing import Any
 
 from fsdispatch.calls import running
+from fsdispatch.calls.pickle_refs import Pickler, unpickle
+from fsdispatch.calls.pickle_reuse import is_pickled_by_name
+from fsdispatch.calls.standard_objects import is_cache_of_script
 from fsdispatch.slot.process_state import ProcessState, before_each_use
 from fsdispatch.system.process_tree import children
 
@@ -55,6 +61,18 @@ class StartedProcesses:
         before, self._before_import = self._before_import, None
         if before is not None:
             self._kept |= _family() - before
+
+
+def let_pools_send_scripts() -> None:
+    """Make `multiprocessing` send a script's functions whole, since no process can import them."""
+
+    def reduce(_: object, value: object) -> Any:
+        is_code = isinstance(value, FunctionType | type) and value.__module__ != "builtins"
+        if (is_code and not is_pickled_by_name(value)) or is_cache_of_script(value):
+            return unpickle, (Pickler.dumps(value),)
+        return NotImplemented
+
+    ForkingPickler.reducer_override = reduce  # type: ignore[method-assign]
 
 
 def _family() -> set[int]:

@@ -45,6 +45,7 @@ class RunReply(Struct):
     refusal: str = ""
     # If that call started processes, these are the worker's own id and the ones that it keeps.
     kept: tuple[int, set[int]] | None = None
+    is_spent: bool = False  # The worker has run as many calls as it may.
 
 
 def open_result_buffer(path: str) -> mmap.mmap:

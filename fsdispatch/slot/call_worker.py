@@ -12,7 +12,7 @@ from itertools import count
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fsdispatch.calls import running, task  # noqa: F401 (It declares stored names.)
-from fsdispatch.calls.code_bundle import BundleImporter
+from fsdispatch.calls.code_bundle import BundleImporter, WorkerRules
 from fsdispatch.calls.copies import Functions, StoredValues, never
 from fsdispatch.calls.encoding import BlobWriter, Encoder, split_input, store_result
 from fsdispatch.calls.errors import one_line, pack_exception
@@ -29,7 +29,7 @@ from fsdispatch.share.locate import open_farm
 from fsdispatch.share.packs import JobFiles, Store
 from fsdispatch.share.retry import retry
 from fsdispatch.slot import call_streams
-from fsdispatch.slot.call_processes import StartedProcesses
+from fsdispatch.slot.call_processes import StartedProcesses, let_pools_send_scripts
 from fsdispatch.slot.call_protocol import (
     FIRST_RESULT,
     RESULT_BUFFER_BYTES,
@@ -97,10 +97,20 @@ class CallWorker:
         self._encoder: Encoder | None = None
         self._session: SharedSession | None = None
         self._start_caches()
+        rules = WorkerRules()
         if setup.spec.code:
-            BundleImporter(self.farm, unpickle(self._read(setup.spec.code.at))).install()
+            bundle = unpickle(self._read(setup.spec.code.at))
+            BundleImporter(self.farm, bundle).install()
+            rules = bundle.rules
+        self._calls_left = rules.max_tasks or sys.maxsize
         self.state = ProcessState(setup.cwd)
         self._started = StartedProcesses(self.state)
+        self.run_call: Callable[[bytes], object] = self._run_call
+        if rules.initializer:
+            from fsdispatch.slot.initializer import Initializer  # It is slow to import.
+
+            self._initializer = Initializer(self._read(rules.initializer), self.state)
+            self.run_call = self._run_call_after_initializer
         pickle_context.job, pickle_context.value_of = setup.token, self._value_of
         pickle_context.is_worker, call_maps.farm = True, self.farm
         pickle_context.promise_named = lambda name: Promise(pickle_context.job, name, None)
@@ -159,6 +169,12 @@ class CallWorker:
         pickle_context.load_stored, pickle_context.read_file = self._stored.load, self._read_file
 
     def run_chunk(self, request: RunRequest) -> RunReply:
+        reply = self._run_calls(request)
+        self._calls_left -= self._position + 1 - request.start
+        reply.is_spent = self._calls_left <= 0
+        return reply
+
+    def _run_calls(self, request: RunRequest) -> RunReply:
         """Run calls until the slot is needed. It is one loop, since each call pays for it."""
         if request.chunk:
             self._chunk, self._chunk_arrived = request.chunk, time.monotonic()
@@ -166,7 +182,8 @@ class CallWorker:
         items, result_buffer, clock = self._chunk.items, self._result_buffer, time.perf_counter
         words, used = memoryview(result_buffer).cast("q"), FIRST_RESULT
         cpu_clock = _CpuClock()
-        for self._position in range(request.start, len(items)):
+        stop = min(len(items), request.start + self._calls_left)
+        for self._position in range(request.start, stop):
             raw, began = items[self._position][1], clock()
             self.has_output, self._call = False, None
             result: CallResult | bytes
@@ -203,7 +220,15 @@ class CallWorker:
                 break
         return RunReply()
 
-    def run_call(self, raw: bytes) -> object:
+    def _run_call_after_initializer(self, raw: bytes) -> object:
+        self._initializer.run_once()
+        try:
+            return self._run_call(raw)
+        finally:
+            if self._initializer.keep_assignments():
+                self._functions, self._last = Functions(), _NO_FUNCTION
+
+    def _run_call(self, raw: bytes) -> object:
         """Load a call's input, and run it on copies that no other call has changed."""
         self.state.reset()
         self._stored.in_use.clear()
@@ -273,6 +298,7 @@ def _failure(error: BaseException) -> CallResult:
 
 def serve(buffer_path: str, channel: Channel) -> None:
     call_streams.open_anew()
+    let_pools_send_scripts()
     worker: CallWorker | None = None
     while True:
         requests = channel.await_messages(IDLE_SECONDS)

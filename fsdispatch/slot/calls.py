@@ -84,6 +84,8 @@ class CallRunner(Runner):
             reply = self._request_run(run, worker)
             self._read_results(run, result_buffer, words[USED])
             self._handle_reply(run, worker, reply)
+            if isinstance(reply, RunReply) and reply.is_spent:
+                self.close()
         except Interrupted:
             self._kill(run)
             raise
