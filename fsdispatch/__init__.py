@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fsdispatch.client.status import Status
     from fsdispatch.errors import FarmError
     from fsdispatch.executor.executor import Executor
+    from fsdispatch.executor.with_options import WithOptions
     from fsdispatch.farm import Farm
     from fsdispatch.swarm.swarm import Swarm
 
@@ -41,6 +42,7 @@ __all__ = [
     "Task",
     "TaskError",
     "TransactionError",
+    "WithOptions",
     "current_task",
     "emit",
     "load",
@@ -61,6 +63,7 @@ _MODULES = {
     "calls.encoding": ["Reference"],
     "calls.errors": ["BrokenPromise", "TaskError", "TransactionError"],
     "executor.executor": ["Executor"],
+    "executor.with_options": ["WithOptions"],
     "calls.promise": ["Promise"],
     "calls.racing": ["OpenPromise", "Sender"],
     "calls.space": ["Space", "space"],

@@ -1,7 +1,8 @@
 """A job stores the user's own modules as a bundle, and its workers import them from there.
 
 On a slave a module keeps its path, so that data files and compiled parts beside it are found if
-they are there. `executor/own_modules.py` makes the bundle.
+they are there. If a package's data files are not, it gets a folder with the bundle's copies.
+`executor/own_modules.py` makes the bundle.
 """
 
 import importlib.abc
@@ -12,6 +13,7 @@ import sys
 from collections.abc import Sequence
 from hashlib import sha256
 from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
 from types import ModuleType
 from typing import ClassVar
 
@@ -26,6 +28,7 @@ from fsdispatch.stored_names import stored_as
 class BundledModule(Struct):
     path: PortablePath  # It names the file, or the folder of a namespace package.
     source: bytes | None
+    data: dict[str, bytes] = {}  # A top-level package has its other files here, by relative path.
 
     def folder_at(self, path: str) -> str | None:
         """Return where its submodules are, given its path on this machine."""
@@ -45,6 +48,7 @@ class CodeBundle(Struct):
     modules: dict[str, BundledModule]
     folders: list[PortablePath]  # The submitter looks for its own modules in these.
     rules: WorkerRules = WorkerRules()
+    revision: int = 0  # It counts how often the source of a module has been replaced.
 
     @property
     def digest(self) -> str:
@@ -52,13 +56,17 @@ class CodeBundle(Struct):
         for name, module in sorted(self.modules.items()):
             digest.update(ascii((name, module.path, len(module.source or b""))).encode())
             digest.update(module.source or b"")
+            for path, content in sorted(module.data.items()):
+                digest.update(ascii((path, len(content))).encode() + content)
         return digest.hexdigest()[:24]
 
 
 class BundleImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     importing: ClassVar[list[str]] = []  # The top-level code of these modules is running.
 
-    def __init__(self, farm: FarmFolder, bundle: CodeBundle) -> None:
+    def __init__(self, farm: FarmFolder, bundle: CodeBundle, scratch: str) -> None:
+        self._copies = os.path.join(scratch, f"code-{bundle.digest}")
+        self._is_copied: dict[str, bool] = {}
         self._farm = farm
         self._bundle = bundle
 
@@ -72,7 +80,7 @@ class BundleImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         module = self._bundle.modules.get(name)
         if module is None:
             return None
-        file = self._farm.find(module.path)
+        file = self._path_of(name)
         spec = ModuleSpec(name, self, origin=file)
         spec.has_location = module.source is not None
         if folder := module.folder_at(file):
@@ -92,5 +100,29 @@ class BundleImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 self.importing.remove(module.__name__)
 
     def get_resource_reader(self, name: str) -> object:
-        path = self._farm.find(self._bundle.modules[name].path)
-        return SourceFileLoader(name, path).get_resource_reader(name)
+        return SourceFileLoader(name, self._path_of(name)).get_resource_reader(name)
+
+    def get_data(self, path: str) -> bytes:
+        return Path(path).read_bytes()
+
+    def _path_of(self, name: str) -> str:
+        modules, top = self._bundle.modules, name.partition(".")[0]
+        path = self._farm.find(modules[name].path)
+        if top not in modules or not modules[top].data:
+            return path
+        folder = os.path.dirname(self._farm.find(modules[top].path))
+        if top not in self._is_copied:
+            self._is_copied[top] = self._copy_if_missing(top, folder)
+        if not self._is_copied[top]:
+            return path
+        return os.path.join(self._copies, top, os.path.relpath(path, folder))
+
+    def _copy_if_missing(self, package: str, folder: str) -> bool:
+        data = self._bundle.modules[package].data
+        if all(os.path.exists(os.path.join(folder, path)) for path in data):
+            return False
+        for path, content in data.items():
+            copy = Path(self._copies, package, path)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(content)
+        return True

@@ -65,6 +65,8 @@ class _StoredValue(NamedTuple):
 class Reference(Generic[T]):
     """It stands for a value that `Executor.put` has stored. A call gets the value in its place."""
 
+    _key = ""  # In a job with `resume`, its value has this key in every run.
+
     def __init__(self, job: str, stored: LoadedAs, dependencies: Dependencies) -> None:
         self._job = job
         self._stored = stored

@@ -22,6 +22,7 @@ class PromiseOwner(Protocol):
     """A promise needs this from the client that made it. A promise in a task has no owner."""
 
     def is_running(self, promise: "Promise[Any]") -> bool: ...
+    def task_id(self, promise: "Promise[Any]") -> str | None: ...
     def cancel_call(self, promise: "Promise[Any]") -> None: ...
     def about_to_wait(self, promise: "Promise[Any]") -> None: ...
     def release(self, promise: "Promise[Any]") -> None: ...
@@ -36,6 +37,8 @@ class Promise(Future[T]):
 
     A task cannot wait for a promise. It passes it on to `spawn`, or returns it as its own result.
     """
+
+    _key = ""  # In a job with `resume`, its call has this name in every run.
 
     def __init__(self, job: str, name: str, owner: PromiseOwner | None) -> None:
         super().__init__()
@@ -78,6 +81,16 @@ class Promise(Future[T]):
             return False
         self._kill()
         return self.cancelled()
+
+    def kill(self) -> bool:
+        """Cancel the call and its dependants, even if it runs. Return False if it is done."""
+        self._kill()
+        return self.cancelled()
+
+    @property
+    def task_id(self) -> str | None:
+        """The call's id, such as "2.17", for `fsdispatch show`. It is None if there is no call."""
+        return self._require_owner().task_id(self)
 
     def __await__(self) -> Generator[Any, None, T]:
         import asyncio  # It is slow to import.

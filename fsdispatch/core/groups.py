@@ -103,7 +103,8 @@ class Groups:
     def join(self, task: int, link: Link) -> Group:
         """Put a task into the group for its needs."""
         self._of_task.pop(task, None)
-        if (link.demand, link.tags, link.retries, link.is_internal) == (None, None, None, False):
+        timeout = link.timeout_seconds
+        if (link.demand, link.tags, link.retries, timeout) == (None,) * 4 and not link.is_internal:
             return self.plain
         options = self.plain.options
         demand = link.demand or options.demand
@@ -112,6 +113,7 @@ class Groups:
             demand=structs.replace(demand, cpus=max(1, demand.cpus)),  # Every task takes a slot.
             needs=options.needs if link.tags is None else link.tags,
             retries=options.retries if link.retries is None else link.retries,
+            timeout_seconds=options.timeout_seconds if timeout is None else timeout or None,
         )
         group = self._by_needs.get((options, link.is_internal))
         if group is None:

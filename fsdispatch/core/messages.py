@@ -30,6 +30,7 @@ class Link(Message, gc=False):
     demand: Resources | None = None
     tags: tuple[str, ...] | None = None
     retries: int | None = None
+    timeout_seconds: float | None = None  # With 0 there is no limit.
     is_internal: bool = False  # It serves other tasks, so users see it only if it fails by itself.
 
 

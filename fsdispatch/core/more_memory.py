@@ -44,4 +44,5 @@ def rebook(state: StateBase, job: JobState, failure: Failure) -> None:
     link = Link(
         0, demand=demand, tags=options.needs, retries=options.retries, is_internal=group.is_internal
     )
+    link.timeout_seconds = options.timeout_seconds or 0.0
     job.tasks.set_needs(task, link)

@@ -16,10 +16,12 @@ from fsdispatch.calls.racing import OpenPromise
 from fsdispatch.calls.space import Space
 from fsdispatch.client.options import Options, StrPath, TaskOptions, job_options
 from fsdispatch.core.messages import Load
+from fsdispatch.executor.call_keys import key_of
 from fsdispatch.executor.future_map import check_sizes, map_by_futures
 from fsdispatch.executor.mapping import Map
 from fsdispatch.executor.python_job import PythonJob
 from fsdispatch.executor.shutdown import Shutdown
+from fsdispatch.executor.with_options import WithOptions
 from fsdispatch.farm import Farm
 from fsdispatch.system import machine
 
@@ -51,6 +53,7 @@ class Executor(concurrent.futures.Executor):
             farm, and none otherwise.
         name: The job's name, by which `attach` finds it later. In a named job, each call is
             safely on the share before `submit` returns.
+        resume: A call that the last job of this name has finished or is running is not run again.
         key_file: The file with the farm's key, if it has one.
         initializer: Each worker calls this before its first call. What it sets lasts there.
         initargs: The initializer gets these arguments.
@@ -66,6 +69,7 @@ class Executor(concurrent.futures.Executor):
         *,
         slots: int | None = None,
         name: str | None = None,
+        resume: bool = False,
         key_file: StrPath | None = None,
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[Any] = (),
@@ -83,7 +87,10 @@ class Executor(concurrent.futures.Executor):
             raise TypeError("initializer must be a callable.")
         if max_tasks_per_child is not None and index(max_tasks_per_child) < 1:
             raise ValueError("max_tasks_per_child must be >= 1.")
+        if resume and (farm is None or name is None):
+            raise ValueError("resume needs a farm's folder and a name, to find the earlier job by.")
         start = None if initializer is None else partial(initializer, *initargs)
+        signature = key_of((start, max_tasks_per_child)) if resume else ""
         script = getattr(sys.modules["__main__"], "__file__", None) or "python"
         if farm is None:
             opened, slots = Farm.temporary(key_file=key_file), slots or machine.usable_cpus()
@@ -93,11 +100,19 @@ class Executor(concurrent.futures.Executor):
         setup = options.get("setup", "")
         self._begin(
             PythonJob.create(
-                opened, slots or 0, name, stored_options, env, setup, durable=is_durable
+                opened,
+                slots or 0,
+                name,
+                stored_options,
+                env,
+                setup,
+                durable=is_durable,
+                signature=signature,
             )
         )
         try:
-            self._python_job.code.set_rules(start, max_tasks_per_child)
+            if not self._python_job.code.has_job:
+                self._python_job.code.set_rules(start, max_tasks_per_child)
         except BaseException:
             self.terminate()
             raise
@@ -166,8 +181,8 @@ class Executor(concurrent.futures.Executor):
         taken, so the iterables may be endless.
         """
         check_sizes(chunksize, buffersize)
-        if buffersize:
-            return map_by_futures(lambda row: self.submit(fn, *row), iterables, timeout, buffersize)
+        if buffersize or self._python_job.known_calls:
+            return map_by_futures(self._open_job, fn, iterables, timeout, buffersize)
         calls = Map(self._open_job(), timeout)
         self._shutdown.maps.add(calls)
         calls.send(fn, iterables)
@@ -178,7 +193,17 @@ class Executor(concurrent.futures.Executor):
 
         Each call gets its own copy. `submit` need not look at the value again, however large.
         """
-        return self._open_job().encoder.put(value)
+        key = key_of(value) if self._python_job.known_calls else ""
+        reference = self._open_job().encoder.put(value)
+        reference._key = key
+        return reference
+
+    def options(self, **options: Unpack[TaskOptions]) -> WithOptions:
+        """Return an object whose `submit` and `map` use these options in place of the job's.
+
+        They are any of `cpus`, `memory_mb`, `gpus`, `needs`, `timeout` and `retries`.
+        """
+        return WithOptions(self._open_job, options)
 
     def promise(self) -> OpenPromise[Any]:
         """Make a promise for calls to race for. Pass them its `sender`."""

@@ -7,6 +7,8 @@ from operator import index
 from typing import Any
 
 from fsdispatch.calls.promise import Promise, countdown
+from fsdispatch.core.messages import Link
+from fsdispatch.executor.python_job import PythonJob
 
 
 def check_sizes(chunksize: int, buffersize: int | None) -> None:
@@ -17,14 +19,23 @@ def check_sizes(chunksize: int, buffersize: int | None) -> None:
 
 
 def map_by_futures(
-    submit: Callable[[tuple[Any, ...]], Promise[Any]],
+    open_job: Callable[[], PythonJob],
+    function: Callable[..., Any],
     iterables: tuple[Iterable[Any], ...],
     timeout: float | None,
     buffersize: int | None,
+    link: Link | None = None,
 ) -> Iterator[Any]:
     """Submit `buffersize` calls, or all, and one more for each result that is taken."""
     seconds_left, rows = countdown(timeout), zip(*iterables, strict=False)
     pending: deque[Promise[Any]] = deque()
+
+    def submit(count: int | None) -> None:
+        before = len(pending)
+        for args in islice(rows, count):
+            pending.append(open_job().submit(function, args, {}, link, flush=False))
+        if len(pending) > before:
+            open_job().flush()
 
     def cancel_rest() -> None:
         while pending:
@@ -34,13 +45,14 @@ def map_by_futures(
         try:
             while pending:
                 pending[0].result(seconds_left())
-                pending.extend(map(submit, islice(rows, 1)))
+                if buffersize:
+                    submit(1)
                 yield pending.popleft().result()
         finally:
             cancel_rest()
 
     try:
-        pending.extend(map(submit, islice(rows, buffersize)))
+        submit(buffersize)
     except BaseException:
         cancel_rest()
         raise

@@ -14,6 +14,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from importlib.machinery import FileFinder, ModuleSpec, SourceFileLoader
+from itertools import repeat
+from operator import is_
 from pathlib import Path
 from types import CodeType, FunctionType
 
@@ -32,6 +34,9 @@ from fsdispatch.share.append_file import read_frame
 from fsdispatch.share.farm import FarmFolder
 
 MAX_BYTES = 64 << 20
+MAX_DATA_BYTES = 16 << 20
+MAX_DATA_FILES = 1000
+_NO_DATA = (".py", ".pyc", ".so", ".pyd")
 _IMPORT = re.compile(
     r"(?:^|[:;])[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+(\([^)]*|[\w.,* \t]+)", re.MULTILINE
 )
@@ -53,6 +58,10 @@ class CodeSender:
         earlier = unpickle(read_frame(farm, spec.code.at)) if spec.code else None
         self._finder = _Finder(farm, earlier)
 
+    @property
+    def revision(self) -> int:
+        return self._finder.bundle.revision
+
     def set_rules(self, initializer: Callable[[], object] | None, max_tasks: int | None) -> None:
         """Say how the job's workers begin and end. It must come before the first call."""
         stored = None
@@ -70,7 +79,8 @@ class CodeSender:
 
     def send_new(self, function: object = None) -> None:
         """See that the job has the modules in use by now, and those that `function` imports."""
-        if function is None and self._modules_seen == len(sys.modules):
+        is_reloaded = self._finder.has_new_specs()
+        if function is None and self._modules_seen == len(sys.modules) and not is_reloaded:
             return
         if BundleImporter.importing:  # Each worker would start workers of its own, without end.
             raise RuntimeError(
@@ -81,6 +91,7 @@ class CodeSender:
             modules = len(sys.modules)  # Another thread may be importing more.
             grown = self._modules_seen != modules and self._finder.look()
             grown = (function is not None and self._finder.look(function)) or grown
+            grown = self._finder.take_reloaded() or grown
             if grown or not self.has_job:
                 self._send()
             self._modules_seen = modules
@@ -91,6 +102,7 @@ class CodeSender:
             self._finder.bundle.rules = earlier.rules
             self._finder.take(earlier.modules)
             self._finder.look()
+            self._finder.bundle.revision = earlier.revision + 1
             self._send()
 
     def _send(self) -> None:
@@ -101,6 +113,18 @@ class CodeSender:
         else:
             send_queue.add(Submit(structs.replace(self._spec, code=code)))
             self.has_job = True
+
+
+def snapshot_is_current(farm: FarmFolder, code: Code) -> bool:
+    """Say whether this program would take every module of a job's snapshot just as it is there."""
+    earlier: CodeBundle = unpickle(read_frame(farm, code.at))
+    finder = _Finder(farm)
+    finder.take(earlier.modules)
+    now = finder.bundle.modules
+    return all(
+        name in now and (now[name].source, now[name].data) == (module.source, module.data)
+        for name, module in earlier.modules.items()
+    )
 
 
 class _Finder:
@@ -114,6 +138,27 @@ class _Finder:
         self._considered = {"__main__", "__mp_main__", "fsdispatch"}
         self._scanned: set[CodeType] = set()
         self._bytes = 0
+        # Python makes a new spec whenever it loads a module. These are the last that were seen.
+        self._specs: dict[str, object] = {}
+
+    def has_new_specs(self) -> bool:
+        specs = self._specs
+        return bool(specs) and not all(map(is_, _specs_of(specs), specs.values()))
+
+    def take_reloaded(self) -> bool:
+        """Take again the modules that have been loaded again. Return True if any has changed."""
+        modules, before, has_changed = self.bundle.modules, self._specs, False
+        self._specs = dict(zip(modules, _specs_of(modules), strict=True))
+        for name, spec in self._specs.items():
+            old = modules[name]
+            is_new = before.get(name) is not None and before[name] is not spec
+            if is_new and isinstance(spec, ModuleSpec) and spec.origin and old.source is not None:
+                with suppress(OSError):
+                    self._bytes -= len(old.source)
+                    self._take_files({name: spec.origin})
+                    has_changed |= modules[name] != old
+        self.bundle.revision += has_changed
+        return has_changed
 
     def look(self, function: object = None) -> bool:
         """Add the modules in use, or those of one function. Return True if any were new."""
@@ -163,11 +208,13 @@ class _Finder:
         if spec.origin is None and folder and _is_own(folder):
             self.bundle.modules[name] = BundledModule(self._farm.place(folder), None)
         elif spec.origin and spec.origin.endswith(".py") and _is_own(spec.origin):
-            files = _package_files(name, folder) if folder else {name: spec.origin}
-            sources = {each: self._read(each, path) for each, path in files.items()}
-            for each, source in sources.items():
-                package = each if files[each].endswith("__init__.py") else each.rpartition(".")[0]
-                self.take(_imports_of_source(source.decode(errors="replace"), package))
+            self._take_files(_package_files(name, folder) if folder else {name: spec.origin})
+
+    def _take_files(self, files: dict[str, str]) -> None:
+        sources = {name: self._read(name, path) for name, path in files.items()}
+        for name, source in sources.items():
+            package = name if files[name].endswith("__init__.py") else name.rpartition(".")[0]
+            self.take(_imports_of_source(source.decode(errors="replace"), package))
 
     def _read(self, name: str, path: str) -> bytes:
         source = Path(path).read_bytes()
@@ -177,7 +224,9 @@ class _Finder:
                 f"Your own modules, such as {name}, come to more than {MAX_BYTES >> 20} MB. "
                 "Install the large ones with pip, here and on the slaves."
             )
-        self.bundle.modules[name] = BundledModule(self._farm.place(path), source)
+        is_top_package = "." not in name and os.path.basename(path) == "__init__.py"
+        data = _data_files(os.path.dirname(path)) if is_top_package else {}
+        self.bundle.modules[name] = BundledModule(self._farm.place(path), source, data)
         return source
 
 
@@ -208,6 +257,25 @@ def _package_files(package: str, folder: str) -> dict[str, str]:
         elif entry.name.isidentifier() and os.path.exists(os.path.join(entry.path, "__init__.py")):
             files |= _package_files(f"{package}.{entry.name}", entry.path)
     return files
+
+
+def _data_files(package: str) -> dict[str, bytes]:
+    """Return the files of a package that are no modules, or none if there are too many."""
+    data, room = dict[str, bytes](), MAX_DATA_BYTES
+    for folder, subfolders, names in os.walk(package):
+        subfolders[:] = [it for it in subfolders if not it.startswith((".", "__pycache__"))]
+        for path in (Path(folder, name) for name in names):
+            with suppress(OSError):
+                if path.is_file() and path.name[0] != "." and path.suffix not in _NO_DATA:
+                    room -= path.stat().st_size
+                    if room < 0 or len(data) >= MAX_DATA_FILES:
+                        return {}
+                    data[path.relative_to(package).as_posix()] = path.read_bytes()
+    return data
+
+
+def _specs_of(names: Iterable[str]) -> Iterator[object]:
+    return map(getattr, map(sys.modules.get, names), repeat("__spec__"), repeat(None))
 
 
 def _is_own(path: str) -> bool:

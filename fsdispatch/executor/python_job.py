@@ -4,8 +4,11 @@ import os
 import pickle
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from itertools import count
 from typing import Any, Self
+
+from msgspec import structs
 
 from fsdispatch.calls import PYTHON
 from fsdispatch.calls.encoding import BlobWriter, Encoder
@@ -18,16 +21,18 @@ from fsdispatch.client.connection import Connection
 from fsdispatch.commands.programs import setup_line
 from fsdispatch.core.job import JobState
 from fsdispatch.core.lookup import job_named
-from fsdispatch.core.messages import Control
+from fsdispatch.core.messages import Control, Link
 from fsdispatch.core.promises import call_name
 from fsdispatch.core.spec import JobOptions, JobSpec
 from fsdispatch.core.tasks import BLOCKED, HELD
 from fsdispatch.errors import FarmError
+from fsdispatch.executor.call_keys import key_of
 from fsdispatch.executor.callbacks import Callbacks
 from fsdispatch.executor.collector import Collector
 from fsdispatch.executor.held_promises import HeldPromises
 from fsdispatch.executor.loader import Loader, LoaderThread, Loading
 from fsdispatch.executor.own_modules import CodeSender
+from fsdispatch.executor.resuming import KnownCalls, continue_job, warn_of_namesake
 from fsdispatch.executor.send_queue import SendQueue
 from fsdispatch.farm import Farm
 from fsdispatch.share.packs import JobFiles
@@ -47,6 +52,8 @@ class PythonJob:
     ) -> None:
         assert isinstance(connection.session, SharedSession)
         self.farm = farm
+        self.spec = spec
+        self.known_calls: KnownCalls | None = None  # Only an Executor with `resume` has them.
         self.connection = connection
         self.session = session = connection.session
         self.feed = session.feed.name
@@ -79,9 +86,14 @@ class PythonJob:
         setup: str,
         *,
         durable: bool,
+        signature: str = "",
     ) -> Self:
-        """Begin a new job. It owns the `Farm` from now on, and closes it at the end."""
-        try:
+        """Begin a job. It owns the `Farm` from now on, and closes it at the end.
+
+        With a `signature`, it resumes the last job of this name if that has the same one.
+        """
+        with ExitStack() as on_error:
+            on_error.callback(farm.close)
             spec = JobSpec(
                 name=name,
                 source="python",
@@ -93,12 +105,18 @@ class PythonJob:
                 attached=True,
                 waits_for_slaves=False,
                 python=PYTHON,
+                signature=signature,
             )
-            self = cls(farm, farm.connect(slots, SharedSession), spec, durable=durable)
-        except BaseException:
-            farm.close()
-            raise
-        self.connection.start()
+            connection, job = farm.connect(slots, SharedSession), None
+            on_error.callback(connection.close)
+            connection.start()
+            if signature:
+                job = continue_job(connection, spec)
+            elif durable:
+                warn_of_namesake(connection, name)
+            self = cls(farm, connection, job.spec if job else spec, job, durable=durable)
+            self.known_calls = KnownCalls(self.session) if signature else None
+            on_error.pop_all()
         return self
 
     @classmethod
@@ -134,29 +152,47 @@ class PythonJob:
     # ---- Calls and their results
 
     def submit(
-        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        link: Link | None = None,
+        *,
+        flush: bool = True,
     ) -> Promise[Any]:
-        encoder = self.encoder
+        encoder, name = self.encoder, ""
+        if known := self.known_calls:
+            name = known.name(key_of((self.code.revision, function, args, kwargs)))
+            if known.has(name):
+                promise = self.promise_named(name)
+                promise._key = name
+                return promise
+            link = structs.replace(link or Link(0), promise=name)
         try:
             call = encoder.encode(encoder.pickle_function(function), args, kwargs)
         except Exception as error:
             return self.unsendable(error)
-        return self.submit_encoded(call)
+        promise = self.submit_encoded(call, link, flush=flush)
+        if name:
+            promise._key = name
+        return promise
 
-    def submit_encoded(self, call: tuple[bytes, Dependencies]) -> Promise[Any]:
-        was_idle, serial = self.collector.is_idle, self.send([call])
+    def submit_encoded(
+        self, call: tuple[bytes, Dependencies], link: Link | None = None, *, flush: bool = True
+    ) -> Promise[Any]:
+        was_idle, serial = self.collector.is_idle, self.send([call], link)
         promise = self._watched(call_name(self.feed, serial), serial)
-        if was_idle or self._durable or self.send_queue.is_full:
+        if was_idle or (self._durable and flush) or self.send_queue.is_full:
             self.flush()
         else:
             self.session.wake()  # Its thread sends this call with those that follow closely.
         return promise
 
-    def send(self, calls: list[tuple[bytes, Dependencies]]) -> int:
+    def send(self, calls: list[tuple[bytes, Dependencies]], link: Link | None = None) -> int:
         """Queue calls for sending, and return the serial number of the first."""
         if self.error:
             raise self.error
-        first = self.send_queue.add_calls(calls)
+        first = self.send_queue.add_calls(calls, link)
         if self.held.dependants:
             for serial, (_, dependencies) in enumerate(calls, first):
                 self.held.note_call(call_name(self.feed, serial), dependencies.needs)
@@ -294,6 +330,13 @@ class PythonJob:
             if self.job.tasks[task] != HELD:
                 return self.job.completion_of(task) is not None
             return task in self.running_tasks()
+
+    def task_id(self, promise: Promise[Any]) -> str | None:
+        if self._task_of(promise) is None and not self.is_closed:
+            self.send_queue.flush()
+            self.wait_until(self.is_answered)
+        task = self._task_of(promise)
+        return None if task is None else self.job.label(task)
 
     def cancel_call(self, promise: Promise[Any]) -> None:
         feed, _, serial = promise._name.rpartition(":")

@@ -3,6 +3,8 @@
 import threading
 from collections import deque
 
+from msgspec import structs
+
 from fsdispatch.calls.encoding import BlobWriter
 from fsdispatch.calls.pickle_refs import Dependencies
 from fsdispatch.calls.shared_session import SharedSession
@@ -30,8 +32,8 @@ class SendQueue:
     def is_sent(self) -> bool:
         return not self._requests
 
-    def add_calls(self, calls: list[tuple[bytes, Dependencies]]) -> int:
-        """Queue calls, and return the serial number of the first."""
+    def add_calls(self, calls: list[tuple[bytes, Dependencies]], link: Link | None = None) -> int:
+        """Queue calls, and return the serial number of the first. Each gets a copy of `link`."""
         with self._lock:
             first, batch = self.calls, self._batch
             try:
@@ -47,11 +49,10 @@ class SendQueue:
                         self._batch, self._batch_bytes = batch, 0
                     batch.inputs.append(raw)
                     self._batch_bytes += len(raw)
-                    if dependencies.needs or dependencies.senders:
-                        position = len(batch.inputs) - 1
-                        batch.links.append(
-                            Link(position, "", [*dependencies.needs], [*dependencies.senders])
-                        )
+                    if link or dependencies.needs or dependencies.senders:
+                        own = structs.replace(link or Link(0), position=len(batch.inputs) - 1)
+                        own.needs, own.senders = [*dependencies.needs], [*dependencies.senders]
+                        batch.links.append(own)
             finally:  # A miscount after Ctrl-C would give later futures the wrong results.
                 self.calls = batch.first + len(batch.inputs) if batch else first
             self.is_full = self.is_full or self.blobs.unflushed_bytes > BATCH_BYTES

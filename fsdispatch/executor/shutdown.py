@@ -59,6 +59,8 @@ class Shutdown:
         try:
             if cancel and python_job.code.has_job:
                 self._cancel_all_but_running()
+            if python_job.known_calls and (unwanted := python_job.known_calls.unwanted()):
+                python_job.send_queue.add(Control("cancel", tasks=unwanted))
             python_job.held.release_all()
             python_job.send_queue.flush()
             python_job.wait_until(python_job.has_ended)

@@ -100,7 +100,7 @@ class CallWorker:
         rules = WorkerRules()
         if setup.spec.code:
             bundle = unpickle(self._read(setup.spec.code.at))
-            BundleImporter(self.farm, bundle).install()
+            BundleImporter(self.farm, bundle, self._scratch).install()
             rules = bundle.rules
         self._calls_left = rules.max_tasks or sys.maxsize
         self.state = ProcessState(setup.cwd)

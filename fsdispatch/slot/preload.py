@@ -14,9 +14,11 @@ import builtins
 import ctypes
 import gc
 import importlib
+import mmap
 import os
 import pickle
 import sys
+import sysconfig
 import types
 from contextlib import suppress
 from importlib.machinery import SourceFileLoader
@@ -25,6 +27,8 @@ from typing import BinaryIO
 assert sys.platform != "win32"
 _flush_c_streams = ctypes.CDLL(None).fflush
 _LENGTH_BYTES = 8
+_NAMES_BYTES = 1 << 18
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _OWN_FOLDER = os.path.dirname(os.path.realpath(__file__))
 
 
@@ -33,17 +37,39 @@ def serve(modules: list[str], requests: BinaryIO, replies: BinaryIO) -> None:
     problem = _preload(modules)
     gc.freeze()  # The collector would otherwise touch, and so copy, every page in each child.
     _reply(replies, problem)
+    names = mmap.mmap(-1, _NAMES_BYTES)  # Each script leaves here the submodules that it imported.
+    packages = tuple(name.partition(".")[0] + "." for name in modules)
+    tried: set[str] = set()
     while length := requests.read(_LENGTH_BYTES):
         path, content, variables = pickle.loads(requests.read(int.from_bytes(length, "little")))
         if pid := os.fork():
             _, status, usage = os.wait4(pid, 0)
             signalled = os.WIFSIGNALED(status)
             exit_code = -os.WTERMSIG(status) if signalled else os.WEXITSTATUS(status)
+            listed, names[0] = names[: names.find(b"\0", 0)].decode().split(), 0
+            for name in listed:
+                if name not in tried:
+                    tried.add(name)
+                    _preload([name])  # If this fails, scripts go on importing it by themselves.
+                    gc.freeze()
             _reply(replies, (exit_code, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024))
         else:
             requests.close()
             replies.close()
-            os._exit(_run_script(path, content, variables))
+            pid, preloaded = os.getpid(), set(sys.modules)
+            exit_code = _run_script(path, content, variables)
+            if not exit_code and pid == os.getpid():  # The script may have forked.
+                with suppress(Exception):
+                    names.write(" ".join(_new_submodules(packages, preloaded)).encode() + b"\0")
+            os._exit(exit_code)
+
+
+def _new_submodules(packages: tuple[str, ...], preloaded: set[str]) -> list[str]:
+    """List only installed ones, since a task's record must show that it read the user's own."""
+    new = (
+        name for name in list(sys.modules) if name not in preloaded and name.startswith(packages)
+    )
+    return [it for it in new if str(vars(sys.modules[it]).get("__file__")).startswith(_INSTALLED)]
 
 
 def _reply(replies: BinaryIO, message: object) -> None:

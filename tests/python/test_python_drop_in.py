@@ -1,17 +1,19 @@
 """What a script that was written for `ProcessPoolExecutor` expects."""
 
 import asyncio
+import importlib
 import itertools
 import multiprocessing
 import os
 import pickle
+import shutil
 import sys
 from concurrent.futures.process import BrokenProcessPool
 
 import pytest
-from python_calls import identity, terminating
+from python_calls import Gate, identity, terminating, wait_for
 
-from fsdispatch import Executor
+from fsdispatch import Executor, TaskError, current_task
 
 SCRIPT = """
 import functools, multiprocessing, os, fsdispatch
@@ -110,3 +112,38 @@ def test_a_call_can_use_the_proxy_of_a_manager(pool):
         queue = manager.Queue()
         pool.submit(lambda it: it.put(7), queue).result()
         assert queue.get_nowait() == 7
+
+
+def test_one_call_has_its_own_options_and_can_be_killed(pool, tmp_path):
+    never = Gate(tmp_path / "never")
+    with pytest.raises(TaskError, match=r"timed out after 0\.05 s"):
+        pool.options(timeout=0.05).submit(wait_for, never.path).result()
+    unfit, running = pool.options(needs="absent").submit(identity), pool.submit(never)
+    never.await_start()
+    assert running.kill() and running.cancelled() and not unfit.done() and unfit.kill()
+    future = pool.options(retries=1).submit(lambda: current_task().id)
+    assert future.task_id == future.result() and not future.kill()
+    assert list(pool.options(memory_mb=200).map(abs, [-1, -2])) == [1, 2]
+    with pytest.raises(TypeError, match="no option 'priority'"):
+        pool.options(priority=1)
+
+
+def test_a_reloaded_package_runs_and_has_its_data(tmp_path, monkeypatch):
+    (folder := tmp_path / "travels" / "tables").mkdir(parents=True)
+    (folder / "rate").write_text("7")
+    text = "import pkgutil\ndef rate(): return int(pkgutil.get_data('travels', 'tables/rate'))"
+    (source := folder.parent / "__init__.py").write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("travels")
+    try:
+        with Executor(slots=1) as pool:
+            assert pool.submit(module.rate).result() == 7
+            source.write_text(text + " + 1")
+            importlib.reload(module)
+            unstarted = pool.promise()
+            future = pool.submit(lambda _: module.rate(), unstarted)
+            shutil.rmtree(folder.parent)
+            pool.submit(lambda sender: sender.deliver(0), unstarted.sender)
+            assert future.result() == 8
+    finally:
+        del sys.modules["travels"]

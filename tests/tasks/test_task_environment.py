@@ -26,6 +26,16 @@ def test_scripts_run_under_the_active_venv_and_are_preloaded_there(site):
         assert (site.path / f"tasks/{name}.out").read_text() == f"{prefix} True\n"
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux preloads.")
+def test_preload_keeps_the_submodules_that_scripts_import(site):
+    code = "import sys; print('wsgiref.util' in sys.modules, 'colorsys' in sys.modules)\n"
+    for name in "ab":
+        site.write(f"tasks/{name}.py", code + "import wsgiref.util, colorsys")
+    site.run("run", "tasks", "--preload", "wsgiref", "--slots", "1")
+    outputs = [(site.path / f"tasks/{name}.py.out").read_text() for name in "ab"]
+    assert outputs == ["False False\n", "True False\n"]
+
+
 def test_of_two_active_environments_the_first_on_the_path_wins(tmp_path):
     for name in ("venv", "conda"):
         (tmp_path / name / "bin").mkdir(parents=True)
