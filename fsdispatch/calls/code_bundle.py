@@ -49,6 +49,7 @@ class CodeBundle(Struct):
     folders: list[PortablePath]  # The submitter looks for its own modules in these.
     rules: WorkerRules = WorkerRules()
     revision: int = 0  # It counts how often the source of a module has been replaced.
+    log_levels: dict[str, int] = {}
 
     @property
     def digest(self) -> str:

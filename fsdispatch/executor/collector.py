@@ -1,17 +1,13 @@
 """Gives a client's futures their results as the ledger announces them."""
 
-import codecs
 import pickle
-import sys
 from collections import deque
 from concurrent.futures import InvalidStateError
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from fsdispatch.calls.errors import BrokenPromise, TaskError, add_note, unpack_exception
 from fsdispatch.calls.promise import Promise
-from fsdispatch.client.results import Row, output
 from fsdispatch.core import ranges
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Value
@@ -19,9 +15,9 @@ from fsdispatch.core.promises import Broken, Node, Promises
 from fsdispatch.core.slaves import slave_id
 from fsdispatch.core.state import Changes
 from fsdispatch.executor.loader import Loader, runs_no_code
-from fsdispatch.share.packs import SUCCESS, Outcome
+from fsdispatch.executor.relay import Relay
+from fsdispatch.share.packs import SUCCESS
 from fsdispatch.share.session import Session
-from fsdispatch.views.text import escape_controls_in_lines
 
 # This is a promise, its own node, and its outcome, which may be that of one it was forwarded to.
 _Ended = tuple[Promise[Any], Node, Value | Broken]
@@ -33,6 +29,7 @@ class Collector:
     def __init__(self, session: Session, loader: Loader) -> None:
         self._session = session
         self._loader = loader
+        self._relay = Relay(session)
         self._job: JobState | None = None
         # The ledger does not know these two yet. It lists this client's own calls in their order.
         self._own_calls: deque[tuple[int, Promise[Any]]] = deque()
@@ -70,6 +67,7 @@ class Collector:
             if job is None or job.promises is None or not self._session.has_caught_up:
                 return
             self._collect(job, job.promises)
+        self._relay.follow(job)
         while self._to_read:
             try:
                 self._settle(job, self._to_read[0])
@@ -128,7 +126,7 @@ class Collector:
         store = self._session.store
         stored = store.outcome_behind(store.files(job), outcome)
         if stored.stdout or stored.detail is not SUCCESS:
-            self._relay_output(job, outcome.task, stored)
+            self._relay.finish(job, outcome.task, stored)
         if runs_no_code(pickled := stored.value):
             _resolve(promise, pickle.loads(pickled), None)
         else:
@@ -148,7 +146,7 @@ class Collector:
         if completion and stored:
             where += f" on slave {slave_id(completion.slave)}"
             if own == cause:
-                self._relay_output(job, cause, stored)
+                self._relay.finish(job, cause, stored)
 
         def fail(raised: BaseException, problem: BaseException | None = None) -> None:
             error = raised
@@ -162,17 +160,6 @@ class Collector:
             self._loader.add(stored.value, fail, partial(unpack_exception, where=where))
         else:
             fail(TaskError(f"T{where[1:]} failed: {failure.reason}"))
-
-    def _relay_output(self, job: JobState, task: int, outcome: Outcome) -> None:
-        """Print here what the call printed, as a local pool would have."""
-        row = Row(task, b"", job.completion_of(task), outcome)
-        for name, stream in (("out", sys.stdout), ("err", sys.stderr)):
-            if name == "out" or not outcome.detail.reason:  # The exception has the traceback.
-                pieces = output(self._session.store, job, row, name)
-                for text in codecs.iterdecode(pieces, "utf-8", "replace"):
-                    # A stream that is closed, absent or full is no fault of the call.
-                    with suppress(ValueError, AttributeError, OSError):
-                        stream.write(escape_controls_in_lines(text) if stream.isatty() else text)
 
 
 def _resolve(promise: Promise[Any], value: object, error: BaseException | None) -> None:

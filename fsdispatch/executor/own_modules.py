@@ -25,6 +25,7 @@ from fsdispatch.calls.bytecode import code_objects
 from fsdispatch.calls.code_bundle import BundledModule, BundleImporter, CodeBundle, WorkerRules
 from fsdispatch.calls.encoding import pickle_result
 from fsdispatch.calls.errors import one_line
+from fsdispatch.calls.log_records import log_levels
 from fsdispatch.calls.pickle_refs import Pickler, unpickle
 from fsdispatch.core.messages import Control, Submit
 from fsdispatch.core.spec import Code, JobSpec
@@ -107,6 +108,7 @@ class CodeSender:
 
     def _send(self) -> None:
         bundle, send_queue = self._finder.bundle, self._send_queue
+        bundle.log_levels = log_levels()
         code = Code(bundle.digest, send_queue.blobs.store(Pickler.dumps(bundle)))
         if self.has_job:
             send_queue.add(Control("upgrade", code=code))

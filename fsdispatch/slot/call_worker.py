@@ -16,6 +16,7 @@ from fsdispatch.calls.code_bundle import BundleImporter, WorkerRules
 from fsdispatch.calls.copies import Functions, StoredValues, never
 from fsdispatch.calls.encoding import BlobWriter, Encoder, split_input, store_result
 from fsdispatch.calls.errors import one_line, pack_exception
+from fsdispatch.calls.log_records import send_records
 from fsdispatch.calls.memmaps import call_maps
 from fsdispatch.calls.pickle_refs import pickle_context, unpickle
 from fsdispatch.calls.pickle_reuse import IMMUTABLE
@@ -100,8 +101,9 @@ class CallWorker:
         rules = WorkerRules()
         if setup.spec.code:
             bundle = unpickle(self._read(setup.spec.code.at))
-            BundleImporter(self.farm, bundle, self._scratch).install()
+            BundleImporter(self.farm, bundle, os.path.dirname(buffer_path)).install()
             rules = bundle.rules
+            send_records(bundle.log_levels)
         self._calls_left = rules.max_tasks or sys.maxsize
         self.state = ProcessState(setup.cwd)
         self._started = StartedProcesses(self.state)

@@ -3,6 +3,7 @@
 import asyncio
 import importlib
 import itertools
+import logging
 import multiprocessing
 import os
 import pickle
@@ -11,6 +12,7 @@ import sys
 from concurrent.futures.process import BrokenProcessPool
 
 import pytest
+from harness import wait_until
 from python_calls import Gate, identity, terminating, wait_for
 
 from fsdispatch import Executor, TaskError, current_task
@@ -126,6 +128,24 @@ def test_one_call_has_its_own_options_and_can_be_killed(pool, tmp_path):
     assert list(pool.options(memory_mb=200).map(abs, [-1, -2])) == [1, 2]
     with pytest.raises(TypeError, match="no option 'priority'"):
         pool.options(priority=1)
+
+
+def test_output_and_records_arrive_once_while_a_call_runs(pool, tmp_path, capsys, caplog):
+    def talk(gate):
+        print("early")
+        logging.getLogger("lab").warning("step %d", 1)
+        gate()
+        print("late")
+        logging.error("step 2")
+        raise KeyError
+
+    future = pool.submit(talk, gate := Gate(tmp_path / "gate"))
+    wait_until(lambda: "step 1" in caplog.messages)
+    gate.open()
+    assert isinstance(future.exception(), KeyError)
+    assert capsys.readouterr().out == "early\nlate\n"
+    records = [each for each in caplog.record_tuples if each[0] != "fsdispatch"]
+    assert records == [("lab", logging.WARNING, "step 1"), ("root", logging.ERROR, "step 2")]
 
 
 def test_a_reloaded_package_runs_and_has_its_data(tmp_path, monkeypatch):
