@@ -8,6 +8,7 @@ import sys
 
 GROUPS = {
     "peers": "commands and Python calls, against GNU parallel, HyperQueue, Ray and dask",
+    "arrays": "large values and small calls, against Ray, loky and multiprocessing.Pool",
     "limits": "a million lines, an idle slave, and start-up",
     "shares": "tiny tasks over NFS and SMB, against task-queue, huey and dirq",
     "scale": "200 real slaves, 2,000 simulated ones, and the speed-up plot",

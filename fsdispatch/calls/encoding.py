@@ -193,8 +193,10 @@ class _CallPickler(_Pickler):
         self._root = value
         try:
             self.dump(value)
-            pickled = self._file.getvalue()
-            return pickle_naming(pickled, self.buffers) if self.buffers else pickled
+            if not self.buffers:
+                return self._file.getvalue()
+            self.dependencies.kept.update((id(each), each) for each in self.buffers)
+            return pickle_naming(self._file.getvalue(), self.buffers)
         finally:
             pickle_context.dependencies, pickle_context.job = outer
 

@@ -37,13 +37,14 @@ _LONGEST_SEARCH_BYTES = 1 << 16
 
 
 class Dependencies:
-    """These promises were met while one call's function and arguments were pickled."""
+    """These promises and files were met while one call's function and arguments were pickled."""
 
-    __slots__ = ("needs", "senders")
+    __slots__ = ("kept", "needs", "senders")
 
     def __init__(self) -> None:
         self.needs: dict[str, None] = {}
         self.senders: dict[str, None] = {}
+        self.kept: dict[int, object] = {}  # By id, these keep the files that the call needs.
 
     def __bool__(self) -> bool:
         return bool(self.needs or self.senders)
@@ -51,6 +52,7 @@ class Dependencies:
     def add(self, other: "Dependencies") -> None:
         self.needs.update(other.needs)
         self.senders.update(other.senders)
+        self.kept.update(other.kept)
 
 
 def _cannot_load(*_: object) -> Any:

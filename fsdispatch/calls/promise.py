@@ -7,6 +7,7 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol, TypeVar
+from weakref import ref
 
 from fsdispatch.calls import pickle_refs
 from fsdispatch.calls.pickle_refs import pickle_context
@@ -45,6 +46,7 @@ class Promise(Future[T]):
         self._job = job
         self._name = name
         self._owner = owner
+        self._files: list[object] = []  # It keeps the files of its result, for dependants.
         if owner is None:
             self._waiters = _NO_WAITERS
 
@@ -106,6 +108,7 @@ class Promise(Future[T]):
         if pickle_context.dependencies is None:
             return pickle_refs.promise_named, (self._name,)
         pickle_context.dependencies.needs[self._name] = None
+        pickle_context.dependencies.kept[id(self._files)] = self._files
         return pickle_refs.value_of, (self._name,)
 
     def _kill(self) -> None:
@@ -140,12 +143,13 @@ class _Waiters(list[Any]):
     """`wait` and `as_completed` call no method of a future, but they do join this list."""
 
     def __init__(self, promise: Promise[Any] | None) -> None:
-        self._promise = promise
+        self._promise = promise and ref(promise)  # A cycle would keep its result's files.
 
     def append(self, waiter: Any) -> None:
-        if self._promise is None:
+        promise = self._promise() if self._promise else None
+        if promise is None:
             raise RuntimeError(_CANNOT_WAIT)
-        self._promise._require_owner().about_to_wait(self._promise)
+        promise._require_owner().about_to_wait(promise)
         super().append(waiter)
 
 

@@ -13,13 +13,14 @@ import mmap
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import closing, suppress
+from dataclasses import astuple, dataclass
 from itertools import count
-from typing import NamedTuple
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 from zlib import crc32
 
+from fsdispatch.calls.errors import TaskError
 from fsdispatch.calls.pickle_refs import LoadedAs, Pickler, pickle_context, unpickle
 from fsdispatch.share.append_file import read_pieces
 from fsdispatch.share.disk import reserved_bytes
@@ -37,7 +38,8 @@ _REMEMBERED = 4096
 maps: WeakSet[mmap.mmap] = WeakSet()
 
 
-class ValueFile(NamedTuple):
+@dataclass(frozen=True)
+class ValueFile:
     name: str
     size: int
     check: str  # It is empty in a private farm without a key, which no crash outlasts.
@@ -45,8 +47,8 @@ class ValueFile(NamedTuple):
 
 def pickle_naming(pickled: bytes | ValueFile, buffers: list[ValueFile]) -> bytes:
     """Return a pickle that loads the given one with its buffers."""
-    main = tuple(pickled) if isinstance(pickled, ValueFile) else pickled
-    return Pickler.dumps(LoadedAs(_load_files, main, list(map(tuple, buffers))))
+    main = astuple(pickled) if isinstance(pickled, ValueFile) else pickled
+    return Pickler.dumps(LoadedAs(_load_files, main, list(map(astuple, buffers))))
 
 
 @stored_as("load_files")
@@ -63,7 +65,12 @@ class ValueWriter:
         self._farm = files.farm
         self._files = files
         self._names = map(f"{files.token}-{writer}-{{}}.data".format, count(1))
-        self._by_sample: dict[tuple[int, int], ValueFile] = {}
+        self._by_sample: MutableMapping[tuple[int, int], ValueFile] = {}
+        self._on_new: Callable[[ValueFile], None] = lambda _: None
+
+    def hand_files_to(self, owner: Callable[[ValueFile], None]) -> None:
+        """Give each new file of `write_once` to an owner, and reuse it only while it is held."""
+        self._on_new, self._by_sample = owner, WeakValueDictionary()
 
     def write(self, data: memoryview) -> ValueFile | None:
         """Return None if that fails. The data then stays in its pickle, which can wait for room."""
@@ -76,7 +83,7 @@ class ValueWriter:
             with closing(self._files.create_in_farm(base)) as writer:
                 writer.write(0, data, sync=True)
         except OSError:
-            self.remove(file)
+            remove(farm, file.name)
             return None
         return file
 
@@ -90,11 +97,8 @@ class ValueWriter:
             if len(self._by_sample) >= _REMEMBERED:
                 self._by_sample.clear()
             self._by_sample[key] = file
+            self._on_new(file)
         return file
-
-    def remove(self, file: ValueFile) -> None:
-        with suppress(OSError):
-            self._farm.disk.remove(self._farm.path(file.name))
 
     def _holds(self, file: ValueFile, data: memoryview) -> bool:
         if self._farm.manifest.key_check:
@@ -107,6 +111,11 @@ class ValueWriter:
                     return False
             return True
         return False
+
+
+def remove(farm: FarmFolder, name: str) -> None:
+    with suppress(OSError):
+        farm.disk.remove(farm.path(name))
 
 
 def buffer_callback(
@@ -129,9 +138,20 @@ class ValueReader:
     def __init__(self, farm: FarmFolder, cache: str | None = None) -> None:
         self._farm = farm
         self._cache = cache
-        self._checked: set[ValueFile] = set()
+        self._checked: set[str] = set()
 
     def read(self, file: ValueFile) -> memoryview:
+        try:
+            return self._read(file)
+        except FileNotFoundError:
+            if not (self._farm.disk.local and self._farm.is_mounted()):
+                raise
+        raise TaskError(
+            f"The large value in {file.name} is gone. In a job without a name, it goes once its "
+            "future or reference has been dropped. Keep that, or give the Executor a name."
+        )
+
+    def _read(self, file: ValueFile) -> memoryview:
         # On Windows, a client's map would keep the farm from being removed.
         if len(maps) < MAPS and (self._cache or sys.platform != "win32"):
             if _is_safe_to_map(self._farm):
@@ -147,12 +167,12 @@ class ValueReader:
 
     def _map_in_place(self, file: ValueFile) -> memoryview:
         path = self._farm.path(file.name)
-        if file.check and file not in self._checked:
+        if file.check and file.name not in self._checked:
             for _ in self._checked_pieces(file):
                 pass
             if len(self._checked) >= _REMEMBERED:
                 self._checked.clear()
-            self._checked.add(file)
+            self._checked.add(file.name)
         return _map(path, file.size)
 
     def _map_copy(self, file: ValueFile, cache: str) -> memoryview:

@@ -8,6 +8,7 @@ from typing import Any
 
 from fsdispatch.calls.errors import BrokenPromise, TaskError, add_note, unpack_exception
 from fsdispatch.calls.promise import Promise
+from fsdispatch.calls.value_files import ValueFile
 from fsdispatch.core import ranges
 from fsdispatch.core.job import JobState
 from fsdispatch.core.messages import Value
@@ -15,6 +16,7 @@ from fsdispatch.core.promises import Broken, Node, Promises
 from fsdispatch.core.slaves import slave_id
 from fsdispatch.core.state import Changes
 from fsdispatch.executor.loader import Loader, runs_no_code
+from fsdispatch.executor.reclaimer import Reclaimer
 from fsdispatch.executor.relay import Relay
 from fsdispatch.share.packs import SUCCESS
 from fsdispatch.share.session import Session
@@ -26,7 +28,8 @@ _Ended = tuple[Promise[Any], Node, Value | Broken]
 class Collector:
     """The collector's `step` runs on the session's thread, but any thread may call `watch`."""
 
-    def __init__(self, session: Session, loader: Loader) -> None:
+    def __init__(self, session: Session, loader: Loader, reclaimer: Reclaimer | None) -> None:
+        self._reclaimer = reclaimer
         self._session = session
         self._loader = loader
         self._relay = Relay(session)
@@ -129,8 +132,15 @@ class Collector:
             self._relay.finish(job, outcome.task, stored)
         if runs_no_code(pickled := stored.value):
             _resolve(promise, pickle.loads(pickled), None)
-        else:
-            self._loader.add(pickled, partial(_resolve, promise))
+            return
+        # Tasks may know the promise of a spawned call or of a race, and need its value later.
+        is_own = own == outcome.task and promise._name.startswith(f"{self._session.feed.name}:")
+        on_file = partial(self._keep, promise) if is_own else None
+        self._loader.add(pickled, partial(_resolve, promise), on_file=on_file)
+
+    def _keep(self, promise: Promise[Any], file: ValueFile) -> None:
+        if self._reclaimer:
+            promise._files.append(self._reclaimer.track(file))
 
     def _settle_broken(self, job: JobState, promise: Promise[Any], own: Node, cause: Node) -> None:
         if isinstance(cause, str):

@@ -30,6 +30,7 @@ class _Load(NamedTuple):
     pickled: bytes
     receivers: list[Receiver]  # The thread that pops the only one gives the answer.
     how: Callable[[bytes], Any]
+    on_file: Callable[[ValueFile], object] | None
 
 
 class LoaderThread(threading.Thread):
@@ -66,10 +67,14 @@ class Loader:
         return not self._unanswered
 
     def add(
-        self, pickled: bytes, receive: Receiver, how: Callable[[bytes], Any] = unpickle
+        self,
+        pickled: bytes,
+        receive: Receiver,
+        how: Callable[[bytes], Any] = unpickle,
+        on_file: Callable[[ValueFile], object] | None = None,
     ) -> None:
         """Queue a pickle. `receive` is called once, with its value or with the error."""
-        load = _Load(pickled, [receive], how)
+        load = _Load(pickled, [receive], how, on_file)
         self._unanswered[id(load)] = load
         self._queue.put(load)
         if self._is_closed:
@@ -123,9 +128,12 @@ class Loader:
     def _read_file(self, thread: LoaderThread, file: ValueFile) -> memoryview:
         thread.file_bytes += file.size
         try:
-            return retry(self._farm, lambda: self._values.read(file))
+            data = retry(self._farm, lambda: self._values.read(file))
         except OSError as error:
             raise TaskError(f"Its result cannot be read: {error}") from None
+        if thread.load and thread.load.on_file:
+            thread.load.on_file(file)
+        return data
 
     def _give_up(self, load: _Load, why: str) -> None:
         self._answer(load, None, _cannot_load(why))
@@ -148,10 +156,12 @@ class Loading:
 
     __slots__ = ("_error", "_pending", "_value")
 
-    def __init__(self, loader: Loader, pickled: bytes) -> None:
+    def __init__(
+        self, loader: Loader, pickled: bytes, on_file: Callable[[ValueFile], object] | None = None
+    ) -> None:
         self._pending = threading.Lock()
         self._pending.acquire()
-        loader.add(pickled, self._receive)
+        loader.add(pickled, self._receive, on_file=on_file)
 
     def result(self, timeout: float | None) -> Any:
         """Wait for the value, or raise its error. It may be called only once."""

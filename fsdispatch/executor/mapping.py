@@ -135,6 +135,7 @@ class Map:
         """Read tasks that ended together. A task's number plus `shift` is its call's serial."""
         python_job = self._python_job
         plain, values = self._plain_results(job, tasks, completion) if completion else ({}, [])
+        on_file = python_job.reclaimer.track if python_job.reclaimer else None
         for task in tasks:
             if task not in plain:
                 self._read.append(
@@ -143,7 +144,7 @@ class Map:
             elif runs_no_code(pickled := values[plain[task]]):
                 self._read.append(pickled)
             else:
-                self._read.append(Loading(python_job.loader, pickled))
+                self._read.append(Loading(python_job.loader, pickled, on_file))
 
     def _plain_results(
         self, job: JobState, tasks: range, completion: Completed

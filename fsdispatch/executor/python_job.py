@@ -32,6 +32,7 @@ from fsdispatch.executor.collector import Collector
 from fsdispatch.executor.held_promises import HeldPromises
 from fsdispatch.executor.loader import Loader, LoaderThread, Loading
 from fsdispatch.executor.own_modules import CodeSender
+from fsdispatch.executor.reclaimer import Reclaimer
 from fsdispatch.executor.resuming import KnownCalls, continue_job, warn_of_namesake
 from fsdispatch.executor.send_queue import SendQueue
 from fsdispatch.farm import Farm
@@ -67,7 +68,11 @@ class PythonJob:
         self.encoder = Encoder(self._token, blobs, farm.folder, self.code.send_new)
         self.held = HeldPromises(self.send_queue)
         self.loader = Loader(farm.folder, self.promise_named, self._wake_if_closing)
-        self.collector = Collector(session, self.loader)
+        # A named job can be taken up later, and a spare attempt may start after its call has ended.
+        self.reclaimer = None if durable or spec.options.speculate else Reclaimer(session)
+        if self.reclaimer:
+            blobs.values.hand_files_to(self.reclaimer.track_argument)
+        self.collector = Collector(session, self.loader, self.reclaimer)
         self.callbacks = Callbacks()
         self._durable = durable
         self._promise_serials = count(1)
@@ -193,6 +198,8 @@ class PythonJob:
         if self.error:
             raise self.error
         first = self.send_queue.add_calls(calls, link)
+        if self.reclaimer:
+            self.reclaimer.note_calls(first, calls)
         if self.held.dependants:
             for serial, (_, dependencies) in enumerate(calls, first):
                 self.held.note_call(call_name(self.feed, serial), dependencies.needs)
@@ -376,6 +383,8 @@ class PythonJob:
             self.send_queue.flush()
             self.collector.step()
             self.loader.watch()
+            if self.reclaimer:
+                self.reclaimer.step()
             self.connection.warn_if_stuck()
         except Exception as error:
             self.error = self.error or error

@@ -14,7 +14,7 @@ import pytest
 from joblib import Parallel, delayed, parallel_config
 from python_calls import terminating
 
-from fsdispatch import Executor, Farm
+from fsdispatch import Executor, Farm, TaskError
 from fsdispatch.calls import value_files
 from fsdispatch.calls.value_files import FILE_BYTES, ValueReader, ValueWriter
 from fsdispatch.core.spec import JobSpec
@@ -86,6 +86,37 @@ def test_any_large_value_comes_back_as_it_went(pool, make):
         back, again = pool.submit(lambda it: (it, it), sent).result()
         assert back is again and type(back) is type(value)
         assert back == value if isinstance(value, bytes) else numpy.array_equal(back, value)
+
+
+def await_files(pool, count):
+    deadline = time.monotonic() + 60
+    while len(large_files(pool)) != count:
+        assert time.monotonic() < deadline, large_files(pool)
+        time.sleep(0.01)
+
+
+def test_space_comes_back_once_nothing_needs_a_value(tmp_path, monkeypatch):
+    monkeypatch.setattr("fsdispatch.executor.reclaimer.RECENT_BYTES", 1)
+    with Executor(tmp_path / "flags", slots=1) as pool:
+        with pool.promise() as late:
+            made = pool.submit(numpy.full, N, 2)
+            made.result()
+            waiting = pool.submit(lambda *all: sum(all).sum(), late, made, pool.put(numpy.ones(N)))
+            del made
+            assert len(list(pool.map(bump, [numpy.full(N, n) for n in range(5, 9)]))) == 4
+            await_files(pool, 3)  # The waiting call needs two, and one is the last argument.
+            pool.submit(lambda sender: sender.deliver(0), late.sender)
+        assert waiting.result() == 3 * N
+        await_files(pool, 1)
+        with pytest.raises(TaskError, match="give the Executor a name"):
+            pool.futures()[0].result()
+
+
+def test_a_named_job_keeps_its_values(tmp_path):
+    with Executor(tmp_path / "flags", slots=1, name="kept") as pool:
+        for _ in range(3):
+            pool.submit(numpy.ones, N).result()
+        assert [each.result().sum() for each in pool.futures()] == [N] * 3
 
 
 def test_a_reference_belongs_to_its_executor(pool):
