@@ -24,6 +24,14 @@ class FarmBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         self._max_workers = max_workers
         self._pending: dict[Promise[Any], Any] = {}  # Each maps to the `Parallel` that sent it.
 
+    def configure(self, n_jobs: int = 1, parallel: Any = None, **options: Any) -> Any:
+        if options.get("initializer"):
+            raise TypeError(
+                "Every Parallel shares the Executor's workers, so give the initializer to that: "
+                "Executor(initializer=..., initargs=...)."
+            )
+        return super().configure(n_jobs, parallel, **options)
+
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         if n_jobs == 0:
             raise ValueError("n_jobs == 0 in Parallel has no meaning")

@@ -155,6 +155,8 @@ class Loading:
     """It waits for one value from the loader, and costs far less than a future."""
 
     __slots__ = ("_error", "_pending", "_value")
+    _error: BaseException | None
+    _value: object
 
     def __init__(
         self, loader: Loader, pickled: bytes, on_file: Callable[[ValueFile], object] | None = None
@@ -169,7 +171,8 @@ class Loading:
             raise TimeoutError
         if self._error is not None:
             raise self._error
-        return self._value
+        value, self._value = self._value, None  # The caller decides how long it lives.
+        return value
 
     def _receive(self, value: object, error: BaseException | None) -> None:
         self._value, self._error = value, error

@@ -153,7 +153,7 @@ class _Finder:
         self._specs = dict(zip(modules, _specs_of(modules), strict=True))
         for name, spec in self._specs.items():
             old = modules[name]
-            is_new = before.get(name) is not None and before[name] is not spec
+            is_new = before.get(name, spec) is not spec
             if is_new and isinstance(spec, ModuleSpec) and spec.origin and old.source is not None:
                 with suppress(OSError):
                     self._bytes -= len(old.source)

@@ -9,11 +9,12 @@ import os
 import pickle
 import shutil
 import sys
+import weakref
 from concurrent.futures.process import BrokenProcessPool
 
 import pytest
 from harness import wait_until
-from python_calls import Gate, identity, terminating, wait_for
+from python_calls import Counter, Gate, identity, terminating, wait_for
 
 from fsdispatch import Executor, TaskError, current_task
 
@@ -100,6 +101,18 @@ def test_map_reads_only_a_buffer_ahead(pool):
     assert list(pool.map(pow, [2, 3, 4], [2, 2, 2], buffersize=2)) == [4, 9, 16]
     with pytest.raises(ValueError, match="buffersize"):
         pool.map(identity, [], buffersize=0)
+
+
+def test_map_keeps_no_result_that_it_has_given(pool):
+    results = pool.map(identity, [Counter(), Counter()])
+    first = weakref.ref(next(results))
+    wait_until(lambda: first() is None)
+
+
+def test_joblib_is_told_where_an_initializer_belongs(pool):
+    joblib = pytest.importorskip("joblib")
+    with pytest.raises(TypeError, match=r"Executor\(initializer"):
+        joblib.Parallel(2, backend=pool.joblib_backend(), initializer=print)([])
 
 
 def test_a_future_can_be_awaited(pool):
