@@ -71,7 +71,7 @@ class CodeSender:
                 pickled = pickle_result(initializer)
             except Exception as error:
                 raise pickle.PicklingError(
-                    f"The initializer and its initargs cannot be pickled: {one_line(error)}. "
+                    f"The initializer and its initargs cannot be pickled ({one_line(error)}). "
                     "To share a queue or a lock, make it with multiprocessing.Manager()."
                 ) from error
             self._finder.look(initializer)
