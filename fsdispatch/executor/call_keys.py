@@ -78,7 +78,10 @@ class _KeyPickler(Pickler):
                 raise pickle.PicklingError("What a call writes to a file is no part of its result.")
         if generators.is_generator(value) and (name := generators.name_of(value)):
             return generators.named, name
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented and reduced[2:]:
+            reduced[2][0].pop("__firstlineno__", None)  # These are copies of its attributes.
+        return reduced
 
     def _reduce_cache(self, cached: Any) -> tuple[Any, ...]:
         return reduce_cache(cached)
