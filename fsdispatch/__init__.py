@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from fsdispatch.calls.encoding import Reference
     from fsdispatch.calls.errors import BrokenPromise, TaskError, TransactionError
     from fsdispatch.calls.promise import Promise
     from fsdispatch.calls.racing import OpenPromise, Sender
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from fsdispatch.client.status import Status
     from fsdispatch.errors import FarmError
     from fsdispatch.executor.executor import Executor
+    from fsdispatch.executor.with_options import WithOptions
     from fsdispatch.farm import Farm
     from fsdispatch.swarm.swarm import Swarm
 
@@ -39,6 +41,7 @@ __all__ = [
     "Job",
     "OpenPromise",
     "Promise",
+    "Reference",
     "Result",
     "Sender",
     "Space",
@@ -47,6 +50,7 @@ __all__ = [
     "Task",
     "TaskError",
     "TransactionError",
+    "WithOptions",
     "checkpoint_folder",
     "current_task",
     "emit",
@@ -65,8 +69,10 @@ _MODULES = {
     "client.job": ["Job", "Task"],
     "client.results": ["Result"],
     "client.status": ["Status"],
+    "calls.encoding": ["Reference"],
     "calls.errors": ["BrokenPromise", "TaskError", "TransactionError"],
     "executor.executor": ["Executor"],
+    "executor.with_options": ["WithOptions"],
     "calls.promise": ["Promise"],
     "calls.racing": ["OpenPromise", "Sender"],
     "calls.space": ["Space", "space"],

@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Callable
 from enum import Enum
-from functools import partial
+from functools import lru_cache, partial
 from importlib import import_module
 from types import CodeType
 from typing import Any
@@ -20,6 +20,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import cloudpickle
 
 from fsdispatch import stored_names
+from fsdispatch.calls.standard_objects import is_cache_of_script, reduce_cache, reduce_proxy
 from fsdispatch.core.messages import Load
 from fsdispatch.core.spec import Location, PortablePath
 from fsdispatch.share import format1
@@ -31,17 +32,19 @@ _NAMES_OUR_MODULE = re.compile(rb"fsdispatch\.(?!stored_names)")
 _SMALLEST_CLASS_BYTES = 128
 _SHORTEST_SEARCH_BYTES = 32
 PROTOCOL = 5
+_CACHES_KEPT = 64
 _LONGEST_SEARCH_BYTES = 1 << 16
 
 
 class Dependencies:
-    """These promises were met while one call's function and arguments were pickled."""
+    """These promises and files were met while one call's function and arguments were pickled."""
 
-    __slots__ = ("needs", "senders")
+    __slots__ = ("kept", "needs", "senders")
 
     def __init__(self) -> None:
         self.needs: dict[str, None] = {}
         self.senders: dict[str, None] = {}
+        self.kept: dict[int, object] = {}  # By id, these keep the files that the call needs.
 
     def __bool__(self) -> bool:
         return bool(self.needs or self.senders)
@@ -49,6 +52,7 @@ class Dependencies:
     def add(self, other: "Dependencies") -> None:
         self.needs.update(other.needs)
         self.senders.update(other.senders)
+        self.kept.update(other.kept)
 
 
 def _cannot_load(*_: object) -> Any:
@@ -61,11 +65,13 @@ class _PickleContext(threading.local):
     job: str = ""  # This is the token of the job that the call belongs to.
     is_worker: bool = False
     load_stored: Callable[[Location], Any] = staticmethod(_cannot_load)
+    read_file: Callable[[Any], memoryview] = staticmethod(_cannot_load)
     value_of: Callable[[str], Any] = staticmethod(_cannot_load)
     promise_named: Callable[[str], Any] = staticmethod(_cannot_load)
 
 
 pickle_context = _PickleContext()
+kept_by_worker: dict[int, object] = {}  # An initializer has set these values, which are here by id.
 
 
 class LoadedAs:
@@ -102,7 +108,7 @@ def _member_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
 def _fill_class(fill: Callable[[type, Any], type], kind: Any, state: Any) -> Any:
     """Give a call the class as it was sent, but never overwrite a client's own class."""
     is_own = kind in _own_classes or vars(sys.modules["__main__"]).get(kind.__name__) is kind
-    if is_own and not pickle_context.is_worker:
+    if (is_own and not pickle_context.is_worker) or id(kind) in kept_by_worker:
         return kind
     first = _first_names.setdefault(kind, frozenset(vars(kind)))
     for added in vars(kind).keys() - first - state[0].keys():
@@ -141,15 +147,27 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented
         if isinstance(value, CodeType):
             return _reduce_code(value)
-        reduced = super().reducer_override(value)
+        if is_cache_of_script(value):
+            return self._reduce_cache(value)
+        reduced = reduce_proxy(value) or super().reducer_override(value)
         is_class_by_value = isinstance(value, type) and reduced is not NotImplemented
         return _reduce_class(value, reduced) if is_class_by_value and reduced[2:] else reduced
 
     @classmethod
-    def dumps(cls, value: object) -> bytes:
+    def dumps(cls, value: object, buffer_callback: Callable[[Any], bool] | None = None) -> bytes:
         file = io.BytesIO()
-        cls(file, PROTOCOL).dump(value)
+        cls(file, PROTOCOL, buffer_callback).dump(value)
         return file.getvalue()
+
+    def _reduce_cache(self, cached: object) -> tuple[Any, ...]:
+        return _load_cache, (_CachePickler.dumps(cached),)
+
+
+class _CachePickler(Pickler):
+    """It pickles a cached function by itself, so that equal pickles can share one cache."""
+
+    def _reduce_cache(self, cached: object) -> tuple[Any, ...]:
+        return reduce_cache(cached)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -163,16 +181,24 @@ class _Unpickler(pickle.Unpickler):
 
 
 @stored_as("unpickle")
-def unpickle(pickled: bytes) -> Any:
+def unpickle(pickled: bytes | memoryview, buffers: list[memoryview] | None = None) -> Any:
     """Load a pickle from a farm. The plain unpickler starts sooner, so it loads those it can."""
     size = len(pickled)
     if size > _SHORTEST_SEARCH_BYTES and (
         size > _LONGEST_SEARCH_BYTES
-        or (size > _SMALLEST_CLASS_BYTES and _FILLS_CLASS.encode() in pickled)
+        or (size > _SMALLEST_CLASS_BYTES and _FILLS_CLASS.encode() in bytes(pickled))
         or _NAMES_OUR_MODULE.search(pickled)
     ):
-        return _Unpickler(io.BytesIO(pickled)).load()
-    return pickle.loads(pickled)
+        return _Unpickler(io.BytesIO(pickled), buffers=buffers).load()
+    return pickle.loads(pickled, buffers=buffers) if buffers else pickle.loads(pickled)
+
+
+_unpickle_once = lru_cache(_CACHES_KEPT)(unpickle)
+
+
+@stored_as("load_cache")
+def _load_cache(pickled: bytes) -> Any:
+    return _unpickle_once(pickled)
 
 
 @stored_as("load_stored")

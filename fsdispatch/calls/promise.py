@@ -2,11 +2,12 @@
 
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol, TypeVar
+from weakref import ref
 
 from fsdispatch.calls import pickle_refs
 from fsdispatch.calls.pickle_refs import pickle_context
@@ -22,6 +23,7 @@ class PromiseOwner(Protocol):
     """A promise needs this from the client that made it. A promise in a task has no owner."""
 
     def is_running(self, promise: "Promise[Any]") -> bool: ...
+    def task_id(self, promise: "Promise[Any]") -> str | None: ...
     def cancel_call(self, promise: "Promise[Any]") -> None: ...
     def about_to_wait(self, promise: "Promise[Any]") -> None: ...
     def release(self, promise: "Promise[Any]") -> None: ...
@@ -37,11 +39,14 @@ class Promise(Future[T]):
     A task cannot wait for a promise. It passes it on to `spawn`, or returns it as its own result.
     """
 
+    _key = ""  # In a job with `resume`, its call has this name in every run.
+
     def __init__(self, job: str, name: str, owner: PromiseOwner | None) -> None:
         super().__init__()
         self._job = job
         self._name = name
         self._owner = owner
+        self._files: list[object] = []  # It keeps the files of its result, for dependants.
         if owner is None:
             self._waiters = _NO_WAITERS
 
@@ -79,6 +84,22 @@ class Promise(Future[T]):
         self._kill()
         return self.cancelled()
 
+    def kill(self) -> bool:
+        """Cancel the call and its dependants, even if it runs. Return False if it is done."""
+        self._kill()
+        return self.cancelled()
+
+    @property
+    def task_id(self) -> str | None:
+        """The call's id, such as "2.17", for `fsdispatch show`. It is None if there is no call."""
+        return self._require_owner().task_id(self)
+
+    def __await__(self) -> Generator[Any, None, T]:
+        import asyncio  # It is slow to import.
+
+        self._require_owner().about_to_wait(self)
+        return asyncio.wrap_future(self).__await__()
+
     def __reduce__(self) -> tuple[Any, ...]:
         if self._job != pickle_context.job:
             if not self.done():
@@ -87,6 +108,7 @@ class Promise(Future[T]):
         if pickle_context.dependencies is None:
             return pickle_refs.promise_named, (self._name,)
         pickle_context.dependencies.needs[self._name] = None
+        pickle_context.dependencies.kept[id(self._files)] = self._files
         return pickle_refs.value_of, (self._name,)
 
     def _kill(self) -> None:
@@ -121,12 +143,13 @@ class _Waiters(list[Any]):
     """`wait` and `as_completed` call no method of a future, but they do join this list."""
 
     def __init__(self, promise: Promise[Any] | None) -> None:
-        self._promise = promise
+        self._promise = promise and ref(promise)  # A cycle would keep its result's files.
 
     def append(self, waiter: Any) -> None:
-        if self._promise is None:
+        promise = self._promise() if self._promise else None
+        if promise is None:
             raise RuntimeError(_CANNOT_WAIT)
-        self._promise._require_owner().about_to_wait(self._promise)
+        promise._require_owner().about_to_wait(promise)
         super().append(waiter)
 
 

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
-from fsdispatch.calls.encoding import Encoder, pickle_result
+from fsdispatch.calls.encoding import Encoder
 from fsdispatch.core.messages import AttemptId, Effect, Link, Load
 from fsdispatch.share.farm import FarmFolder
 
@@ -17,6 +17,7 @@ class Worker(Protocol):
 
     farm: FarmFolder
     has_output: bool  # The slot must collect what this call printed or posted before the next.
+    run_call: Callable[[bytes], object]
 
     @property
     def call(self) -> "RunningCall": ...
@@ -24,9 +25,9 @@ class Worker(Protocol):
     def encoder(self) -> Encoder: ...
     def new_name(self) -> str: ...
     def checkpoint(self) -> str: ...
+    def pickle_result(self, value: object) -> bytes: ...
     def session(self) -> "SharedSession": ...
     def known_load(self) -> tuple[Load, bool]: ...
-    def run_call(self, raw: bytes) -> object: ...
 
 
 worker: Worker | None = None  # It is set only in a worker process.
@@ -59,7 +60,7 @@ class RunningCall:
 
     def deliver(self, name: str, value: object) -> None:
         if name not in self.delivered:
-            self.delivered[name] = pickle_result(value)
+            self.delivered[name] = self.worker.pickle_result(value)
             self.effect.delivers.append(name)
 
 

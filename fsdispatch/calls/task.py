@@ -128,13 +128,11 @@ class CallGroup:
 @stored_as("run_batch")
 def _run_group(inputs: list[bytes]) -> list[object]:
     """Each result is pickled at once, because a later call could change what it refers to."""
-    assert running.worker is not None
-    call, results = running.worker.call, []
-    for raw in inputs:
-        results.append(_as_it_is_now(running.worker.run_call(raw)))
+    worker = running.worker
+    assert worker is not None
+    call, results = worker.call, list[object]()
+    for value in map(worker.run_call, inputs):
+        is_fixed = type(value) in IMMUTABLE
+        results.append(value if is_fixed else LoadedAs(unpickle, worker.pickle_result(value)))
         call.part += 1
     return results
-
-
-def _as_it_is_now(value: object) -> object:
-    return value if type(value) in IMMUTABLE else LoadedAs(unpickle, pickle_result(value))

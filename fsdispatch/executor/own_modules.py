@@ -6,20 +6,26 @@ A module is the user's own unless it is part of Python or of an installed packag
 import dis
 import importlib.util
 import os
+import pickle
 import re
 import sys
 import sysconfig
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from importlib.machinery import FileFinder, ModuleSpec, SourceFileLoader
+from itertools import repeat
+from operator import is_
 from pathlib import Path
 from types import CodeType, FunctionType
 
 from msgspec import structs
 
 from fsdispatch.calls.bytecode import code_objects
-from fsdispatch.calls.code_bundle import BundledModule, BundleImporter, CodeBundle
+from fsdispatch.calls.code_bundle import BundledModule, BundleImporter, CodeBundle, WorkerRules
+from fsdispatch.calls.encoding import pickle_result
+from fsdispatch.calls.errors import one_line
+from fsdispatch.calls.log_records import log_levels
 from fsdispatch.calls.pickle_refs import Pickler, unpickle
 from fsdispatch.core.messages import Control, Submit
 from fsdispatch.core.spec import Code, JobSpec
@@ -29,6 +35,9 @@ from fsdispatch.share.append_file import read_frame
 from fsdispatch.share.farm import FarmFolder
 
 MAX_BYTES = 64 << 20
+MAX_DATA_BYTES = 16 << 20
+MAX_DATA_FILES = 1000
+_NO_DATA = (".py", ".pyc", ".so", ".pyd")
 _IMPORT = re.compile(
     r"(?:^|[:;])[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+(\([^)]*|[\w.,* \t]+)", re.MULTILINE
 )
@@ -50,9 +59,29 @@ class CodeSender:
         earlier = unpickle(read_frame(farm, spec.code.at)) if spec.code else None
         self._finder = _Finder(farm, earlier)
 
+    @property
+    def revision(self) -> int:
+        return self._finder.bundle.revision
+
+    def set_rules(self, initializer: Callable[[], object] | None, max_tasks: int | None) -> None:
+        """Say how the job's workers begin and end. It must come before the first call."""
+        stored = None
+        if initializer:
+            try:
+                pickled = pickle_result(initializer)
+            except Exception as error:
+                raise pickle.PicklingError(
+                    f"The initializer and its initargs cannot be pickled ({one_line(error)}). "
+                    "To share a queue or a lock, make it with multiprocessing.Manager()."
+                ) from error
+            self._finder.look(initializer)
+            stored = self._send_queue.blobs.store(pickled)
+        self._finder.bundle.rules = WorkerRules(stored, max_tasks)
+
     def send_new(self, function: object = None) -> None:
         """See that the job has the modules in use by now, and those that `function` imports."""
-        if function is None and self._modules_seen == len(sys.modules):
+        is_reloaded = self._finder.has_new_specs()
+        if function is None and self._modules_seen == len(sys.modules) and not is_reloaded:
             return
         if BundleImporter.importing:  # Each worker would start workers of its own, without end.
             raise RuntimeError(
@@ -63,26 +92,41 @@ class CodeSender:
             modules = len(sys.modules)  # Another thread may be importing more.
             grown = self._modules_seen != modules and self._finder.look()
             grown = (function is not None and self._finder.look(function)) or grown
+            grown = self._finder.take_reloaded() or grown
             if grown or not self.has_job:
                 self._send()
             self._modules_seen = modules
 
     def send_all_again(self) -> None:
         with self._lock:
-            names = list(self._finder.bundle.modules)
-            self._finder = _Finder(self._farm)
-            self._finder.take(names)
+            earlier, self._finder = self._finder.bundle, _Finder(self._farm)
+            self._finder.bundle.rules = earlier.rules
+            self._finder.take(earlier.modules)
             self._finder.look()
+            self._finder.bundle.revision = earlier.revision + 1
             self._send()
 
     def _send(self) -> None:
         bundle, send_queue = self._finder.bundle, self._send_queue
+        bundle.log_levels = log_levels()
         code = Code(bundle.digest, send_queue.blobs.store(Pickler.dumps(bundle)))
         if self.has_job:
             send_queue.add(Control("upgrade", code=code))
         else:
             send_queue.add(Submit(structs.replace(self._spec, code=code)))
             self.has_job = True
+
+
+def snapshot_is_current(farm: FarmFolder, code: Code) -> bool:
+    """Say whether this program would take every module of a job's snapshot just as it is there."""
+    earlier: CodeBundle = unpickle(read_frame(farm, code.at))
+    finder = _Finder(farm)
+    finder.take(earlier.modules)
+    now = finder.bundle.modules
+    return all(
+        name in now and (now[name].source, now[name].data) == (module.source, module.data)
+        for name, module in earlier.modules.items()
+    )
 
 
 class _Finder:
@@ -96,6 +140,27 @@ class _Finder:
         self._considered = {"__main__", "__mp_main__", "fsdispatch"}
         self._scanned: set[CodeType] = set()
         self._bytes = 0
+        # Python makes a new spec whenever it loads a module. These are the last that were seen.
+        self._specs: dict[str, object] = {}
+
+    def has_new_specs(self) -> bool:
+        specs = self._specs
+        return bool(specs) and not all(map(is_, _specs_of(specs), specs.values()))
+
+    def take_reloaded(self) -> bool:
+        """Take again the modules that have been loaded again. Return True if any has changed."""
+        modules, before, has_changed = self.bundle.modules, self._specs, False
+        self._specs = dict(zip(modules, _specs_of(modules), strict=True))
+        for name, spec in self._specs.items():
+            old = modules[name]
+            is_new = before.get(name, spec) is not spec
+            if is_new and isinstance(spec, ModuleSpec) and spec.origin and old.source is not None:
+                with suppress(OSError):
+                    self._bytes -= len(old.source)
+                    self._take_files({name: spec.origin})
+                    has_changed |= modules[name] != old
+        self.bundle.revision += has_changed
+        return has_changed
 
     def look(self, function: object = None) -> bool:
         """Add the modules in use, or those of one function. Return True if any were new."""
@@ -145,11 +210,13 @@ class _Finder:
         if spec.origin is None and folder and _is_own(folder):
             self.bundle.modules[name] = BundledModule(self._farm.place(folder), None)
         elif spec.origin and spec.origin.endswith(".py") and _is_own(spec.origin):
-            files = _package_files(name, folder) if folder else {name: spec.origin}
-            sources = {each: self._read(each, path) for each, path in files.items()}
-            for each, source in sources.items():
-                package = each if files[each].endswith("__init__.py") else each.rpartition(".")[0]
-                self.take(_imports_of_source(source.decode(errors="replace"), package))
+            self._take_files(_package_files(name, folder) if folder else {name: spec.origin})
+
+    def _take_files(self, files: dict[str, str]) -> None:
+        sources = {name: self._read(name, path) for name, path in files.items()}
+        for name, source in sources.items():
+            package = name if files[name].endswith("__init__.py") else name.rpartition(".")[0]
+            self.take(_imports_of_source(source.decode(errors="replace"), package))
 
     def _read(self, name: str, path: str) -> bytes:
         source = Path(path).read_bytes()
@@ -159,7 +226,9 @@ class _Finder:
                 f"Your own modules, such as {name}, come to more than {MAX_BYTES >> 20} MB. "
                 "Install the large ones with pip, here and on the slaves."
             )
-        self.bundle.modules[name] = BundledModule(self._farm.place(path), source)
+        is_top_package = "." not in name and os.path.basename(path) == "__init__.py"
+        data = _data_files(os.path.dirname(path)) if is_top_package else {}
+        self.bundle.modules[name] = BundledModule(self._farm.place(path), source, data)
         return source
 
 
@@ -190,6 +259,25 @@ def _package_files(package: str, folder: str) -> dict[str, str]:
         elif entry.name.isidentifier() and os.path.exists(os.path.join(entry.path, "__init__.py")):
             files |= _package_files(f"{package}.{entry.name}", entry.path)
     return files
+
+
+def _data_files(package: str) -> dict[str, bytes]:
+    """Return the files of a package that are no modules, or none if there are too many."""
+    data, room = dict[str, bytes](), MAX_DATA_BYTES
+    for folder, subfolders, names in os.walk(package):
+        subfolders[:] = [it for it in subfolders if not it.startswith((".", "__pycache__"))]
+        for path in (Path(folder, name) for name in names):
+            with suppress(OSError):
+                if path.is_file() and path.name[0] != "." and path.suffix not in _NO_DATA:
+                    room -= path.stat().st_size
+                    if room < 0 or len(data) >= MAX_DATA_FILES:
+                        return {}
+                    data[path.relative_to(package).as_posix()] = path.read_bytes()
+    return data
+
+
+def _specs_of(names: Iterable[str]) -> Iterator[object]:
+    return map(getattr, map(sys.modules.get, names), repeat("__spec__"), repeat(None))
 
 
 def _is_own(path: str) -> bool:

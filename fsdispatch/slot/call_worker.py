@@ -12,14 +12,16 @@ from itertools import count
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fsdispatch.calls import running, task  # noqa: F401 (It declares stored names.)
-from fsdispatch.calls.code_bundle import BundleImporter
+from fsdispatch.calls.code_bundle import BundleImporter, WorkerRules
 from fsdispatch.calls.copies import Functions, StoredValues, never
-from fsdispatch.calls.encoding import BlobWriter, Encoder, pickle_result, split_input
+from fsdispatch.calls.encoding import BlobWriter, Encoder, split_input, store_result
 from fsdispatch.calls.errors import one_line, pack_exception
+from fsdispatch.calls.log_records import send_records
 from fsdispatch.calls.memmaps import call_maps
 from fsdispatch.calls.pickle_refs import pickle_context, unpickle
 from fsdispatch.calls.pickle_reuse import IMMUTABLE
 from fsdispatch.calls.promise import Promise
+from fsdispatch.calls.value_files import FILE_BYTES, ValueFile, ValueReader
 from fsdispatch.core.messages import AttemptId, Effect, Load
 from fsdispatch.core.spec import Location
 from fsdispatch.errors import FarmError
@@ -29,7 +31,7 @@ from fsdispatch.share.locate import open_farm
 from fsdispatch.share.packs import JobFiles, Store
 from fsdispatch.share.retry import retry
 from fsdispatch.slot import call_streams
-from fsdispatch.slot.call_processes import StartedProcesses
+from fsdispatch.slot.call_processes import StartedProcesses, let_pools_send_scripts
 from fsdispatch.slot.call_protocol import (
     FIRST_RESULT,
     RESULT_BUFFER_BYTES,
@@ -88,7 +90,8 @@ class CallWorker:
         self.has_output = False
         self.farm = open_farm(setup.farm, setup.key_file)
         self._result_buffer = open_result_buffer(buffer_path)
-        self._scratch = os.path.dirname(buffer_path)
+        slave_scratch = os.path.dirname(os.path.dirname(buffer_path))
+        self._values = ValueReader(self.farm, os.path.join(slave_scratch, "values"))
         self._name, self._serials = Host().new_token()[-12:], count(1)
         self._files = JobFiles(self.farm, setup.token, setup.spec)
         self._position = 0
@@ -96,10 +99,21 @@ class CallWorker:
         self._encoder: Encoder | None = None
         self._session: SharedSession | None = None
         self._start_caches()
+        rules = WorkerRules()
         if setup.spec.code:
-            BundleImporter(self.farm, unpickle(self._read(setup.spec.code.at))).install()
+            bundle = unpickle(self._read(setup.spec.code.at))
+            BundleImporter(self.farm, bundle, os.path.dirname(buffer_path)).install()
+            rules = bundle.rules
+            send_records(bundle.log_levels)
+        self._calls_left = rules.max_tasks or sys.maxsize
         self.state = ProcessState(setup.cwd)
         self._started = StartedProcesses(self.state)
+        self.run_call: Callable[[bytes], object] = self._run_call
+        if rules.initializer:
+            from fsdispatch.slot.initializer import Initializer  # It is slow to import.
+
+            self._initializer = Initializer(self._read(rules.initializer), self.state)
+            self.run_call = self._run_call_after_initializer
         pickle_context.job, pickle_context.value_of = setup.token, self._value_of
         pickle_context.is_worker, call_maps.farm = True, self.farm
         pickle_context.promise_named = lambda name: Promise(pickle_context.job, name, None)
@@ -127,6 +141,9 @@ class CallWorker:
         chunk, number = self._chunk, self.call.attempt.task
         restarts = chunk.restarts.get(number, 0)
         return checkpoint_folder(self.farm.root, chunk.setup.token, number, restarts)
+
+    def pickle_result(self, value: object) -> bytes:
+        return store_result(value, self.encoder.blobs.values)
 
     def session(self) -> "SharedSession":
         """Return the session that tuple spaces need. It is slow to import, so it starts late."""
@@ -156,10 +173,16 @@ class CallWorker:
     def _start_caches(self) -> None:
         self._store = Store(self.farm, frames_kept=8)
         self._functions, self._last = Functions(), _NO_FUNCTION
-        self._stored = StoredValues(self._read, self._scratch)
-        pickle_context.load_stored = self._stored.load
+        self._stored = StoredValues(self._read)
+        pickle_context.load_stored, pickle_context.read_file = self._stored.load, self._read_file
 
     def run_chunk(self, request: RunRequest) -> RunReply:
+        reply = self._run_calls(request)
+        self._calls_left -= self._position + 1 - request.start
+        reply.is_spent = self._calls_left <= 0
+        return reply
+
+    def _run_calls(self, request: RunRequest) -> RunReply:
         """Run calls until the slot is needed. It is one loop, since each call pays for it."""
         if request.chunk:
             self._chunk, self._chunk_arrived = request.chunk, time.monotonic()
@@ -167,14 +190,16 @@ class CallWorker:
         items, result_buffer, clock = self._chunk.items, self._result_buffer, time.perf_counter
         words, used = memoryview(result_buffer).cast("q"), FIRST_RESULT
         cpu_clock = _CpuClock()
-        for self._position in range(request.start, len(items)):
+        stop = min(len(items), request.start + self._calls_left)
+        for self._position in range(request.start, stop):
             raw, began = items[self._position][1], clock()
             self.has_output, self._call = False, None
             result: CallResult | bytes
             try:
                 value = self.run_call(raw)
                 plain = self._call is None and type(value) in IMMUTABLE
-                result = pickle.dumps(value) if plain else self._result_of(value)
+                if not plain or len(result := pickle.dumps(value)) >= FILE_BYTES:
+                    result = self._result_of(value)
             except (_Unreachable, CannotStart) as error:
                 return RunReply(refusal=str(error))
             except BaseException as error:
@@ -203,7 +228,15 @@ class CallWorker:
                 break
         return RunReply()
 
-    def run_call(self, raw: bytes) -> object:
+    def _run_call_after_initializer(self, raw: bytes) -> object:
+        self._initializer.run_once()
+        try:
+            return self._run_call(raw)
+        finally:
+            if self._initializer.keep_assignments():
+                self._functions, self._last = Functions(), _NO_FUNCTION
+
+    def _run_call(self, raw: bytes) -> object:
         """Load a call's input, and run it on copies that no other call has changed."""
         self.state.reset()
         self._stored.in_use.clear()
@@ -229,7 +262,7 @@ class CallWorker:
         if isinstance(value, Promise) and value._job == pickle_context.job:
             self.call.effect.forward, value = value._name, None
         try:
-            pickled = pickle_result(value)
+            pickled = self.pickle_result(value)
         except Exception as error:
             kind = type(value).__name__
             raise pickle.PicklingError(
@@ -249,6 +282,10 @@ class CallWorker:
 
     def _read(self, at: Location) -> bytes:
         return self._retry(lambda: read_frame(self.farm, at))
+
+    def _read_file(self, file: ValueFile) -> memoryview:
+        self._stored.garbage.make_room_for(file.size)
+        return self._retry(lambda: self._values.read(file))
 
     def _retry(self, operation: Callable[[], T]) -> T:
         try:
@@ -270,6 +307,7 @@ def _failure(error: BaseException) -> CallResult:
 
 def serve(buffer_path: str, channel: Channel) -> None:
     call_streams.open_anew()
+    let_pools_send_scripts()
     worker: CallWorker | None = None
     while True:
         requests = channel.await_messages(IDLE_SECONDS)
