@@ -131,20 +131,22 @@ def _seconds(work: Callable[[Contestant, Any], bool], megabytes: int, it: Contes
     return seconds
 
 
+def _medians(
+    work: Callable[[Contestant, Any], bool], megabytes: int, names: list[str]
+) -> list[str]:
+    """The contestants take turns, so that a busy spell of the machine slows them all."""
+    with tools.scratch(), ExitStack() as stack:
+        started = [stack.enter_context(contestant(who)) for who in names]
+        for it in started:
+            it.map(same, [numpy.ones(1)] * 50)
+        rounds = [[_seconds(work, megabytes, it) for it in started] for _ in range(tools.REPEATS)]
+    return [f"{statistics.median(each):.3f} s" for each in zip(*rounds, strict=True)]
+
+
 def main(options: Namespace) -> None:
     tools.header("work", PRIVATE, DURABLE, "others")
-    with tools.scratch(), ExitStack() as stack:
-        started: dict[str, Contestant] = {}
-        for name, (work, megabytes, peers) in WORKS.items():
-            if options.only not in name:
-                continue
-            runs: dict[str, list[float]] = {PRIVATE: [], DURABLE: []}
-            runs |= {} if options.alone else {who: [] for who in peers}
-            for who in runs.keys() - started.keys():
-                started[who] = stack.enter_context(contestant(who))
-                started[who].map(same, [numpy.ones(1)] * 50)
-            for who in [*runs] * tools.REPEATS:
-                runs[who].append(_seconds(work, megabytes, started[who]))
-            cells = [f"{statistics.median(each):.3f} s" for each in runs.values()]
+    for name, (work, megabytes, peers) in WORKS.items():
+        if options.only in name:
+            cells = _medians(work, megabytes, [PRIVATE, DURABLE, *([] if options.alone else peers)])
             others = (f"{who} {cell}" for who, cell in zip(peers, cells[2:], strict=False))
             tools.row(name, *cells[:2], ", ".join(others))

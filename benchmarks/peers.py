@@ -148,11 +148,6 @@ def submits(who: str) -> Trial:
     return _on_pool(who, lambda pool: pool.gather([pool.submit(same, n) for n in numbers]), numbers)
 
 
-def maps(who: str) -> Trial:
-    numbers = list(range(200_000))
-    return _on_pool(who, lambda pool: pool.map and list(pool.map(same, numbers)), numbers)
-
-
 def promises(who: str) -> Trial:
     def graph(pool: rivals.Pool, n: int) -> Any:
         """The peers get the leaves and sums ready-made, which spares them 10,945 tasks."""
@@ -212,7 +207,6 @@ WORKS = {
     "2,000 shell scripts": Work(shell_scripts, ["GNU parallel"], _rate(2000)),
     "200,000 lines through cat": Work(filter_lines, [BARE], _rate(200_000)),
     "20,000 submit calls": Work(submits, ["ProcessPoolExecutor", "Ray"], _rate(20_000)),
-    "200,000 calls by map": Work(maps, ["ProcessPoolExecutor"], _rate(200_000)),
     "Fibonacci f(20)": Work(promises, ["Ray", "dask"], lambda s: f"{s:.2f} s"),
     "200 numpy scripts": Work(numpy_scripts, _EVERY_PEER, _rate(200)),
     "one call when idle": Work(latency, ["Ray", "dask"], lambda s: f"{s * 1000:.2f} ms"),
