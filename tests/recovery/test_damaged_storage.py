@@ -251,7 +251,8 @@ def test_a_ledger_that_outgrows_its_room_waits_for_more(site, mount):
     mount("-t", "tmpfs", "-o", "size=96k,mode=700", "tmpfs")
     job = ["--array", "1-300", "--command", "echo {}", "--at-most-once", "-j", "1"]
     run = site.start("run", *job)
-    wait_until(lambda: "No space left" in run.err, "the disk to fill")
+    # A write may fail first, or the master may first see that the last page is being used.
+    wait_until(lambda: "No space left" in run.err or "is paused" in run.err, "the disk to fill")
     assert 0 < site.status()["tasks"]["done"] < 300
     mount("-o", "remount,size=8m")
     assert run.finish().out.split() == [str(n) for n in range(1, 301)]
