@@ -16,6 +16,7 @@ from fsdispatch.commands.stamps import digest_of, read_version, stamp_at
 from fsdispatch.core import ranges
 from fsdispatch.core.job import JobState
 from fsdispatch.core.origin import GONE, Origin
+from fsdispatch.core.ranges import Ranges
 from fsdispatch.core.records import Completed
 from fsdispatch.core.spec import JobSpec
 from fsdispatch.core.state import State
@@ -50,10 +51,11 @@ def judge(
     host = this_process().host
     unrecorded: dict[int, Completed] = {}
     unreadable: dict[int, Completed] = {}
+    completions = list(job.completions)  # The job may go on, and every pass must see the same.
 
     def evidence() -> Iterator[Evidence]:
-        for index, completion in enumerate(job.completions):
-            origins = store.origins(job, completion)
+        for index, completion in enumerate(completions):
+            origins = None if index in unreadable else store.origins(job, completion)
             if origins == [] and completion.done:
                 unrecorded[index] = completion
             elif origins is None:
@@ -77,22 +79,21 @@ def judge(
     return changes
 
 
-def outdated_while_running(store: Store, job: JobState, changes: Changes) -> None:
+def outdated_while_running(
+    store: Store, job: JobState, running: list[tuple[float, Ranges]], changes: Changes
+) -> None:
     """Blame the running tasks whose scripts were edited after they started. They have no record."""
-    if not job.bookings:
+    if not running:
         return
     words, present = TaskWords(store, job), changes.present
     is_code = cache(_is_code)
     counts = {present.path(name): count for name, count in changes.changed.items()}
     shared = [path for path, count in counts.items() if count > 1 or is_code(path)][:100]
-    tickets = [
-        each for booking in list(job.bookings.values()) for each in list(booking.tickets.values())
-    ]
-    for ticket, task in ((each, task) for each in tickets for task in ranges.each(each.open)):
+    for since, task in ((time, task) for time, tasks in running for task in ranges.each(tasks)):
         with store.unless_damaged():
             for path in chain(shared, filter(is_code, words.files(task))):
                 is_other = job.spec.action == "script" and words.is_another_script(path, task)
-                if not is_other and stamp_at(path).changed / 1e6 > ticket.record.time:
+                if not is_other and stamp_at(path).changed / 1e6 > since:
                     changes.blame([task], f"{os.path.relpath(path, present.base)} changed")
 
 

@@ -43,6 +43,7 @@ class Resumption:
         self._size = len(job.tasks)
         self._failed = self._among(FAILED, CANCELLED)
         self._unfinished = self._among(*UNFINISHED)
+        self._running = [(ticket.record.time, ticket.open) for ticket in job.tickets]
         self._made: MadeFiles | None = None
 
     @property
@@ -68,7 +69,7 @@ class Resumption:
             changes = outdated.judge(
                 state, store, job, knows_variables=knows_variables, runs_here=runs_here
             )
-            outdated.outdated_while_running(store, job, changes)
+            outdated.outdated_while_running(store, job, self._running, changes)
             outdated.judge_new_dependencies(store, job, spec, changes)
             if job.tasks.total < len(job.tasks):
                 changes.blame_returning_tasks()
