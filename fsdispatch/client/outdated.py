@@ -110,9 +110,9 @@ def judge_new_dependencies(store: Store, job: JobState, spec: JobSpec, changes: 
 
 def products_only(store: Store, job: JobState) -> Changes:
     """Find what the job has written, and judge nothing."""
-    return Changes(
-        present_for(store, job), lambda: (Evidence(each, ()) for _, each in origins_of(store, job))
-    )
+    changes = Changes(present_for(store, job), lambda: ())
+    changes.products = products_of(origin for _, origin in origins_of(store, job))
+    return changes
 
 
 class _Current:

@@ -70,7 +70,9 @@ class Submission(BackgroundThread):
             return False
         if source.may_find_products and session.job and not self._watches_products:
             self._watches_products = True
-            Resumption(session.job).leave_out_late_products(session.store, source)
+            with session.changed:
+                resumption = Resumption(session.job)
+            resumption.leave_out_late_products(session.store, source)
         batches, host = [], session.host
         if at_once or host.now() >= self._next_scan:
             began = host.now()
@@ -97,5 +99,6 @@ class Submission(BackgroundThread):
         if job.spec.path:
             self.source, self.first_batch = JobSource(self.source.request), len(job.batches)
         source = self.source if job.spec.path else None
-        self._resumptions = {job.number: Resumption(job)}
+        with session.changed:
+            self._resumptions = {job.number: Resumption(job)}
         return start_late(session, self._resumptions[job.number], source, knows_variables=True)
