@@ -35,6 +35,7 @@ def clean_all(root):
 
 @pytest.mark.share
 @pytest.mark.ci_share(only="nfs4")
+@pytest.mark.slow
 def test_leftovers_go_while_the_farm_runs_and_every_result_stays(site):
     site.write("tasks/a.sh", f"{BIG}; {mark('ran')}; {AT_GATE}")
     master = site.start("master", "tasks", "--lease", "3")
@@ -60,6 +61,7 @@ def test_leftovers_go_while_the_farm_runs_and_every_result_stays(site):
     assert os.listdir(site.path_on(3) / "tasks") == ["a.sh"]
 
 
+@pytest.mark.slow
 def test_a_job_goes_with_the_results_that_are_still_its_own(site):
     for name in ("plain", "big", "edited", "linked/a"):
         site.write(f"tasks/{name}.sh", BIG if name == "big" else "echo out")

@@ -23,6 +23,7 @@ def test_jobs_from_any_machine_go_by_priority_and_wait_for_each_other(site):
 
 @pytest.mark.share
 @pytest.mark.ci_share(only="nfs4")
+@pytest.mark.slow
 def test_a_running_task_is_followed_paused_and_cancelled_from_another_machine(site):
     posts = 'echo 40% >> "$FSDISPATCH_POSTS"; fsdispatch emit best 7; echo so far'
     site.write("list.txt", f"{posts}; {mark('$$')}; exec sleep 600\n{mark('second')}\n")
@@ -115,6 +116,7 @@ def test_run_uses_a_live_master_and_quit_lets_tasks_finish(site):
     assert len(site.events("term_began")) == 1 and master.poll() is None
 
 
+@pytest.mark.slow
 def test_retry_goes_on_after_an_interruption_and_beside_another_run(site):
     job = ["--array", "1-3", "--command", f'test -e "$SCRATCH/fixed" && {mark("{}")} && {AT_GATE}']
     site.run("run", *job, status=1)
@@ -142,6 +144,7 @@ def test_a_closed_pipe_is_not_taken_for_failed_tasks(site):
     assert site.start_program("bash", "-c", line).finish(141).out == "1\n"
 
 
+@pytest.mark.slow
 def test_tasks_that_wait_for_work_on_their_own_farm_run_it_in_their_slots(site):
     site.write("inner.sh", 'fsdispatch submit --wait --name "$1" --command echo ::: "$1-a" "$1-b"')
     site.start("slave", "-j", "2")

@@ -11,6 +11,7 @@ from harness import AT_GATE, mark, wait_until
 
 @pytest.mark.share
 @pytest.mark.ci_share(only="nfs3")
+@pytest.mark.slow
 def test_three_of_200_files_fail_and_are_listed_explained_and_rerun(site):
     bad = {7, 70, 170}
     for n in range(200):

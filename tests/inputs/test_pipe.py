@@ -38,6 +38,7 @@ def test_chunks_hold_whole_records_however_the_input_arrives(tmp_path, monkeypat
         assert [data[at : at + size] for at, size in spans] == expected_chunks(data, *shape)
 
 
+@pytest.mark.slow
 def test_a_files_chunks_come_back_in_order_and_are_kept_only_while_it_is_unchanged(site):
     text = "".join(f"{n} {'x' * 200}\n" for n in range(12_000))
     path = site.write("big.txt", text)

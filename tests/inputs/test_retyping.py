@@ -153,6 +153,7 @@ def test_jobs_on_the_same_files_take_turns_and_others_in_the_folder_do_not_wait(
     wait_until(lambda: outputs() == ["B\n", "B\n"], "the second job's outputs")
 
 
+@pytest.mark.slow
 def test_the_job_that_was_typed_last_owns_the_files_beside_an_input(site):
     for name in "ab":
         site.write(f"d/{name}.txt", "")

@@ -28,6 +28,7 @@ def test_fibonacci_finishes_on_a_single_slot(site):
     ],
     ids=["fibonacci", "search", "tuple_space"],
 )
+@pytest.mark.slow
 def test_the_answer_is_right_while_slaves_and_the_master_are_killed(site, example, options, answer):
     def start(victim):
         if victim == "master":

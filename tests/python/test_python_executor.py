@@ -238,6 +238,7 @@ def test_joblib_kills_the_calls_that_it_gives_up_and_no_others(pool, tmp_path):
         assert list(other) == [1]
 
 
+@pytest.mark.slow
 def test_a_call_that_waits_for_its_own_farm_lends_its_slot_or_is_told_why_not(site):
     farm = site.flags
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy
@@ -30,8 +31,13 @@ def pool():
 
 
 def large_files(pool):
-    found = Path(pool._python_job.farm.path).glob("jobs/*/*")
-    return {path for path in found if path.stat().st_size >= FILE_BYTES}
+    """The client's own log is left out, since it holds a copy of every imported test module."""
+    found = set()
+    for path in Path(pool._python_job.farm.path).glob("jobs/*/*"):
+        with suppress(FileNotFoundError):
+            if path.stem != f"{path.parent.name}-{path.parent.name}":
+                found |= {path} if path.stat().st_size >= FILE_BYTES else set()
+    return found
 
 
 def bump(array):

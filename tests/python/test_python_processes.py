@@ -40,6 +40,7 @@ def test_a_call_waits_for_what_it_left_running(site, run, start, capsys):
         assert (site.path / "done").exists() and capsys.readouterr().out == "late\n"
 
 
+@pytest.mark.slow
 def test_show_names_what_was_killed_at_the_timeout(site, run):
     with fsdispatch.Executor(site.flags, slots=1, timeout=3) as pool:
         wait_until(lambda: not pool.submit(run, "").exception())  # The worker has started.

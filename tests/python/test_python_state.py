@@ -102,6 +102,7 @@ WAYS = [by_submit, by_map, by_spawn, by_joblib, by_dask]
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.slow
 def test_no_call_sees_what_another_did_to_its_function(pool, way):
     found = {name: way(pool, script(text)["f"], range(CALLS)) for name, text in STATEFUL.items()}
     assert found == {name: [1] * CALLS for name in STATEFUL}

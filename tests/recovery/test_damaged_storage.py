@@ -34,6 +34,7 @@ def accepted(site):
     return sorted(task for e in site.events("completed") for r in e["done"] for task in range(*r))
 
 
+@pytest.mark.slow
 def test_8_kb_of_zeros_in_the_ledger_are_reported_and_cost_only_their_tasks(site):
     job = ["--array", "1-60", "--command", f"{mark('{}')}; echo {{}}", "--at-most-once", "-j", "1"]
     site.run("run", *job)
@@ -80,6 +81,7 @@ def facts_in(root, name):
         "list.txt.results/*.pack",
     ],
 )
+@pytest.mark.slow
 def test_a_file_cut_off_at_any_byte_says_less_but_nothing_false(tmp_path, pattern):
     copy = shutil.copytree(OLD_FARM, tmp_path / "copy")
     paths = list(copy.glob(pattern))
@@ -102,6 +104,7 @@ def test_a_file_cut_off_at_any_byte_says_less_but_nothing_false(tmp_path, patter
     ],
     ids=["ledger", "feeds", "packs", "signals"],
 )
+@pytest.mark.slow
 def test_a_job_ends_rightly_after_files_were_cut_in_half(site, pattern):
     shutil.copytree(OLD_FARM, site.path, dirs_exist_ok=True)
     site.flags.chmod(0o700)
@@ -308,6 +311,7 @@ def test_a_path_that_leaves_the_share_is_not_looked_for_beside_a_slaves_mount(si
     assert site.run("results", "--flags", "server/share/flags").out == "right\n"
 
 
+@pytest.mark.slow
 def test_every_command_ends_with_one_message_when_the_farm_is_deleted(site):
     site.write("list.txt", f"{mark('ran')}; {AT_GATE}\n" * 4)
     commands = [site.start("run", "list.txt", "-j", "1"), site.start("slave", "-j", "1")]

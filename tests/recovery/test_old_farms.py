@@ -71,6 +71,7 @@ def test_its_results_and_tuples_are_read(old):
         assert pool.space().take("best", int, float) == ("best", 7, 2.5)
 
 
+@pytest.mark.slow
 def test_its_jobs_resume(old):
     old.write("go", "")
     resumed = old.run("run", "list.txt", "-j", "1", "--lease", "1", status=1)
@@ -180,9 +181,9 @@ def test_a_standby_of_the_old_release_stops_instead_of_taking_over(old, old_rele
 
 def test_stored_names_never_change():
     names = """
-        BundledModule CodeBundle Load MappedFile PortablePath ProcessId TaskInfo itself load_files
-        load_stored memmap_copy open_memmap promise_named random_generator rebuild_exception
-        run_batch unpickle value_of
+        BundledModule CodeBundle Load MappedFile PortablePath ProcessId TaskInfo WorkerRules itself
+        load_cache load_files load_stored memmap_copy open_memmap promise_named random_generator
+        rebuild_exception run_batch unpickle value_of with_cache
     """
     assert fsdispatch.Executor  # It imports every declaration.
     assert sorted(stored_names._DECLARED) == names.split()

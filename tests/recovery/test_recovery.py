@@ -70,6 +70,7 @@ def test_a_standby_adopts_what_runs_and_a_second_master_or_slave_is_refused(site
     assert site.run("results").out == "fine\n"
 
 
+@pytest.mark.slow
 def test_a_frozen_slave_loses_its_task_and_its_late_result_is_ignored(site):
     site.write("tasks/a.sh", f"{mark('$$')}; {AT_GATE}; echo $FSDISPATCH_SLAVE")
     frozen = site.start("slave", "--id", "cold", "-j", "1")
@@ -144,6 +145,7 @@ def test_a_task_that_no_slave_can_start_fails_among_tasks_that_all_fail(site):
     assert "7 failed" in site.run("master", "list.txt", status=1).err
 
 
+@pytest.mark.slow
 def test_a_task_that_kills_its_slaves_fails_alone_and_leaves_no_orphans(site):
     site.write("list.txt", f"{TREE}\necho innocent\n")
     master = site.start("master", "list.txt")

@@ -23,6 +23,7 @@ time.sleep(1.2)
 SPIN = "import time\nwhile time.process_time() < 0.2: pass\n"
 
 
+@pytest.mark.slow
 def test_a_result_has_what_all_of_its_processes_used(site):
     site.write("hold.py", HOLD)
     site.write("spin.py", SPIN)

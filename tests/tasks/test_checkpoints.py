@@ -28,6 +28,7 @@ def checkpoints(site):
     return list(site.flags.glob("jobs/*/*.checkpoint"))
 
 
+@pytest.mark.slow
 def test_a_task_that_timed_out_goes_on_from_its_checkpoint_unless_it_has_changed(site):
     site.write("tasks/a.sh", SAVER)
     site.write("tasks/b.sh", SAVER)

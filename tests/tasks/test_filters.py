@@ -110,6 +110,7 @@ def test_a_death_fails_one_line(site):
     assert got == shouted(WORDS * 2)
 
 
+@pytest.mark.slow
 def test_a_hang_fails_one_line(site):
     program = 'while read x; do [ $x = b ] && sleep 999; echo "$x"; done'
     got = run_filter(site, program, WORDS[:3], "--timeout", "1.5", status=1)
@@ -171,6 +172,7 @@ def assert_only_the_guilty_fail(lines, got, causes):
 
 
 @pytest.mark.parametrize("name", FAULTY)
+@pytest.mark.slow
 def test_extra_and_missing_lines_do_not_cancel_out(site, impatient, name):
     if not shutil.which(name):
         pytest.skip(f"{name} is not installed")
@@ -179,6 +181,7 @@ def test_extra_and_missing_lines_do_not_cancel_out(site, impatient, name):
 
 
 @pytest.mark.parametrize("program", ["python eager.py", "cat | python moody.py"])
+@pytest.mark.slow
 def test_after_a_wrong_count_a_filter_that_reads_ahead_can_hide_nothing(site, impatient, program):
     site.write("eager.py", EAGER)
     lines = ["silent", "a", "late" if "moody" in program else "extra", "silent", "b"]
@@ -196,6 +199,7 @@ def test_an_early_answer_is_followed_by_a_pause_when_no_time_can_be_spared():
         assert pace.take_pause(has_stages=False) > 0.1
 
 
+@pytest.mark.slow
 def test_a_skipped_line_fails_though_the_filter_never_exits(site, impatient):
     site.write("staying.py", MOODY + "time.sleep(999)")
     lines = ["a", "silent"]
@@ -203,6 +207,7 @@ def test_a_skipped_line_fails_though_the_filter_never_exits(site, impatient):
     assert_only_the_guilty_fail(lines, got, CAUSES)
 
 
+@pytest.mark.slow
 def test_a_slow_line_is_not_lost_by_a_filter_that_quits_at_the_end_of_its_input(site):
     code = """
 import sys, threading
@@ -221,6 +226,7 @@ def test_a_correct_filter_gets_each_line_once(site):
     assert noted(site, "got") == lines
 
 
+@pytest.mark.slow
 def test_lines_that_run_again_keep_their_first_stderr_and_posts(site, impatient):
     lines = [*WORDS, "warn", "post", "late", "silent", "a", "extra", "silent", "die", *WORDS]
     got = run_filter(site, "python moody.py", lines, status=1)
@@ -237,6 +243,7 @@ def test_lines_that_run_again_keep_their_first_stderr_and_posts(site, impatient)
         ("hang", "timed out"),
     ],
 )
+@pytest.mark.slow
 def test_only_the_guilty_line_of_an_asynchronous_filter_fails(site, impatient, guilty, cause):
     site.write("eager.py", EAGER)
     lines = [*WORDS, guilty, *WORDS]
@@ -248,6 +255,7 @@ def test_only_the_guilty_line_of_an_asynchronous_filter_fails(site, impatient, g
 @pytest.mark.parametrize(
     "ending", ["raise EOFError", "time.sleep(999)", 'time.sleep(999 * ("line" in dir()))']
 )
+@pytest.mark.slow
 def test_a_filter_may_always_crash_or_hang_at_the_end_of_its_input(site, impatient, ending):
     site.write("ending.py", MOODY + ending)
     assert run_filter(site, "python ending.py", WORDS) == shouted(WORDS)
@@ -282,6 +290,7 @@ def test_a_filter_may_take_each_read_for_a_line(site):
     assert run_filter(site, "python pieces.py", WORDS) == shouted(WORDS)
 
 
+@pytest.mark.slow
 def test_a_filter_cannot_reorder_its_answers(site):
     assert run_filter(site, "sort -r | tr a-z A-Z", WORDS) == shouted(WORDS)
 
@@ -302,6 +311,7 @@ def test_endless_output_is_stopped(site):
     assert "more than one line" in run_filter(site, "read x; yes", ["a"], status=1)[0]
 
 
+@pytest.mark.slow
 def test_a_slow_filter_keeps_stderr_and_posts_with_their_lines(site):
     lines = [*WORDS * 9, "warn", "a", "post", "b", "slow", "c"]
     assert run_filter(site, "sleep 0.5; exec python moody.py", lines) == shouted(lines)
@@ -314,6 +324,7 @@ def test_a_missing_program_is_named(site):
     assert "no-such-filter was not found" in run_filter(site, "no-such-filter", ["a"], status=1)[0]
 
 
+@pytest.mark.slow
 def test_a_slow_start_is_paid_once_by_each_slot(site):
     lines = WORDS * 30
     got = run_filter(site, "sleep 2; exec python moody.py", lines, "-j2")

@@ -25,6 +25,7 @@ def visible(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.name[0] != "."}
 
 
+@pytest.mark.slow
 def test_a_slave_that_wakes_with_finished_output_changes_no_file_and_no_count(site):
     site.write("tasks/a.sh", f"{mark('$$')}; {AT_GATE}; {BIG} $FSDISPATCH_SLAVE")
     frozen = site.start("slave", "--id", "cold", "-j", "1")

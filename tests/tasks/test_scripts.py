@@ -58,6 +58,7 @@ def test_typing_it_again_runs_what_failed_changed_or_lost_its_result(site):
     assert len(site.marks()) == 12
 
 
+@pytest.mark.slow
 def test_a_file_dropped_in_runs_once_it_is_whole(site):
     site.write("tasks/first.sh", f"{mark('first')}; {AT_GATE}")
     run = site.start("run", "tasks", "-j", "3")

@@ -75,6 +75,7 @@ def answer(site, name="out.txt"):
     return (site.path / "flow.toml.results" / name).read_text()
 
 
+@pytest.mark.slow
 def test_only_what_changed_runs_again(site):
     odd = "p9 '$(touch owned)'; *"
     set_up(site, pipeline(), p2="a", p10="b", **{odd: "c"})
@@ -176,6 +177,7 @@ def test_a_path_in_an_output_stays_valid_for_later_steps_and_runs(site):
     resource.getrlimit(resource.RLIMIT_STACK)[1] != resource.RLIM_INFINITY,
     reason="the limit on arguments cannot be raised",
 )
+@pytest.mark.slow
 def test_a_long_join_works_up_to_the_system_s_limit_and_then_names_the_remedy(site):
     """The paths take over 3 MB, where Linux allows 2 MB by default and 6 MB at most."""
     folder = site.path.joinpath(*["a folder's name " * 15] * 12)

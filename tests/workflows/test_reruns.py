@@ -67,6 +67,7 @@ def study(site):
 
 
 @pytest.mark.parametrize("slots", ["1", "4"])
+@pytest.mark.slow
 def test_each_edit_reruns_what_depends_on_it_and_no_edit_reruns_nothing(study, slots):
     def after(name, text):
         study.write(name, text)
@@ -83,6 +84,7 @@ def test_each_edit_reruns_what_depends_on_it_and_no_edit_reruns_nothing(study, s
     assert after("run.log", "emptied by hand\n") == ([], 3102)
 
 
+@pytest.mark.slow
 def test_a_dry_run_and_a_run_say_what_runs_and_why(study):
     ran(study, "-j", "1")
     assert dry_run(study) == {}
@@ -155,6 +157,7 @@ def test_depends_covers_what_cannot_be_seen(site):
     assert "no placeholder" in site.run(*RUN, "--depends", "{}.x", status=2).err
 
 
+@pytest.mark.slow
 def test_a_change_that_may_have_gone_unseen_stops_the_command(site):
     no_watch = "import ctypes\nctypes.CDLL.inotify_init1 = lambda *_: -1\n"
     (site.scratch / "sitecustomize.py").write_text(no_watch)
@@ -286,6 +289,7 @@ def test_a_master_declines_a_workflow_that_it_cannot_vouch_for(site, key, comman
     assert (site.path / "flow.toml.results/out.txt").exists() == (not why)
 
 
+@pytest.mark.slow
 def test_steps_that_release_0_1_0_finished_are_kept_until_a_named_file_changes(site, old_release):
     set_up(site, pipeline(second="cat extra.txt > /dev/null; ./tool;"))
     site.write("extra.txt", "")
