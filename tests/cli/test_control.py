@@ -47,6 +47,7 @@ def test_a_running_task_is_followed_paused_and_cancelled_from_another_machine(si
     slave.finish()
 
 
+@pytest.mark.slow
 def test_max_fails_stops_a_job_and_holds_its_follower_until_a_retry(site):
     check = f'{mark("{}")}; [ -e "$SCRATCH/gate" ]'
     site.run("submit", "--array", "1-9", "--command", check, "--max-fails", "2")
@@ -81,6 +82,7 @@ def test_tasks_get_the_gpus_and_tags_they_ask_for_or_are_told_why_not(site):
     job.finish()
 
 
+@pytest.mark.slow
 def test_an_idle_slave_races_a_straggler_and_the_loser_is_killed(site):
     line = f'if mkdir "$SCRATCH/first"; then {mark("$$")}; exec sleep 600; fi; echo won'
     site.start("master", ":::", line, "--speculate", "1", "--watch")
@@ -91,6 +93,7 @@ def test_an_idle_slave_races_a_straggler_and_the_loser_is_killed(site):
     assert [(row["slave"], row["stdout"]) for row in site.results()] == [("fast", "won\n")]
 
 
+@pytest.mark.slow
 def test_a_slave_without_the_interpreter_is_set_aside_and_fails_nothing(site):
     site.write("bin/rare", '#!/bin/sh\nexec sh "$@"').chmod(0o755)
     for n in range(30):
@@ -132,6 +135,7 @@ def test_retry_goes_on_after_an_interruption_and_beside_another_run(site):
     assert other.poll() is None
 
 
+@pytest.mark.slow
 def test_a_job_that_waits_for_a_master_says_so(site):
     site.start("slave", "-j", "1")
     waiting = site.start("submit", "--wait", ":::", "true")
@@ -155,6 +159,7 @@ def test_tasks_that_wait_for_work_on_their_own_farm_run_it_in_their_slots(site):
 @pytest.mark.parametrize(
     ("options", "cause"), [("--after 1", "wait for that job"), ("--cpus 2", "holds cores")]
 )
+@pytest.mark.slow
 def test_a_task_that_would_wait_for_itself_fails_with_the_cause(site, options, cause):
     site.write("list.txt", f"fsdispatch submit --wait {options} ::: true\n")
     site.run("run", "list.txt", "-j", "2", status=1)

@@ -39,6 +39,7 @@ def test_events_come_in_order_as_data_and_before_the_command_exits(site):
     assert not any(b"chatter" in p.read_bytes() for p in site.flags.rglob("*") if p.is_file())
 
 
+@pytest.mark.slow
 def test_a_watching_master_tells_of_every_new_end_and_of_no_old_one(site):
     site.run("run", "--array", "1-1", "--command", "false {}", status=1)
     site.run("submit", "--name", "bad", "--array", "1-1", "--command", "exit {}")

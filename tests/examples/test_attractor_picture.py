@@ -64,6 +64,7 @@ def test_missing_counts_are_named(folder):
     assert "4 of 4 scripts have saved no counts" in done.stderr
 
 
+@pytest.mark.slow
 def test_editing_the_helper_and_typing_the_command_again_redraws_the_picture(site, folder):
     orbits = site.path / "orbits"
     orbits.mkdir()

@@ -41,6 +41,7 @@ def test_commands_parse_and_links_lead_somewhere(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.name)
+@pytest.mark.slow
 def test_a_guides_commands_print_what_it_shows(site, page):
     """A guide shows all of a command's standard output, and those of its messages that matter."""
     shell = Shell(site)
@@ -56,6 +57,7 @@ def test_a_guides_commands_print_what_it_shows(site, page):
     ("name", "printed"),
     [("README.md", "sample 7"), ("docs/workflows.md", "flow.toml.results/total.txt")],
 )
+@pytest.mark.slow
 def test_the_commands_work_in_order(site, name, printed):
     page = PROJECT / name
     site.write("tasks/a.sh", "echo a")
@@ -69,6 +71,7 @@ def test_the_commands_work_in_order(site, name, printed):
 
 
 @pytest.mark.parametrize("name", ["README.md", "docs/python.md", "docs/farm.md"])
+@pytest.mark.slow
 def test_whole_python_examples_print_what_their_comments_say(site, name):
     program = "".join(it for it in blocks(PROJECT / name, "python") if "import fsdispatch" in it)
     promised = re.findall(r"print\(.*\)  # (.*)", program)

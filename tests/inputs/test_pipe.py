@@ -61,6 +61,7 @@ def test_a_chunk_fails_if_its_file_changes_under_it(site):
     assert "2 tasks failed: " in run.finish(1).err and "has changed since it was cut" in run.err
 
 
+@pytest.mark.slow
 def test_a_streams_chunks_run_as_they_arrive_and_stay_until_all_have_succeeded(site):
     command = ("run", "-", "--pipe", "-L2", "--block", "3b", "--keep", "--tag-output", "--command")
     command += ('read x; echo $x; test $x != bad -o -e "$SCRATCH/gate"',)

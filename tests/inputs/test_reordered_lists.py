@@ -140,6 +140,7 @@ def test_numbers_read_the_same_whether_packed_or_not(some, more):
     assert [ranges.index(compact, number) for number in numbers] == list(range(len(numbers)))
 
 
+@pytest.mark.slow
 def test_a_shuffled_list_runs_only_what_is_new_or_failed_and_prints_in_its_order(site):
     command = ["run", "list.txt", "--command", "test {} != 7 -o -e fixed && echo {}"]
     site.write("list.txt", text_of(range(100)))

@@ -43,6 +43,7 @@ def test_a_deleted_output_is_made_again_unless_it_was_empty(site):
     assert site.marks() == ["a", "b", "a"]
 
 
+@pytest.mark.slow
 def test_a_program_that_an_input_names_or_that_is_on_the_path_is_tracked(site):
     site.write("names.txt", "A\nB\n")
     site.write("B.py", "print('b')")

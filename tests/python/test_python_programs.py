@@ -156,6 +156,7 @@ print(importlib.import_module("unguarded").ERROR)"""
     assert "submits calls when it is imported" in third
 
 
+@pytest.mark.slow
 def test_the_commands_work_on_a_python_job(site):
     text = """
 def picky():

@@ -96,6 +96,7 @@ def test_a_transaction_counts_only_if_it_ends_normally(space):
 @pytest.mark.parametrize(
     ("ending", "left"), [(int, "out"), (os.abort, "in"), (lambda: 1 / 0, "in")]
 )
+@pytest.mark.slow
 def test_a_task_is_a_transaction(pool, space, tmp_path, ending, left):
     gate, name = Gate(tmp_path / "gate"), space.name
 

@@ -95,6 +95,7 @@ def test_a_flag_cannot_have_a_slave_rename_a_file_behind_a_link(site, farm, outs
     assert is_untouched(outside)
 
 
+@pytest.mark.slow
 def test_a_subfolder_that_became_a_link_gets_no_results(site, outside):
     site.write("tasks/sub/a.sh", f"{mark('ran')}; {AT_GATE}; seq 100000")
     run = site.start("run", "tasks", "--recursive", "-j", "1")

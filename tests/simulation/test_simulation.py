@@ -29,6 +29,7 @@ def test_the_guarantees_hold(first):
     assert faults > SEEDS_PER_TEST
 
 
+@pytest.mark.slow
 def test_a_seed_replays_exactly_however_strings_hash():
     def story(hash_seed):
         output = subprocess.check_output(
@@ -125,6 +126,7 @@ BREAKS = {
 
 
 @pytest.mark.parametrize("break_rule", BREAKS)
+@pytest.mark.slow
 def test_a_broken_rule_is_caught(break_rule, monkeypatch):
     guarantee, mix = BREAKS[break_rule]
     break_rule(monkeypatch)

@@ -58,6 +58,7 @@ def test_processes_are_waited_for_while_they_work_and_named_if_killed(tmp_path):
 
 
 @pytest.mark.parametrize("options", [(), ("--preload", "json")])
+@pytest.mark.slow
 def test_late_output_is_kept_and_a_timeout_names_what_it_killed(site, options):
     script = "import subprocess; subprocess.Popen({!r}, shell=True)"
     site.write("tasks/late.py", script.format(f"{AT_GATE}; echo late"))

@@ -134,6 +134,7 @@ def test_cancel_kills_the_filter(site):
         "mawk '{print toupper($0)}'",
     ],
 )
+@pytest.mark.slow
 def test_programs_that_buffer_answer_many_lines_for_each_start(site, program):
     lines = WORDS * 10
     assert run_filter(site, f"echo . >> starts; {program}", lines) == shouted(lines)
@@ -143,11 +144,13 @@ def test_programs_that_buffer_answer_many_lines_for_each_start(site, program):
 @pytest.mark.parametrize(
     "program", ["perl -ne 'print uc' | cat", "head -1 | tr a-z A-Z", "tr a-z A-Z | head -1"]
 )
+@pytest.mark.slow
 def test_programs_that_answer_one_line_for_each_start(site, program):
     assert run_filter(site, program, WORDS) == shouted(WORDS)
 
 
 @pytest.mark.parametrize("program", ["cat", "mawk '{print}'"])
+@pytest.mark.slow
 def test_long_lines_and_control_characters(site, program):
     lines = [*WORDS, "x" * (2**20 - 1), "é\x04\x15\x7f\x13z", "y" * 5000, "z"]
     assert run_filter(site, program, lines) == [f"{line}\n" for line in lines]
@@ -302,6 +305,7 @@ def test_a_banner_is_no_answer(site, reader):
     assert got[1:] == shouted(WORDS[1:])
 
 
+@pytest.mark.slow
 def test_a_total_is_no_answer(site):
     got = run_filter(site, "mawk 'END {print NR}'", WORDS, status=1)
     assert all("even with no input" in outcome for outcome in got)

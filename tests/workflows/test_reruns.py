@@ -109,6 +109,7 @@ def test_a_product_that_another_job_has_overwritten_is_made_again(study):
     assert "index" in ran(study, "-j", "1") and answer(study) == "32\n"
 
 
+@pytest.mark.slow
 def test_a_scratch_file_that_a_neighbour_was_charged_with_is_no_product(site):
     wait_for = "until [ -e {} ]; do sleep 0.05; done".format
     site.write("slow.sh", f"{wait_for('$SCRATCH/marks')}; echo > tmp.$$; {AT_GATE}; rm tmp.$$")
@@ -146,6 +147,7 @@ def test_keep_accepts_changed_scripts_and_inputs_for_one_run(site):
     assert (len(ran(site)), answer(site)) == (3, "zzzz")
 
 
+@pytest.mark.slow
 def test_depends_covers_what_cannot_be_seen(site):
     site.write("flow.toml", step("a", f"{mark('a')}; cat .$(echo lib)/x > {{out}}", outputs=OUT))
     site.write(".lib/x", "1")
@@ -249,6 +251,7 @@ MAKE = "mkdir -p in; echo 2 > in/2.txt"
 
 @pytest.mark.parametrize("earlier", ["", "1\n"])
 @pytest.mark.parametrize("verb", ["run", "submit"])
+@pytest.mark.slow
 def test_a_workflow_lists_its_inputs_after_the_earlier_job(site, verb, earlier):
     site.write("flow.toml", LATE)
     if earlier:

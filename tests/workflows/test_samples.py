@@ -52,6 +52,7 @@ def published(site, name):
     return sorted(path.name for path in site.path.glob(f"flow.toml.results/{name}/*"))
 
 
+@pytest.mark.slow
 def test_samples_are_split_and_joined_by_group_and_only_a_changed_one_runs_again(site):
     site.write("flow.toml", STUDY)
     site.write("samples.csv", SHEET)
