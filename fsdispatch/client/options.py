@@ -8,6 +8,7 @@ from typing import Protocol, TypedDict
 import msgspec
 
 from fsdispatch.core.spec import GRACE_SECONDS, ONLY_ONCE, JobOptions, Resources, gpus_to_book
+from fsdispatch.share import codec
 
 StrPath = str | os.PathLike[str]
 Inputs = StrPath | Iterable[object]
@@ -151,7 +152,7 @@ def job_options(
     needs, after = options.get("needs", ()), options.get("after", ())
     earlier = after if isinstance(after, Sequence) and not isinstance(after, str) else [after]
     try:
-        demand = msgspec.convert(amounts, Resources)
+        demand: Resources = codec.convert(amounts, Resources)
         stored = JobOptions(
             demand=msgspec.structs.replace(demand, gpus=gpus_to_book(demand.gpus)),
             needs=tuple(map(str.lower, [needs] if isinstance(needs, str) else needs)),
@@ -167,7 +168,7 @@ def job_options(
             at_most_once=options.get("at_most_once", False),
             shuffle=options.get("shuffle", False),
         )
-        msgspec.json.decode(msgspec.json.encode(stored), type=JobOptions)
+        codec.convert(msgspec.json.decode(msgspec.json.encode(stored)), JobOptions)
         env = msgspec.convert(dict(options.get("env", {})), dict[str, str])
     except (msgspec.ValidationError, TypeError) as error:
         raise TypeError(f"An option has the wrong type: {error}") from None

@@ -9,6 +9,7 @@ nothing can be altered, moved or brought in from another farm.
 import hashlib
 import hmac
 import json
+import threading
 from functools import cache
 from typing import Any
 from zlib import crc32
@@ -18,11 +19,20 @@ import msgspec
 _LENGTH_DIGITS = 10
 _encode_json = msgspec.json.Encoder().encode
 encode_binary = msgspec.msgpack.Encoder().encode
+# msgspec 0.19 crashes if one thread uses a class whose fields another is still preparing.
+_preparing = threading.RLock()
 
 
 @cache
 def _decoders(kind: Any) -> tuple[msgspec.json.Decoder[Any], msgspec.msgpack.Decoder[Any]]:
-    return msgspec.json.Decoder(kind), msgspec.msgpack.Decoder(kind)
+    with _preparing:
+        return msgspec.json.Decoder(kind), msgspec.msgpack.Decoder(kind)
+
+
+def convert(value: object, kind: Any) -> Any:
+    """Check plain data against a type. It raises msgspec's ValidationError."""
+    _decoders(kind)
+    return msgspec.convert(value, kind, str_keys=True)
 
 
 def encode_text(message: object) -> bytes:
@@ -39,7 +49,7 @@ def decode(payload: bytes, kind: Any) -> Any:
         if not payload.startswith(b"{"):
             return binary.decode(payload)
         if b"\\udc" in payload:
-            return msgspec.convert(json.loads(payload), kind, str_keys=True)
+            return convert(json.loads(payload), kind)
         return text.decode(payload)
     except msgspec.DecodeError as error:  # In msgspec 0.19 it is no ValueError.
         raise ValueError(str(error)) from None

@@ -21,7 +21,7 @@ import msgspec
 
 from fsdispatch.core.records import Completed
 from fsdispatch.errors import FarmError
-from fsdispatch.share import format1
+from fsdispatch.share import codec, format1
 from fsdispatch.share.append_file import read_pieces
 from fsdispatch.share.disk import Writer
 from fsdispatch.share.farm import FORMAT, TOKEN, FarmFolder
@@ -119,7 +119,7 @@ def parse_summary(content: bytes) -> Summary | None:
     try:
         fields = json.loads(content)
         check = fields.pop("check", None)
-        summary = msgspec.convert(fields, Summary)
+        summary: Summary = codec.convert(fields, Summary)
     except (ValueError, msgspec.DecodeError, AttributeError, TypeError, RecursionError):
         return None
     is_sound = check == _summary_check(fields) or format1.is_unchecked_summary(fields)

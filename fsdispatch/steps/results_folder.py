@@ -27,6 +27,7 @@ import msgspec
 from fsdispatch.commands.stamps import content_stamp, pieces_of
 from fsdispatch.core.origin import Origin
 from fsdispatch.errors import FarmError
+from fsdispatch.share import codec
 from fsdispatch.share.disk import Disk
 from fsdispatch.share.farm import FarmFolder
 from fsdispatch.steps.file_sets import walk
@@ -107,7 +108,7 @@ class ResultsFolder:
         """Return the manifest of a committed attempt, unless its files have been altered."""
         try:
             with open(self.path(f"{attempt}/{MANIFEST}"), "rb") as file:
-                manifest = msgspec.convert(json.load(file), Manifest, str_keys=True)
+                manifest: Manifest = codec.convert(json.load(file), Manifest)
             is_whole = manifest.format in (1, 2) and manifest.sizes == self.sizes(attempt)
         except (FileNotFoundError, ValueError, msgspec.DecodeError):
             return None

@@ -10,7 +10,6 @@ from fsdispatch.share.session import Session
 SHOW = b"echo $FSDISPATCH_CPUS $OMP_NUM_THREADS ${CUDA_VISIBLE_DEVICES:-none}"
 
 
-@pytest.mark.slow
 def test_each_task_sees_its_own_cores_and_gpus_and_one_that_fits_nowhere_says_so(site):
     demands = [None, Resources(3), Resources(1, 0, 1), Resources(2, 10), Resources(64)]
     spec = JobSpec(name="mixed", source="graph", action="graph", cwd=PortablePath("/"))

@@ -1,6 +1,8 @@
 """Whatever is stored reads back the same, and damage to it is noticed and never believed."""
 
 import os
+import subprocess
+import sys
 import typing
 from itertools import accumulate
 
@@ -279,3 +281,22 @@ def test_damage_to_a_ledger_costs_only_the_records_that_it_touches(key, segments
 def test_no_stored_tag_comes_from_a_class_name():
     for kind in (*typing.get_args(records.AnyRecord), *typing.get_args(messages.AnyRequest)):
         assert kind.__struct_config__.tag.islower(), f"{kind.__name__} needs a tag of its own"
+
+
+def test_threads_may_decode_their_first_messages_at_once():
+    program = """
+import sys, threading
+from fsdispatch.core import messages, spec
+from fsdispatch.share import codec
+sys.setswitchinterval(1e-6)
+job = spec.JobSpec(name="a", source="list", action="shell", cwd=spec.PortablePath("a"))
+stored, start = codec.encode_text(messages.Submit(job)), threading.Barrier(3)
+def decode(kind):
+    start.wait()
+    assert codec.decode(stored, kind).spec == job
+for kind in (messages.AnyRequest, messages.Submit, messages.AnyRequest):
+    threading.Thread(target=decode, args=[kind]).start()
+"""
+    for _ in range(5):
+        ended = subprocess.run([sys.executable, "-c", program], capture_output=True)
+        assert (ended.returncode, ended.stderr) == (0, b"")
