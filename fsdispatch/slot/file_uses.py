@@ -113,13 +113,17 @@ class FileUses:
                 self._listed.add(path)
             if mask & APPEARED and self._folders.name_of(path):
                 self.new_folders[path] = None
+        elif mask == CLOSED_AFTER_READ and not (
+            path in self._events or path in self.left_to_others
+        ):
+            return  # It was opened before this task began, so the reader is another process.
         elif mask & REMOVED:
             # A new folder is watched late, so this may be the only sign of a temporary file in it.
             if rest := (mask & ~REMOVED) | (APPEARED if self._is_in_new_folder(path) else 0):
                 self.note(rest, path, is_claimed)
         elif "__pycache__" in path and (module := _COMPILED_MODULE.fullmatch(path)):
             # A second import opens only this copy.
-            self.note(CLOSED_AFTER_READ, f"{module[1]}{module[2]}.py", lambda _: False)
+            self.note(OPENED | CLOSED_AFTER_READ, f"{module[1]}{module[2]}.py", lambda _: False)
         elif path in self.named or self._folders.name_of(path):
             events = self.left_to_others if path not in self.named and is_claimed(path) else None
             events = self._events if events is None else events
