@@ -50,7 +50,7 @@ rule first:
     snakemake = site.start_program(*words, env={"COLOUR": "red"})
     wait_until(lambda: "no slave is running" in snakemake.err, "the warning", 200)
     site.start("slave", "-j3")
-    snakemake.wait()
+    snakemake.wait(100)
     assert "out of luck" in snakemake.finish(1).err
     assert (site.path / "a.txt").read_text().split()[1:] == ["3", "red", "round"]
     assert "3 cpus, 50 MB of memory" in site.run("show", "first name=a").out
@@ -58,7 +58,9 @@ rule first:
 
 def test_ctrl_c_kills_the_rules_that_run(site):
     site.write("Snakefile", 'rule slow:\n  output: "never"\n  shell: "echo $$ > pid; sleep 600"\n')
-    snakemake, pid = site.start_program(*SNAKEMAKE, "--fsdispatch-slots", "1"), site.path / "pid"
+    # A test that runs in the background inherits SIGINT as ignored, and Snakemake would keep that.
+    words = "env", "--default-signal=INT", *SNAKEMAKE, "--fsdispatch-slots", "1"
+    snakemake, pid = site.start_program(*words), site.path / "pid"
     wait_until(lambda: pid.exists() and pid.read_text(), "the rule", 200)
     snakemake.send_signal(signal.SIGINT)
     snakemake.wait()
