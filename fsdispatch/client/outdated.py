@@ -92,8 +92,9 @@ def outdated_while_running(
     for since, task in ((time, task) for time, tasks in running for task in ranges.each(tasks)):
         with store.unless_damaged():
             for path in chain(shared, filter(is_code, words.files(task))):
-                is_other = job.spec.action == "script" and words.is_another_script(path, task)
-                if not is_other and stamp_at(path).changed / 1e6 > since:
+                # The master compares a task's own script by its digest, which is surer than a time.
+                is_task = job.spec.action == "script" and words.may_be_a_task(path)
+                if not is_task and stamp_at(path).changed / 1e6 > since:
                     changes.blame([task], f"{os.path.relpath(path, present.base)} changed")
 
 

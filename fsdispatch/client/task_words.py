@@ -48,10 +48,9 @@ class TaskWords:
     def values_as_paths(self, task: int) -> list[str]:
         return list(map(self.path, self._values(task)))
 
-    def is_another_script(self, path: str, task: int) -> bool:
-        """Say whether a file may be another task of the folder, and no helper."""
-        is_helper = os.path.basename(path).startswith("_") or not path.startswith(self._source)
-        return not is_helper and path not in self.values_as_paths(task)
+    def may_be_a_task(self, path: str) -> bool:
+        """Say whether a file may be a task of the job's folder, and no helper."""
+        return path.startswith(self._source) and not os.path.basename(path).startswith("_")
 
     def path(self, word: str) -> str:
         return os.path.normpath(os.path.join(self._cwd, word))

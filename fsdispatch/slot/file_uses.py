@@ -172,7 +172,7 @@ class FileUses:
                 _record_missing(origin, key, use)
             elif use.naming is Naming.TARGET:
                 origin.written[key] = use.now
-            elif self._has_changed(use):
+            elif self._has_changed(use) and not self._is_neighbours_script(path, use):
                 self._record_change(origin, key, use)
             else:
                 stamp = use.before
@@ -242,6 +242,12 @@ class FileUses:
         written = (path for path, mask in self._events.items() if mask & _WRITTEN)
         data = (path for path in written if not (is_script(path, b"") or _is_incidental(path)))
         return any(stamp_at(path).modified > since for path in data)
+
+    def _is_neighbours_script(self, path: str, use: _Use) -> bool:
+        """Another task's script is judged by its content, since SMB's times of it are unsteady."""
+        is_like_a_task = self.runs_a_script and use.is_code and os.path.basename(path)[0] != "_"
+        is_only_read = use.naming is None and not use.events & _WRITTEN
+        return is_like_a_task and is_only_read and not self._folders.is_local
 
     def _has_changed(self, use: _Use) -> bool:
         now, is_local = use.now, self._folders.is_local
