@@ -95,8 +95,8 @@ class FilterRecord:
         for value in self._runner.values_of(raw):
             if on_share:
                 self._recorder.folders.place(self._setup.cwd, os.path.dirname(value))
-            if (stamp := stamp_at(value)) != GONE:
-                stamps[value] = stamp_at(value, on_share=True) if on_share else stamp
+            if (stamp := stamp_at(value, on_share=on_share)) != GONE:
+                stamps[value] = stamp
         return stamps
 
     def _real_path(self, path: str) -> str:

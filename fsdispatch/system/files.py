@@ -77,12 +77,7 @@ def widen_pipe(fd: int) -> None:
 
 
 def list_afresh(path: str) -> list[os.DirEntry[str]]:
-    if sys.platform == "linux":
-        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            drop_cached_pages(fd)
-        finally:
-            os.close(fd)
+    _drop_cached_listing(path)
     with os.scandir(path) as entries:
         return list(entries)
 
@@ -90,14 +85,18 @@ def list_afresh(path: str) -> list[os.DirEntry[str]]:
 def refresh_folder(path: str) -> None:
     """Make a share forget the names that it has cached in a folder, however large that is."""
     with suppress(OSError):
-        if sys.platform == "linux":
-            fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-            try:
-                drop_cached_pages(fd)
-            finally:
-                os.close(fd)
+        _drop_cached_listing(path)
         with os.scandir(path) as entries:
             next(entries, None)
+
+
+def _drop_cached_listing(path: str) -> None:
+    if sys.platform == "linux":
+        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            drop_cached_pages(fd)
+        finally:
+            os.close(fd)
 
 
 def clock_offset(folder: str) -> float:
